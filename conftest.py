@@ -1,0 +1,36 @@
+"""Settings for the tests and for the docstring examples."""
+
+import os
+
+os.environ["JAX_PLATFORMS"] = os.environ.get("JAXSTREAM_TEST_PLATFORM", "cpu")
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+# Nothing here may look for a cloud's metadata address or a user's own credentials.
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy")
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import jaxstream
+
+settings.register_profile(
+    "quick",
+    max_examples=40,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=600)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["JAXSTREAM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _doctest_names(request, doctest_namespace):
+    if isinstance(request.node, pytest.DoctestItem):
+        doctest_namespace.update(js=jaxstream, np=np, folder=request.getfixturevalue("tmp_path"))

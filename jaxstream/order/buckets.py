@@ -1,0 +1,114 @@
+"""Bucket boundaries, and which records make up each step."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.order.arrays import offsets_of, spread
+from jaxstream.order.hashing import below, keyed
+from jaxstream.order.permutation import permute, shuffled
+
+
+def least_padding(widths: list[int], counts: list[int], buckets: int) -> list[int]:
+    """At most `buckets` boundaries that minimise the padding of counts[i] records of widths[i], ascending.
+
+    cost[j] = min over i < j of previous[i] + widths[j - 1] * (total[j] - total[i]) is a lower envelope of
+    lines queried left to right, so each added bucket takes linear time.
+
+    >>> least_padding([2, 3, 9, 10], [5, 5, 5, 5], 2)
+    [3, 10]
+    """
+    if len(widths) <= buckets:
+        return widths
+    total = offsets_of(counts).tolist()
+    cost = [0] + [width * upto for width, upto in zip(widths, total[1:], strict=True)]
+    cuts = []
+    for _ in range(buckets - 1):
+        previous, cost, cut = cost, [0], [0]
+        hull: deque[int] = deque()
+        for i, width in enumerate(widths):
+            while len(hull) > 1:
+                a, b = hull[-2], hull[-1]
+                if (previous[b] - previous[a]) * (total[i] - total[b]) < (previous[i] - previous[b]) * (
+                    total[b] - total[a]
+                ):
+                    break
+                hull.pop()
+            hull.append(i)
+            while len(hull) > 1 and (
+                previous[hull[1]] - previous[hull[0]] <= width * (total[hull[1]] - total[hull[0]])
+            ):
+                hull.popleft()
+            cost.append(previous[hull[0]] + width * (total[i + 1] - total[hull[0]]))
+            cut.append(hull[0])
+        cuts.append(cut)
+    ends = [len(widths)]
+    for cut in reversed(cuts):
+        ends.append(cut[ends[-1]])
+    return [widths[end - 1] for end in reversed(ends) if end]
+
+
+class BucketOrder:
+    """Step -> bucket and records, for counts[b] > 0 records in batches of sizes[b].
+
+    Records are named by rank, short to long. An epoch lines up each bucket's records, shuffled if there is a
+    seed, and cuts that line into batches. With `carry`, a bucket's last few records start the next bucket's
+    first batch instead of a batch of their own that is mostly filler.
+    """
+
+    def __init__(self, counts: Array, sizes: Array, seed: int | None, carry: bool, replacement: bool) -> None:
+        self.counts, self.sizes, self._seed, self.replacement = counts, sizes, seed, replacement
+        self._first_rank = offsets_of(counts)
+        cuts = [0]
+        for bucket, (end, size) in enumerate(zip(self._first_rank[1:].tolist(), sizes.tolist(), strict=True)):
+            carries = carry and bucket < len(counts) - 1 and end - cuts[-1] > size
+            cuts.append(end - (end - cuts[-1]) % size if carries else end)
+        self._cuts = np.array(cuts)
+        self.batches = -(-np.diff(self._cuts) // sizes)
+        self._first_batch = offsets_of(self.batches)
+        self.steps = int(self._first_batch[-1])
+
+    def history(self) -> dict[str, Any]:
+        return {"seed": self._seed, "replacement": self.replacement, "records by bucket": np.diff(self._cuts).tolist()}
+
+    def _batch(self, values: Array, epochs: Array, inverse: bool = False) -> Array:
+        if self._seed is None:
+            return values
+        return shuffled(values, self.steps, self._seed, "bucket steps", epochs, inverse)
+
+    def _lined(self, values: Array, epochs: Array, inverse: bool = False) -> Array:
+        if self._seed is None:
+            return values
+        bucket = np.searchsorted(self._first_rank, values, "right") - 1
+        first, key = self._first_rank[bucket], keyed(self._seed, "bucket records", epochs, bucket)
+        return first + permute(values - first, self.counts[bucket], key, inverse=inverse)
+
+    def bucket(self, steps: Array, epochs: Array) -> Array:
+        if self.replacement:
+            assert self._seed is not None
+            drawn = below(keyed(self._seed, "bucket draw", steps), self._first_rank[-1])
+            return np.searchsorted(self._first_rank, drawn, "right") - 1
+        return np.searchsorted(self._first_batch, self._batch(steps, epochs), "right") - 1
+
+    def ranks(self, steps: Array, epochs: Array) -> tuple[Array, Array, Array]:
+        """Each step's bucket and number of records, and all those records' ranks, step by step."""
+        bucket = self.bucket(steps, epochs)
+        count = self.sizes[bucket]
+        if self.replacement:
+            assert self._seed is not None
+            which, row = spread(np.zeros_like(count), count)
+            bits = keyed(self._seed, "bucket rows", steps[which], row)
+            return bucket, count, self._first_rank[bucket[which]] + below(bits, self.counts[bucket[which]])
+        start = self._cuts[bucket] + (self._batch(steps, epochs) - self._first_batch[bucket]) * count
+        count = np.minimum(count, self._cuts[bucket + 1] - start)
+        which, places = spread(start, count)
+        return bucket, count, self._lined(places, epochs[which])
+
+    def step_of(self, ranks: Array, epochs: Array) -> Array:
+        """The step that holds each rank in its epoch."""
+        places = self._lined(ranks, epochs, inverse=True)
+        bucket = np.searchsorted(self._cuts, places, "right") - 1
+        batch = self._first_batch[bucket] + (places - self._cuts[bucket]) // self.sizes[bucket]
+        return self._batch(batch, epochs, inverse=True)

@@ -1,0 +1,94 @@
+"""Interleaving by fixed weights, in closed form: no counter is kept."""
+
+import heapq
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from jaxstream.checks import LIMIT, Array
+
+_ONE = 2**64
+_LOW, _SHIFT, _HALF = np.uint64(2**32 - 1), np.uint64(32), np.uint64(2**63)
+
+
+class Interleave:
+    """Splits positions down a binary tree built by weight, as Huffman's is.
+
+    Of the first n positions that reach a node, round(n x ratio) go to its lighter child. A source's error is
+    the sum of those roundings, each scaled by its share of the node. Shares in such a tree shrink at least as
+    fast as 1, 1, 1/2, 1/3, 1/5, ..., so every count stays within 1.7 of exact.
+    """
+
+    def __init__(self, weights: list[Fraction]) -> None:
+        self.sources = len(weights)
+        scale = math.lcm(*(weight.denominator for weight in weights))
+        heap = [(w.numerator * (scale // w.denominator), source) for source, w in enumerate(weights) if w]
+        heapq.heapify(heap)
+        nodes = [(0, 0, 0)] * self.sources
+        while len(heap) > 1:
+            (light, left), (heavy, right) = heapq.heappop(heap), heapq.heappop(heap)
+            heapq.heappush(heap, (light + heavy, len(nodes)))
+            nodes.append((left, right, max(light * _ONE // (light + heavy), 1)))
+        self._root = heap[0][1]
+        self._left, self._right = (np.array([node[side] for node in nodes]) for side in (0, 1))
+        self._ratio = np.array([node[2] for node in nodes], np.uint64)
+
+    def at(self, positions: Array) -> tuple[Array, Array]:
+        """The source of each position, and how many earlier positions that source has had."""
+        node, rank = np.full(len(positions), self._root), positions.astype(np.uint64)
+        active = np.flatnonzero(node >= self.sources)
+        while len(active):
+            here, seen = node[active], rank[active]
+            ratio = self._ratio[here]
+            went_left, fraction = _rounded_product(seen, ratio)
+            goes_left = fraction + ratio < fraction  # The rounded product steps up when its fraction wraps.
+            rank[active] = np.where(goes_left, went_left, seen - went_left)
+            node[active] = here = np.where(goes_left, self._left[here], self._right[here])
+            active = active[here >= self.sources]
+        return node, rank.view(np.int64)
+
+    def counts(self, positions: Array) -> Array:
+        """[positions, sources]: each source's count among the positions before each."""
+        counts = np.zeros((len(self._ratio), len(positions)), np.uint64)
+        counts[self._root] = positions
+        level = np.array([self._root])
+        while len(level := level[level >= self.sources]):
+            left, right = self._left[level], self._right[level]
+            counts[left] = _rounded_product(counts[level], self._ratio[level, None])[0]
+            counts[right] = counts[level] - counts[left]
+            level = np.concatenate([left, right])
+        return counts[: self.sources].T.astype(np.int64)
+
+    def reach(self, stocks: list[int]) -> int:
+        """How many positions pass before a source would be asked for more than its stock."""
+        reach = list(stocks)
+        inner = (part[self.sources :].tolist() for part in (self._left, self._right, self._ratio))
+        for left, right, ratio in zip(*inner, strict=True):
+            by_left = (reach[left] * _ONE + _ONE // 2 - 1) // ratio
+            by_right = (reach[right] * _ONE + _ONE // 2) // (_ONE - ratio)
+            reach.append(min(by_left, by_right, LIMIT))
+        return reach[self._root]
+
+    def position(self, source: int, ranks: Array) -> Array:
+        """The inverse of `at`, for one source."""
+        places, node = ranks.astype(object), source  # Python integers: the products need 128 bits.
+        while node != self._root:
+            inner = slice(self.sources, None)
+            parent = self.sources + int(np.argmax((self._left[inner] == node) | (self._right[inner] == node)))
+            ratio = int(self._ratio[parent])
+            if self._left[parent] == node:
+                places = (places * _ONE + (_ONE // 2 - 1)) // ratio
+            else:
+                places = (places * _ONE + _ONE // 2) // (_ONE - ratio)
+            node = parent
+        return places.astype(np.int64)
+
+
+def _rounded_product(n: Array, ratio: Array) -> tuple[Array, Array]:
+    """The high and low 64 bits of n x ratio + 2**63."""
+    n_high, n_low, r_high, r_low = n >> _SHIFT, n & _LOW, ratio >> _SHIFT, ratio & _LOW
+    middle = n_high * r_low + (n_low * r_low >> _SHIFT)
+    high = n_high * r_high + (middle >> _SHIFT) + (n_low * r_high + (middle & _LOW) >> _SHIFT)
+    low = n * ratio
+    return high + (low >> np.uint64(63)), low + _HALF

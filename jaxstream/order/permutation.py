@@ -1,0 +1,104 @@
+"""A keyed, invertible permutation of [0, size), for any size up to 2**62, in O(1) memory."""
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.order.arrays import groups
+from jaxstream.order.hashing import FIRST, SECOND, fold, keyed
+
+# A Feistel network mixes slowly when its halves have few values. So sizes up to _TINY are ranked by hash,
+# which is exactly uniform, and sizes up to _SMALL get twice the rounds.
+_TINY, _SMALL = 32, 4096
+_ROUND_KEYS = keyed(0, "feistel", np.arange(16)) | np.uint64(1)
+_POWERS_OF_FOUR = 4 ** np.arange(32, dtype=np.int64)
+_CHUNK = 8192  # Keeps the working arrays in the processor's cache.
+_HALF = np.uint64(32)
+
+
+def permute(values: Array, size: Array | int, key: Array, *, inverse: bool = False) -> Array:
+    """Where the permutation named by (size, key) sends each value, or with `inverse`, where it came from.
+
+    `size` and `key` hold one entry, or one for each value, so a single call serves many groups.
+
+    >>> key = keyed(0, "example")
+    >>> moved = permute(np.arange(5), 5, key)
+    >>> sorted(moved.tolist()), permute(moved, 5, key, inverse=True).tolist()
+    ([0, 1, 2, 3, 4], [0, 1, 2, 3, 4])
+    """
+    sizes = np.atleast_1d(size).astype(np.int64)
+    out = np.empty(len(values), np.int64)
+    for start in range(0, len(values), _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        x, n, k = values[chunk], _pick(sizes, chunk), _pick(key, chunk)
+        for tier, members in groups(np.searchsorted((_TINY, _SMALL), n)):
+            part = slice(None) if len(members) == len(n) else members
+            if tier == 0:
+                out[chunk][part] = _ranked(x[part], _pick(n, part), _pick(k, part), inverse)
+            else:
+                rounds = 16 if tier == 1 else 8
+                out[chunk][part] = _walked(x[part], _pick(n, part), _pick(k, part), rounds, inverse)
+    return out
+
+
+def _pick(array: Array, part: Array | slice) -> Array:
+    return array if len(array) == 1 else array[part]
+
+
+def _ranked(x: Array, size: Array, key: Array, inverse: bool) -> Array:
+    members = np.arange(size.max())
+    # The member's number in the low bits makes the scores distinct, so any sort gives the same order.
+    scores = (fold(key[:, None], members) >> np.uint64(8) << np.uint64(5)).astype(np.int64) | members
+    scores = np.where(members < size[:, None], scores, 2**62)
+    line = np.arange(len(x)) % len(scores)
+    if inverse:
+        return (scores < scores[line, x][:, None]).sum(axis=1)
+    return np.sort(scores, axis=1)[line, x] & 31
+
+
+def _walked(x: Array, size: Array, key: Array, rounds: int, inverse: bool) -> Array:
+    """Runs the network again on the few values that land past `size` (cycle walking)."""
+    x = _feistel(x, size, key, rounds, inverse)
+    outside = np.flatnonzero(x >= size)
+    while len(outside):
+        limit = _pick(size, outside)
+        x[outside] = _feistel(x[outside], limit, _pick(key, outside), rounds, inverse)
+        outside = outside[x[outside] >= limit]
+    return x
+
+
+def _feistel(x: Array, size: Array, key: Array, rounds: int, inverse: bool) -> Array:
+    """Permutes a grid of `height` x 2**bits cells, which exceeds `size` by under sqrt(size) cells.
+
+    Rounds add, where the textbook network uses XOR: XOR reaches only the even permutations.
+    """
+    bits = (np.searchsorted(_POWERS_OF_FOUR, size, "right") - 1).astype(np.uint64)
+    mask = (np.uint64(1) << bits) - np.uint64(1)
+    height = (size.astype(np.uint64) + mask) >> bits
+    top = np.uint64(64) - bits
+    cell = x.astype(np.uint64)
+    high, low = cell >> bits, cell & mask
+    shift, spare = np.empty_like(cell), np.empty_like(cell)
+    keys = _ROUND_KEYS[:rounds, None] * key
+    for turn in reversed(range(rounds)) if inverse else range(rounds):
+        np.add(low if turn % 2 else high, keys[turn], out=shift)
+        shift *= FIRST
+        shift ^= np.right_shift(shift, _HALF, out=spare)
+        shift *= SECOND
+        if turn % 2:
+            shift >>= _HALF
+            shift *= height
+            shift >>= _HALF
+            high += height - shift if inverse else shift
+            # Modulo without a division: high - height wraps to a huge number unless high >= height.
+            np.minimum(high, np.subtract(high, height, out=spare), out=high)
+        else:
+            shift >>= top
+            (np.subtract if inverse else np.add)(low, shift, out=low)
+            low &= mask
+    return (high << bits | low).view(np.int64)
+
+
+def shuffled(values: Array, size: int, seed: int, purpose: str, epochs: Array, inverse: bool = False) -> Array:
+    """`permute` with a new key for each epoch."""
+    same = len(epochs) > 1 and epochs.min() == epochs.max()
+    return permute(values, size, keyed(seed, purpose, epochs[:1] if same else epochs), inverse=inverse)

@@ -1,0 +1,59 @@
+"""Batch sizes that change at given steps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.checks import LIMIT, Array
+
+MAX_BATCH = 2**24
+
+
+class Ramp:
+    """Step <-> row position, for one batch size or for {first step: size}.
+
+    >>> ramp = Ramp({0: 2, 3: 8})
+    >>> ramp.position(4), ramp.steps_for(15)
+    (14, 5)
+    """
+
+    def __init__(self, size: int | Mapping[int, int]) -> None:
+        given: Mapping[Any, Any] = size if isinstance(size, Mapping) else {0: size}
+        stages = sorted(
+            (checks.integer("a batch size's first step", step), checks.integer("batch size", n, 1, MAX_BATCH))
+            for step, n in given.items()
+        )
+        if not stages or stages[0][0]:
+            raise ValueError(f"the batch sizes {size!r} must start at step 0")
+        self.stages = [stage for i, stage in enumerate(stages) if i == 0 or stage[1] != stages[i - 1][1]]
+        self.first_steps, self.sizes = np.array(self.stages).T
+        self._first_positions = np.array([min(self.position(step), LIMIT) for step, _ in self.stages])
+
+    def position(self, step: int) -> int:
+        """How many rows come before `step`."""
+        ends = [first for first, _ in self.stages[1:]] + [step]
+        spans = zip(self.stages, ends, strict=True)
+        return sum(size * max(min(end, step) - first, 0) for (first, size), end in spans)
+
+    def stage(self, steps: Array) -> Array:
+        return np.searchsorted(self.first_steps, steps, "right") - 1
+
+    def positions(self, steps: Array) -> Array:
+        stage = self.stage(steps)
+        return self._first_positions[stage] + (steps - self.first_steps[stage]) * self.sizes[stage]
+
+    def locate(self, positions: Array) -> tuple[Array, Array]:
+        """The step and the row of each position."""
+        stage = np.searchsorted(self._first_positions, positions, "right") - 1
+        steps, rows = np.divmod(positions - self._first_positions[stage], self.sizes[stage])
+        return self.first_steps[stage] + steps, rows
+
+    def steps_for(self, rows: int, whole: bool = False) -> int:
+        """How many steps `rows` rows make; with `whole`, not counting a last, partial one."""
+        steps, rest = self.locate(np.array([rows]))
+        return int(steps[0]) + bool(rest[0] and not whole)
+
+    def __repr__(self) -> str:
+        return repr(dict(self.stages) if len(self.stages) > 1 else self.stages[0][1])
