@@ -1,0 +1,189 @@
+"""Files that are read by byte range."""
+
+import hashlib
+import mmap
+import os
+import resource
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jaxstream.order.arrays import digest
+from jaxstream.storage.pool import each
+
+HEAD = 1024
+"""How many of a file's first bytes its `head` checksum covers."""
+
+_CHECKED_WHOLE = 4 << 20
+
+# Each map holds a descriptor. Files past this share of the limit are opened for each read instead.
+_maps = threading.Semaphore(min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**32 // 4, 16384))
+
+
+class DataError(ValueError):
+    """A file is missing, damaged or not what it should be. The message names it."""
+
+
+@dataclass(frozen=True)
+class Checksums:
+    """What a manifest says of a file."""
+
+    head: str
+    sha256: str
+
+
+class File(ABC):
+    """`size` bytes at `url`. `version` changes when the file is replaced; None means not looked up yet."""
+
+    remote = False
+
+    def __init__(self, url: str, size: int, version: str | None, checksums: Checksums | None = None) -> None:
+        self.url, self.size, self.version, self.checksums = url, size, version, checksums
+        self._checked = False
+
+    @abstractmethod
+    def _stat(self) -> tuple[int, str]:
+        """The size and version now. Raises FileNotFoundError."""
+
+    @abstractmethod
+    def _read(self, start: int, stop: int) -> bytes: ...
+
+    @abstractmethod
+    def open(self, buffer: int = 1 << 16) -> BinaryIO:
+        """A seekable stream that reads at least `buffer` bytes at a time."""
+
+    def read(self, start: int, stop: int) -> bytes:
+        self.check()
+        return self._read(start, stop) if start < stop else b""
+
+    def check_size(self) -> None:
+        try:
+            self._compare(*self._stat())
+        except FileNotFoundError:
+            raise DataError(f"{self.url} is missing") from None
+
+    def _compare(self, size: int, version: str) -> None:
+        if size != self.size:
+            cause = "truncated" if size < self.size else "too long"
+            raise DataError(f"{self.url} is {cause}: it has {size} bytes and should have {self.size}")
+        if self.version not in (None, version):
+            raise DataError(f"{self.url} has changed since it was opened")
+        self.version = version
+
+    def check(self) -> None:
+        """On first use, makes sure that this is the file that the manifest lists, without reading much."""
+        if self._checked:
+            return
+        if self.version is None:
+            self.check_size()
+        if self.checksums is not None:
+            if self.size <= _CHECKED_WHOLE and not self.remote:
+                self.check_content()
+            elif digest(self._read(0, min(HEAD, self.size))) != self.checksums.head:
+                raise self._replaced()
+        self._checked = True
+
+    def check_content(self) -> None:
+        if self.checksums is None:
+            return
+        state = hashlib.sha256()
+        for start in range(0, self.size, 16 << 20):
+            state.update(self._read(start, min(start + (16 << 20), self.size)))
+        if state.hexdigest() != self.checksums.sha256:
+            raise self._replaced()
+
+    def _replaced(self) -> DataError:
+        return DataError(f"{self.url} is damaged or was replaced: its checksum is not the manifest's")
+
+    def sample(self, pieces: int) -> str:
+        """A hash of the size and of `pieces` evenly spaced 4 KiB pieces: of everything, if they cover it."""
+        if self.size <= pieces * 4096:
+            return digest(self.read(0, self.size))
+        starts = [(self.size - 4096) * piece // (pieces - 1) for piece in range(pieces)]
+        parts = each(lambda start: self.read(start, start + 4096), starts, concurrent=self.remote and pieces > 2)
+        return digest(str(self.size), *parts)
+
+    def mapped(self) -> memoryview | None:
+        """The whole file in memory, where that is possible."""
+        return None
+
+    def advise(self, start: int, stop: int) -> None:  # noqa: B027
+        """Says that these bytes are needed soon."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.url!r})"
+
+
+def local_stat(status: os.stat_result) -> tuple[int, str]:
+    return status.st_size, str(status.st_mtime_ns)
+
+
+class LocalFile(File):
+    _map: mmap.mmap | None = None
+
+    def _stat(self) -> tuple[int, str]:
+        return local_stat(os.stat(self.url))
+
+    def _descriptor(self) -> int:
+        try:
+            descriptor = os.open(self.url, os.O_RDONLY)
+        except FileNotFoundError:
+            raise DataError(f"{self.url} is missing") from None
+        try:
+            self._compare(*local_stat(os.fstat(descriptor)))
+        except DataError:
+            os.close(descriptor)
+            raise
+        return descriptor
+
+    def _read(self, start: int, stop: int) -> bytes:
+        descriptor = self._descriptor()
+        try:
+            data = os.pread(descriptor, stop - start, start)
+        finally:
+            os.close(descriptor)
+        if len(data) < stop - start:  # Linux reads at most 2 GiB at a time.
+            if not data:
+                raise DataError(f"{self.url} is truncated: it ends before byte {stop}")
+            data += self._read(start + len(data), stop)
+        return data
+
+    def open(self, buffer: int = 1 << 16) -> BinaryIO:
+        return open(self._descriptor(), "rb", buffer)
+
+    def _mapping(self) -> mmap.mmap | None:
+        if self._map is None and self.size and _maps.acquire(blocking=False):
+            try:
+                self.check()
+                with self.open() as stream:
+                    self._map = mmap.mmap(stream.fileno(), self.size, access=mmap.ACCESS_READ)
+            except BaseException:
+                _maps.release()
+                raise
+            weakref.finalize(self._map, _maps.release)
+        return self._map
+
+    def mapped(self) -> memoryview | None:
+        mapping = self._mapping()
+        return None if mapping is None else memoryview(mapping)
+
+    def map_briefly(self) -> Any:
+        """The whole file as bytes in memory, even past the share of maps. The caller drops it soon."""
+        view = self.mapped()
+        if view is not None:
+            return np.frombuffer(view, np.uint8)
+        self.check()
+        with self.open() as stream:
+            return np.frombuffer(mmap.mmap(stream.fileno(), self.size, access=mmap.ACCESS_READ), np.uint8)
+
+    def advise(self, start: int, stop: int) -> None:
+        if self._map is not None and start < stop:
+            start -= start % mmap.PAGESIZE
+            self._map.madvise(mmap.MADV_WILLNEED, start, stop - start)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_map": None}

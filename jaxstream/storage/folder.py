@@ -1,0 +1,92 @@
+"""A local or remote folder in which files appear whole or not at all."""
+
+import contextlib
+import fcntl
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxstream.storage.listing import find_file, is_remote
+from jaxstream.storage.remote import Store
+
+SCRATCH = ".jaxstream-"
+
+
+@dataclass(frozen=True)
+class Folder:
+    url: str
+    store: Store
+
+    def path(self, name: str) -> str:
+        return f"{self.url}/{name}"
+
+    def names(self) -> list[str]:
+        try:
+            if not is_remote(self.url):
+                return sorted(os.listdir(self.url))
+            listed = self.store._request(self.url, "ls", self.url, detail=False)
+        except FileNotFoundError:
+            return []
+        return sorted(name.rpartition("/")[2] for name in listed if not name.endswith("/"))
+
+    def read(self, name: str) -> bytes | None:
+        file = find_file(self.path(name), self.store)
+        return file.read(0, file.size) if file else None
+
+    def scratch(self) -> Path:
+        """A local name to write to before `publish`, on the same disk if the folder is local."""
+        return Path(tempfile.gettempdir() if is_remote(self.url) else self.url, SCRATCH + uuid.uuid4().hex)
+
+    def publish(self, scratch: Path, name: str) -> None:
+        if is_remote(self.url):
+            self.store._request(self.path(name), "put_file", str(scratch), self.path(name))
+            scratch.unlink()
+        else:
+            _sync(scratch)
+            scratch.replace(self.path(name))
+            _sync(Path(self.url))
+
+    def write(self, name: str, data: bytes) -> None:
+        scratch = self.scratch()
+        try:
+            scratch.write_bytes(data)
+            self.publish(scratch, name)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if is_remote(self.url):
+                self.store._request(self.path(name), "rm_file", self.path(name))
+            else:
+                os.unlink(self.path(name))
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Creates a local folder and keeps other writers out. Object stores have no such lock."""
+        if is_remote(self.url):
+            yield
+            return
+        os.makedirs(self.url, exist_ok=True)
+        descriptor = os.open(self.url, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise FileExistsError(f"another process is writing to {self.url}") from None
+            except OSError:
+                pass  # Some network file systems cannot lock a folder.
+            yield
+        finally:
+            os.close(descriptor)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

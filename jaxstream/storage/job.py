@@ -1,0 +1,24 @@
+"""The context of a read: lets a loader cancel it, and see what it costs and what it waits for."""
+
+import threading
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+
+class Cancelled(BaseException):
+    """The loader has closed. Not an Exception, so that no `except Exception` in user code swallows it."""
+
+
+@dataclass
+class Job:
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    bytes_read: int = 0
+    waiting_for: str | None = None
+
+    def check(self) -> None:
+        if self.cancelled.is_set():
+            raise Cancelled
+
+
+_UNWATCHED = Job()
+current: ContextVar[Job] = ContextVar("jaxstream job", default=_UNWATCHED)

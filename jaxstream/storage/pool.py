@@ -1,0 +1,86 @@
+"""Threads for requests in flight."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Generic, TypeVar
+
+from jaxstream.storage import job
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Task(Generic[T]):
+    """A call that runs on a pool, once. It is skipped if nobody holds it any more when its turn comes."""
+
+    _value: T
+
+    def __init__(self, call: Callable[[], T], label: str) -> None:
+        self._call, self._label, self._job = call, label, job.current.get()
+        self._done = threading.Event()
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        job.current.set(self._job)
+        try:
+            self._job.check()
+            self._value = self._call()
+        except BaseException as error:
+            self._error = error
+        self._done.set()
+
+    def wait(self, seconds: float) -> bool:
+        return self._done.wait(seconds)
+
+    def result(self) -> T:
+        if not self._done.is_set():
+            waiter = job.current.get()
+            outer, waiter.waiting_for = waiter.waiting_for, self._label
+            while not self.wait(0.05):
+                waiter.check()
+            waiter.waiting_for = outer
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+
+class Pool:
+    """Up to `size` threads that exist only while there is work, so nothing needs to shut them down."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._running = size, 0
+        self._queue: deque[weakref.ref[Task]] = deque()
+        self._lock = threading.Lock()
+
+    def submit(self, call: Callable[[], T], label: str) -> Task[T]:
+        task = Task(call, label)
+        with self._lock:
+            self._queue.append(weakref.ref(task))
+            wanted = self._running < self._size
+            self._running += wanted
+        if wanted:
+            threading.Thread(target=self._work, name="jaxstream-fetch", daemon=True).start()
+        return task
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._queue:
+                    self._running -= 1
+                    return
+                task = self._queue.popleft()()
+            if task is not None:
+                task.run()
+
+
+def each(call: Callable[[T], R], items: Iterable[T], *, concurrent: bool) -> list[R]:
+    """`call` on every item: at once if `concurrent`, which suits calls that wait for a store."""
+    listed = list(items)
+    if not concurrent or len(listed) < 2:
+        return [call(item) for item in listed]
+    pool = Pool(64)
+    tasks = [pool.submit(partial(call, item), "the object store") for item in listed]
+    return [task.result() for task in tasks]
