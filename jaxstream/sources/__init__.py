@@ -1,0 +1,1 @@
+"""Where data comes from: token corpora in every format, lists of files, and record files."""

@@ -1,0 +1,120 @@
+"""Where the documents of a whole corpus start: from its shards' indexes, or from a delimiter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.order.arrays import groups, offsets_of, spread
+from jaxstream.sources.shard import Delimiter, Index
+from jaxstream.storage.indexcache import cached_integers
+from jaxstream.storage.pool import each
+from jaxstream.storage.tape import Tape
+
+_SCAN = 1 << 22
+
+
+class Documents(ABC):
+    @property
+    @abstractmethod
+    def count(self) -> int: ...
+
+    @abstractmethod
+    def starts(self, documents: Array) -> Array:
+        """The first token of each document. Document `count` starts at the end."""
+
+    @abstractmethod
+    def locate(self, tokens: Array) -> Array:
+        """The document that holds each token."""
+
+    def bounds(self, documents: Array) -> tuple[Array, Array]:
+        both = self.starts(np.column_stack([documents, documents + 1]).ravel())
+        return both[0::2], both[1::2]
+
+    def touching(self, starts: Array, stops: Array) -> tuple[Array, Array]:
+        """(range, document) for the documents that overlap each non-empty range of tokens."""
+        first, last = np.split(self.locate(np.concatenate([starts, stops - 1])), 2)
+        return spread(first, np.maximum(last - first + 1, 0))
+
+    def cuts(self, starts: Array, stops: Array) -> tuple[Array, Array]:
+        """(range, token) for each document start that lies strictly inside a range."""
+        which, documents = self.touching(starts, stops)
+        tokens = self.starts(documents)
+        inside = (tokens > starts[which]) & (tokens < stops[which])
+        return which[inside], tokens[inside]
+
+
+class Indexed(Documents):
+    def __init__(self, tape: Tape, indexes: list[Index]) -> None:
+        self._tape, self._indexes = tape, indexes
+
+    @cached_property
+    def _firsts(self) -> Array:
+        return offsets_of([index.count for index in self._indexes])
+
+    @property
+    def count(self) -> int:
+        return int(self._firsts[-1])
+
+    def _by_shard(self, shards: Array, values: Array, look_up: Callable[[int, Array], Array]) -> Array:
+        out = np.empty(len(values), np.int64)
+
+        def fill(group: tuple[int, Array]) -> None:
+            out[group[1]] = look_up(group[0], values[group[1]])
+
+        each(fill, groups(shards), concurrent=self._tape.remote)
+        return out
+
+    def starts(self, documents: Array) -> Array:
+        if not self._indexes:
+            return np.zeros_like(documents)
+        shards = np.minimum(np.searchsorted(self._firsts, documents, "right"), len(self._indexes)) - 1
+        within = self._by_shard(shards, documents - self._firsts[shards], lambda n, d: self._indexes[n].starts(d))
+        return within + self._tape.starts[shards]
+
+    def locate(self, tokens: Array) -> Array:
+        shards = self._tape.column_of(tokens)
+        within = self._by_shard(shards, tokens - self._tape.starts[shards], lambda n, t: self._indexes[n].locate(t))
+        return within + self._firsts[shards]
+
+
+class Scanned(Documents):
+    """Documents marked by a delimiter, which may straddle files. The first use scans once and caches."""
+
+    def __init__(self, tape: Tape, delimiter: Delimiter, key: Callable[[], str]) -> None:
+        self._tape, self._delimiter, self._key = tape, delimiter, key
+
+    @cached_property
+    def _offsets(self) -> Array:
+        return cached_integers(f"delimiters {self._delimiter} {self._key()}", self._scan)
+
+    def _scan(self, out: BinaryIO) -> None:
+        total = self._tape.count
+
+        def found(first: int) -> Array:
+            tokens = self._tape.array(first, min(first + _SCAN, total))
+            starts = np.flatnonzero(tokens == self._delimiter.id) + first + (not self._delimiter.leads)
+            return starts[(starts > 0) & (starts < total)]
+
+        out.write(np.zeros(1, "<i8").data)
+        for first in range(0, total, 16 * _SCAN):
+            chunks = range(first, min(first + 16 * _SCAN, total), _SCAN)
+            out.write(np.concatenate(each(found, chunks, concurrent=self._tape.remote)).astype("<i8").data)
+        if total:
+            out.write(np.array([total], "<i8").data)
+
+    @property
+    def count(self) -> int:
+        return len(self._offsets) - 1
+
+    def starts(self, documents: Array) -> Array:
+        return self._offsets[documents]
+
+    def locate(self, tokens: Array) -> Array:
+        return np.searchsorted(self._offsets, tokens, "right") - 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_offsets"}

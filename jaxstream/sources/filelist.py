@@ -1,0 +1,169 @@
+"""Sorted lists of files: filtered, sampled, balanced by label and split."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import accumulate, takewhile
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.order.arrays import digest
+from jaxstream.order.hashing import keyed
+from jaxstream.order.permutation import permute
+from jaxstream.order.shares import shares, split_ranges
+from jaxstream.storage.listing import Paths, as_url, list_files, name_order
+from jaxstream.storage.remote import Store
+
+_FORMAT, _VERSION = "jaxstream-files", 1
+
+Label = str | int
+
+
+@dataclass(frozen=True, repr=False)
+class FileList:
+    """A sequence of paths, kept as names relative to `root`, so that it means the same wherever the files are.
+
+    `classes` lists every label, sorted. Parts of a list keep all of them, so a label's number never shifts.
+    """
+
+    root: str
+    names: tuple[str, ...]
+    labels: tuple[Label, ...] | None = None
+    classes: tuple[Label, ...] = ()
+
+    @classmethod
+    def find(
+        cls, paths: Paths, *, root: str | os.PathLike[str] | None = None, store: Store | None = None
+    ) -> "FileList":
+        """The files under folders, globs or numbered patterns (`part-{000..127}.txt`), sorted, each once.
+
+        `root` defaults to the deepest folder that holds all the paths given.
+        """
+        found = list_files(paths, store or Store())
+        levels = zip(*(name_order(top) for top, _ in found), strict=False)
+        shared = "/".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+        base = shared if root is None else as_url(root)
+        prefix = base.rstrip("/") + "/"
+        urls = sorted({file.url for _, files in found for file in files}, key=name_order)
+        for url in urls:
+            if not url.startswith(prefix):
+                raise ValueError(f"{url} is not under {prefix}; list files of one store, under one root")
+        return cls(prefix[:-1], tuple(url[len(prefix) :] for url in urls))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, index: int) -> str:
+        return f"{self.root}/{self.names[index]}"
+
+    def __iter__(self) -> Iterator[str]:
+        return (f"{self.root}/{name}" for name in self.names)
+
+    def _taken(self, places: Iterable[int]) -> "FileList":
+        chosen = list(places)
+        labels = None if self.labels is None else tuple(self.labels[i] for i in chosen)
+        return replace(self, names=tuple(self.names[i] for i in chosen), labels=labels)
+
+    def with_extensions(self, *extensions: str) -> "FileList":
+        """The files that end in one of these, such as "jpg" or ".jsonl.gz", in any letter case."""
+        if not extensions:
+            raise ValueError("give at least one extension")
+        endings = tuple("." + extension.lower().lstrip(".") for extension in extensions)
+        return self._taken(i for i, name in enumerate(self.names) if name.lower().endswith(endings))
+
+    def sample(self, count: int | None = None, *, seed: int = 0) -> "FileList":
+        """Shuffles the files, then keeps the first `count`."""
+        cap = None if count is None else checks.integer("count", count, 1)
+        return self._taken(_shuffled(range(len(self)), seed, "files")[:cap])
+
+    def labelled(self, by: str | re.Pattern[str] | Callable[[str], Label] | None = None) -> "FileList":
+        """Labels each file by its parent folder, by a pattern's first group in its name, or by `by(path)`."""
+
+        def label(path: str) -> Any:
+            if by is None:
+                return path.split("/")[-2]
+            if callable(by):
+                value = by(path)
+                return value if isinstance(value, str) else checks.integer(f"the label of {path}", value, -checks.LIMIT)
+            if not (match := re.search(by, path.rpartition("/")[2])):
+                raise ValueError(f"the name of {path} does not match the label pattern {by!r}")
+            return match[min(match.re.groups, 1)]
+
+        labels = tuple(map(label, self))
+        if len({isinstance(value, str) for value in labels}) > 1:
+            raise TypeError("labels must be all strings or all integers")
+        return replace(self, labels=labels, classes=tuple(sorted(set(labels))))
+
+    def _by_label(self) -> dict[Label, list[int]]:
+        if self.labels is None:
+            raise ValueError("these files have no labels; call labelled() first")
+        members = defaultdict(list)
+        for place, label in enumerate(self.labels):
+            members[label].append(place)
+        return {label: members[label] for label in self.classes if label in members}
+
+    def balanced(self, *, max_labels: int | None = None, max_per_label: int | None = None, seed: int = 0) -> "FileList":
+        """The same number of files from each label, chosen by `seed`, with the labels taking turns.
+
+        That number is the smallest label's count, or `max_per_label` if that is less.
+        """
+        members = self._by_label()
+        if max_labels is not None:
+            kept = _shuffled(list(members), seed, "labels")[: checks.integer("max_labels", max_labels, 1)]
+            members = {label: members[label] for label in sorted(kept)}
+        count = min(map(len, members.values()), default=0)
+        if max_per_label is not None:
+            count = min(count, checks.integer("max_per_label", max_per_label, 1))
+        picks = [_shuffled(places, seed, f"files of {label}")[:count] for label, places in members.items()]
+        return self._taken(place for turn in zip(*picks, strict=True) for place in turn)
+
+    def split(self, weights: Iterable[float], *, by: str = "position", seed: int = 0) -> list["FileList"]:
+        """One part per weight, each in this list's order.
+
+        By "position" the parts are contiguous. By "label" each label is split by the weights. By "name" a hash
+        of `seed` and the relative name decides, so a file stays in its part when others come and go.
+        """
+        weights = list(weights)
+        if checks.choice("by", by, ("position", "label", "name")) == "name":
+            ends = [int(end * Fraction(2**48)) for end in accumulate(shares(weights))]
+            salt = str(checks.random_seed(seed))
+            parts = np.searchsorted(ends, [int(digest(salt, name)[:12], 16) for name in self.names], "right")
+            return [self._taken(np.flatnonzero(parts == part).tolist()) for part in range(len(weights))]
+        strata: Iterable[Sequence[int]] = self._by_label().values() if by == "label" else [range(len(self))]
+        chosen: list[list[int]] = [[] for _ in shares(weights)]
+        for places in strata:
+            for part, span in zip(chosen, split_ranges(len(places), weights), strict=True):
+                part += places[span.start : span.stop]
+        return [self._taken(sorted(part)) for part in chosen]
+
+    def to_json(self) -> str:
+        return json.dumps({"format": _FORMAT, "version": _VERSION, **vars(self)})
+
+    @classmethod
+    def from_json(cls, text: str | bytes, *, root: str | os.PathLike[str] | None = None) -> "FileList":
+        """The list that `to_json` saved. Give `root` if the files have moved."""
+        saved = json.loads(text)
+        checks.stored_format("the JSON", saved, _FORMAT, _VERSION)
+        try:
+            names, classes = tuple(saved["names"]), tuple(saved["classes"])
+            labels = None if saved["labels"] is None else tuple(saved["labels"])
+            if labels is not None and (len(labels) != len(names) or not set(labels) <= set(classes)):
+                raise KeyError("labels")
+            return cls(saved["root"] if root is None else as_url(root), names, labels, classes)
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"the saved file list is damaged: {error!r}") from error
+
+    def __repr__(self) -> str:
+        classes = f", {len(self.classes)} classes" if self.classes else ""
+        return f"FileList({self.root!r}, {len(self)} files{classes})"
+
+
+def _shuffled(items: Sequence[Any], seed: int, purpose: str) -> list[Any]:
+    key = keyed(checks.random_seed(seed), purpose.encode("utf-8", "backslashreplace").decode())
+    return [items[i] for i in permute(np.arange(len(items)), len(items), key).tolist()]

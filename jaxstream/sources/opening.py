@@ -1,0 +1,146 @@
+"""`open_tokens`: finds the files, and lets each format claim its own."""
+
+import logging
+import os
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.sources.corpus import Corpus
+from jaxstream.sources.formats import datatrove, headerless, llmc, megatron, native, npy
+from jaxstream.sources.shard import Delimiter, Hints, Shard
+from jaxstream.storage.files import DataError, File
+from jaxstream.storage.listing import Paths, as_url, find_file, list_files
+from jaxstream.storage.pool import each
+from jaxstream.storage.remote import Store
+
+_FORMATS = (megatron, datatrove, npy, llmc, headerless)  # By name first, then by header, then whatever is left.
+_TOKEN_SUFFIXES = (".bin", ".npy", ".ds")
+_COMPANION_SUFFIXES = (".idx", ".ds.index", ".ds.metadata", ".ds.loss", ".csv.gz", ".json")
+
+# Opening checks this much up front, so that its cost has a bound. The rest is checked as it is read.
+_CHECKED_FILES, _CHECKED_BYTES = 64, 16 << 20
+
+log = logging.getLogger("jaxstream")
+
+
+def open_tokens(
+    paths: Paths, *, dtype: Any = None, eos_id: int | None = None, bos_id: int | None = None, store: Store | None = None
+) -> Corpus:
+    """Opens token files where they lie: ours, Megatron, llm.c, datatrove, .npy or headerless arrays.
+
+    `paths` is a file, folder, glob or URL, or a list of them, which keeps its order. Headerless files need
+    `dtype`. In files with no document index, `eos_id` ends each document, or else `bos_id` starts it; with
+    neither, each file is one document. Opening reads headers only.
+    """
+    corpus = open_unchecked(paths, dtype, eos_id, bos_id, store or Store())
+    files, remote = corpus._content.files, corpus._tape.remote
+    for file in files:
+        if file.checksums and not file.remote:
+            file.check_size()
+    first = files[:_CHECKED_FILES]
+    spent = np.cumsum([0 if file.remote else min(file.size, 4 << 20) for file in first])
+    each(lambda file: file.check(), first[: np.searchsorted(spent, _CHECKED_BYTES)], concurrent=remote)
+    foreign = [shard for shard in corpus._shards if shard.format in ("Megatron", "datatrove")]
+    each(_check_ends, foreign, concurrent=remote)
+    budget = _CHECKED_BYTES
+    for index in (shard.index for shard in foreign):
+        if index is not None and not remote and (budget := budget - index.file.size - (1 << 16)) > 0:
+            index.check_all()
+    return corpus
+
+
+def _check_ends(shard: Shard) -> None:
+    try:
+        if shard.index is not None:
+            shard.index.check_ends()
+    except DataError as error:
+        raise DataError(f"{error} (or {shard.tokens.file.url} is truncated)") from None
+
+
+def open_unchecked(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | None, store: Store) -> Corpus:
+    ids = {"eos_id": checks.token_id("eos_id", eos_id), "bos_id": checks.token_id("bos_id", bos_id), "pad_id": None}
+    if dtype is not None and ((dtype := np.dtype(dtype)).kind not in "iu" or not dtype.isnative):
+        raise ValueError(f"dtype is {dtype}; tokens must be little-endian integers, such as 'uint16'")
+    given = [as_url(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    marker = ids["bos_id"] if ids["eos_id"] is None else ids["eos_id"]
+    delimiter = None if marker is None else Delimiter(marker, leads=ids["eos_id"] is None)
+    hints = Hints(dtype, delimiter, lambda url: find_file(url, store))
+    remote = any("://" in url for url in given)
+    found = [entry for entries in each(lambda url: _find(url, store), given, concurrent=remote) for entry in entries]
+
+    def shards_of(entry: tuple[File, dict[str, Any] | None]) -> list[Shard]:
+        file, manifest = entry
+        return [_claim(file, hints)] if manifest is None else native.open_shards(file.url, manifest, store)
+
+    shards = [shard for opened in each(shards_of, found, concurrent=remote) for shard in opened]
+    manifests = [(file, manifest) for file, manifest in found if manifest is not None]
+    for file, manifest in manifests:
+        for name in native.SPECIAL_IDS:
+            if None not in (ids[name], manifest[name]) and ids[name] != manifest[name]:
+                raise DataError(f"{name} is {ids[name]}, but {file.url} has {manifest[name]}")
+            ids[name] = manifest[name] if ids[name] is None else ids[name]
+    for shard in shards:
+        _check_delimiter(shard)
+    name = given[0] + (f" and {len(given) - 1} more" if len(given) > 1 else "")
+    notes: dict[str, Any] = {
+        "manifests": [(file.url, {**manifest, "shards": None}) for file, manifest in manifests],
+        "store": store,
+    }
+    notes["skipped_empty"] = any(manifest.get("prepared", {}).get("skipped_empty") for _, manifest in manifests)
+    return Corpus(name, shards, ids, notes)
+
+
+def _check_delimiter(shard: Shard) -> None:
+    if shard.delimiter and shard.index is None and shard.delimiter.id > np.iinfo(shard.tokens.dtype).max:
+        url, dtype = shard.tokens.file.url, shard.tokens.dtype
+        raise DataError(f"the delimiter {shard.delimiter.id} cannot occur in {url}, read as {dtype}")
+
+
+def _claim(file: File, hints: Hints) -> Shard:
+    head = file.read(0, min(file.size, 1024))
+    shard = next(filter(None, (module.open_shard(file, head, hints) for module in _FORMATS)))
+    if hints.dtype is not None and hints.dtype != shard.tokens.dtype:
+        raise DataError(f"dtype is {hints.dtype}, but {file.url} says that it holds {shard.tokens.dtype}")
+    return shard
+
+
+def _find(url: str, store: Store) -> list[tuple[File, dict[str, Any] | None]]:
+    """The token files and our manifests at one path, each manifest with its content."""
+    stem, _, suffix = url.rpartition(".")
+    if suffix.lower() == "idx":
+        url = f"{stem}.{'BIN' if suffix.isupper() else 'bin'}"
+    try:
+        root, files = list_files(url, store, index=native.MANIFEST)[0]
+    except FileNotFoundError:
+        if not (file := find_file(f"{url}.bin", store)):  # Megatron names a corpus by its prefix.
+            raise
+        return [(file, None)]
+    listed = [file for file in files if file.url.endswith(f"/{native.MANIFEST}")]
+    manifests = {file.url.rpartition("/")[0]: native.read_manifest(file) for file in listed}
+    if listed == files and not any(manifests.values()):
+        root, files = list_files(url, store)[0]  # Another program's manifest.
+    # Files with other endings are tokens only when they were named, and none has a usual ending.
+    usual = root == url or any(file.url.lower().endswith(_TOKEN_SUFFIXES) for file in files)
+    urls = {file.url for file in files}
+    found: list[tuple[File, dict[str, Any] | None]] = []
+    for file in files:
+        folder, _, name = file.url.rpartition("/")
+        if manifests.get(folder):
+            found += [(file, manifests[folder])] if name == native.MANIFEST else []
+        elif native.SHARD_NAME.fullmatch(name):
+            raise DataError(
+                f"{file.url} is part of a jaxstream corpus: open its folder. If that has no {native.MANIFEST}, "
+                "it was never finished; write or prepare it again"
+            )
+        elif name.lower().endswith(".idx") and root == url and file.url[:-3] + "bin" not in urls:
+            if not find_file(file.url[:-3] + "BIN", store):
+                raise DataError(f"{file.url[:-3]}bin is missing")
+        elif name.lower().endswith(_TOKEN_SUFFIXES) or not (usual or name.endswith(_COMPANION_SUFFIXES)):
+            found.append((file, None))
+    if not found:
+        raise DataError(f"{url} holds no corpus: no {native.MANIFEST}, and no .bin, .npy or .ds file")
+    if {"train.bin", "val.bin"} <= {file.url.rpartition("/")[2] for file, _ in found}:
+        log.warning("%s holds both train.bin and val.bin, and both are opened; name one to keep them apart", url)
+    return found

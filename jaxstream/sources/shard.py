@@ -1,0 +1,158 @@
+"""What every token format boils down to: a column of tokens, and perhaps an index of its documents."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.storage.column import Column
+from jaxstream.storage.files import DataError, File
+
+CHUNK = 1 << 20
+"""Documents handled at a time by whatever passes over all of them."""
+
+
+class Index(ABC):
+    """Where a shard's documents start. It is read on demand, and what is read is checked."""
+
+    def __init__(self, file: File, tokens: int) -> None:
+        self.file, self.tokens = file, tokens
+
+    @property
+    @abstractmethod
+    def count(self) -> int: ...
+
+    @abstractmethod
+    def _starts(self, documents: Array) -> Array: ...
+
+    def damaged(self, cause: str) -> DataError:
+        return DataError(f"{self.file.url} is damaged: {cause}")
+
+    def starts(self, documents: Array) -> Array:
+        """The first token of each document. Document `count` starts at the end of the shard."""
+        starts = self._starts(documents)
+        if len(starts) and not 0 <= starts.min() <= starts.max() <= self.tokens:
+            raise self.damaged(f"a document lies outside the {self.tokens} tokens")
+        if (np.diff(starts)[np.diff(documents) == 1] < 0).any():
+            raise self.damaged("a document ends before it starts")
+        return starts
+
+    def locate(self, tokens: Array) -> Array:
+        """The document that holds each token.
+
+        Guessing from the mean document length takes about five probes where halving takes twenty, and on an
+        object store a probe is a round trip. Halving takes over if the guesses are slow to close in.
+        """
+        low, high = np.zeros(len(tokens), np.int64), np.full(len(tokens), self.count)
+        at_low, at_high = np.zeros(len(tokens), np.int64), np.full(len(tokens), self.tokens)
+        probes = 0
+        while len(active := np.flatnonzero(high - low > 1)):
+            lo, hi, token = low[active], high[active], tokens[active]
+            share = (token - at_low[active]) / (at_high[active] - at_low[active]) if probes < 10 else 0.5
+            guess = np.minimum(lo + (share * (hi - lo)).astype(np.int64), hi - 1)
+            begin, end = self.starts(np.column_stack([guess, guess + 1]).ravel()).reshape(-1, 2).T
+            if (begin < at_low[active]).any() or (end > at_high[active]).any():
+                raise self.damaged("its documents are out of order")
+            before, after = token < begin, token >= end
+            low[active] = np.where(before, lo, guess + after)
+            high[active] = np.where(after, hi, guess + ~before)
+            at_low[active[after]], at_high[active[before]] = end[after], begin[before]
+            probes += 1
+        return low
+
+    def check_ends(self) -> None:
+        first, last = self.starts(np.array([0, self.count])).tolist()
+        if (first, last) != (0, self.tokens):
+            raise self.damaged(f"its documents cover tokens {first} to {last}, and the token file has {self.tokens}")
+
+    def check_all(self) -> None:
+        self.check_ends()
+        for first in range(0, self.count, CHUNK):
+            self.starts(np.arange(first, min(first + CHUNK, self.count) + 1))
+
+
+class Ends(Index):
+    """An index that lists where each document ends."""
+
+    def __init__(self, ends: Column, tokens: int) -> None:
+        super().__init__(ends.file, tokens)
+        self._ends = ends
+
+    @property
+    def count(self) -> int:
+        return self._ends.count
+
+    def _starts(self, documents: Array) -> Array:
+        starts, later = np.zeros(len(documents), np.int64), documents > 0
+        starts[later] = self._ends.take(documents[later] - 1)
+        return starts
+
+    def locate(self, tokens: Array) -> Array:
+        ends = self._ends.local()
+        if ends is None:
+            return super().locate(tokens)
+        return np.minimum(np.searchsorted(ends, tokens, "right"), self.count - 1)
+
+
+class Even(Index):
+    """Documents of one length: the rows of a matrix, or a whole file as one document."""
+
+    def __init__(self, file: File, tokens: int, documents: int) -> None:
+        super().__init__(file, tokens)
+        self._count = documents
+
+    @property
+    def count(self) -> int:
+        return self._count
+
+    def _starts(self, documents: Array) -> Array:
+        return documents * (self.tokens // max(self._count, 1))
+
+
+@dataclass(frozen=True)
+class Delimiter:
+    """A token that ends each document or, if `leads`, starts it."""
+
+    id: int
+    leads: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """One token file. With a `delimiter` beside an `index`, the two are known to agree."""
+
+    format: str
+    tokens: Column
+    index: Index | None = None
+    delimiter: Delimiter | None = None
+    loss_mask: Column | None = None
+    tokenizer: str | None = None
+
+    @property
+    def files(self) -> list[File]:
+        parts = (self.tokens, self.index, self.loss_mask)
+        return list(dict.fromkeys(part.file for part in parts if part is not None))
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a format is told beside the file: the user's arguments, and a way to find a file's companions."""
+
+    dtype: np.dtype | None
+    delimiter: Delimiter | None
+    beside: Callable[[str], File | None]
+
+
+def whole_column(file: File, offset: int, dtype: np.dtype, count: int | None = None) -> Column:
+    """The values from `offset` to the end of the file, which must be `count` if a header gives one."""
+    found, rest = divmod(file.size - offset, dtype.itemsize)
+    if count is not None and (found, rest) != (count, 0):
+        raise DataError(
+            f"{file.url} is truncated or damaged: {count} tokens of {dtype} need "
+            f"{offset + count * dtype.itemsize} bytes, and it has {file.size}"
+        )
+    if rest:
+        raise DataError(f"{file.url} has {file.size} bytes, which is not a whole number of {dtype} values")
+    return Column(file, offset, dtype, found)

@@ -1,0 +1,145 @@
+"""Writes a corpus so that it appears whole or not at all."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.checks import MAX_ID, Array
+from jaxstream.sources.corpus import Corpus
+from jaxstream.sources.formats import native
+from jaxstream.sources.opening import open_tokens
+from jaxstream.sources.shardwriter import SHARD_TOKENS, Chunk, write_shards
+from jaxstream.storage.folder import SCRATCH, Folder
+from jaxstream.storage.listing import as_url, find_file
+from jaxstream.storage.remote import Store
+
+# Everything that a writer puts in the folder beside the manifest: shards, scratch files, prepare's notes of
+# finished tasks, and the tokenizer.
+_OURS = re.compile(
+    rf"{native.SHARD_NAME.pattern}|{re.escape(SCRATCH)}.*|(tokenizer|vocabulary)-[0-9a-f]{{12}}\.(json|tsv)"
+)
+
+
+def write_tokens(
+    path: str | os.PathLike[str],
+    documents: Iterable[Any],
+    *,
+    eos_id: int | None = None,
+    bos_id: int | None = None,
+    loss_masks: Iterable[Any] | None = None,
+    shard_tokens: int = SHARD_TOKENS,
+    store: Store | None = None,
+) -> Corpus:
+    """Writes integer sequences, as given, to a corpus folder, and opens it. Memory use is bounded.
+
+    `eos_id` and `bos_id` are recorded, not added. `loss_masks` has, for each document, one flag a token: whether
+    it is trained on. A corpus already at `path` is replaced only once the new one is complete.
+
+    >>> corpus = write_tokens(folder / "tiny", [[1, 2, 3], [4, 5]])
+    >>> len(corpus), corpus.num_tokens, corpus[1].tolist()
+    (2, 5, [4, 5])
+    """
+    eos_id, bos_id = checks.token_id("eos_id", eos_id), checks.token_id("bos_id", bos_id)
+    shard_tokens = checks.integer("shard_tokens", shard_tokens, 1)
+    folder = Folder(as_url(path), store or Store())
+    with folder.claimed():
+        current_manifest(folder)
+        before = set(folder.names())
+        try:
+            shards = list(write_shards(folder, 0, _chunks(documents, loss_masks), eos_id, shard_tokens))
+        except BaseException:
+            with contextlib.suppress(OSError):
+                _sweep(folder, before)
+            raise
+        commit(folder, shards, {"eos_id": eos_id, "bos_id": bos_id, "pad_id": None, "tokenizer": None})
+    return open_tokens(folder.url, store=folder.store)
+
+
+def current_manifest(folder: Folder) -> dict[str, Any] | None:
+    """The manifest of the corpus in `folder`, if any. Refuses a folder that holds something else."""
+    file = find_file(folder.path(native.MANIFEST), folder.store)
+    manifest = native.read_manifest(file) if file else None
+    others = [name for name in folder.names() if not _OURS.fullmatch(name) and not name.startswith(".")]
+    if manifest is None and others:
+        raise FileExistsError(f"{folder.url} holds {others[0]!r} and is not a corpus; write to a new folder")
+    return manifest
+
+
+def commit(folder: Folder, shards: list[dict[str, Any]], details: dict[str, Any]) -> None:
+    """Writes the manifest, which is the one step that makes the corpus, then removes what it replaced."""
+    manifest = {
+        "format": native.FORMAT,
+        "version": native.VERSION,
+        "documents": sum(shard["documents"] for shard in shards),
+        "tokens": sum(shard["tokens"] for shard in shards),
+        "dtype": max((shard["dtype"] for shard in shards), key=native.DTYPES.index, default="uint8"),
+        **details,
+        "shards": shards,
+    }
+    folder.write(native.MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
+    listed = {file["name"] for shard in shards for file in shard["files"].values()}
+    _sweep(folder, {*listed, details.get("tokenizer_file") or ""})
+
+
+def _sweep(folder: Folder, kept: set[str]) -> None:
+    for name in folder.names():
+        if name not in kept and _OURS.fullmatch(name):
+            folder.remove(name)
+
+
+def as_ids(value: Any, what: str) -> Array:
+    """One document as a vector of integers. `join_ids` checks their range."""
+    ids = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else np.asarray(value)
+    if ids.ndim != 1 or (ids.dtype.kind not in "iu" and len(ids)):
+        raise TypeError(f"{what} must be a flat sequence of integers from 0 to {MAX_ID}, not {value!r:.60}")
+    return ids if len(ids) else ids.astype(np.uint8)
+
+
+def join_ids(documents: list[Array], first: int) -> Chunk:
+    lengths = np.fromiter(map(len, documents), np.int64, len(documents))
+    tokens = documents[0] if len(documents) == 1 else np.concatenate(documents, dtype=np.int64, casting="unsafe")
+    if len(tokens) and not 0 <= int(tokens.min()) <= int(tokens.max()) <= MAX_ID:
+        for number, ids in enumerate(documents, first):
+            if len(bad := ids[(ids < 0) | (ids > MAX_ID)]):
+                raise ValueError(f"document {number} holds the id {bad[0]}; ids must be from 0 to {MAX_ID}")
+    return Chunk(tokens, lengths)
+
+
+def _chunks(documents: Iterable[Any], loss_masks: Iterable[Any] | None) -> Iterator[Chunk]:
+    held: list[Array] = []
+    flags: list[Array] = []
+    first = size = 0
+
+    def flush() -> Chunk:
+        nonlocal held, flags, first, size
+        chunk = join_ids(held, first)
+        mask = None if loss_masks is None else np.concatenate(flags)
+        held, flags, first, size = [], [], first + len(held), 0
+        return Chunk(chunk.tokens, chunk.lengths, mask)
+
+    masks = itertools.repeat(None) if loss_masks is None else iter(loss_masks)
+    for number, document in enumerate(documents):
+        ids = as_ids(document, f"document {number}")
+        large = len(ids) > 1 << 20
+        if large and held:
+            yield flush()
+        held.append(ids if large else ids.copy())  # A generator may reuse its buffer.
+        size += len(ids) + 16
+        if loss_masks is not None:
+            mask = np.asarray(next(masks, None))
+            if mask.shape != ids.shape or not ((mask == 0) | (mask == 1)).all():
+                raise ValueError(f"document {number} has {len(ids)} tokens; its loss mask needs a 0 or 1 for each")
+            flags.append(mask.astype(np.uint8))
+        if size > 1 << 20:
+            yield flush()
+    if loss_masks is not None and next(masks, None) is not None:
+        raise ValueError(f"there are more loss masks than the {first + len(held)} documents")
+    if held:
+        yield flush()
