@@ -1,0 +1,72 @@
+"""Word alignments: for each target word, the position of its source word."""
+
+import os
+import re
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.order.arrays import digest, offsets_of, spread
+from jaxstream.storage.files import DataError
+from jaxstream.text.lines import numbered_lines
+
+_LINK = re.compile(r"([0-9]{1,9})[-?pP]([0-9]{1,9})")  # "?" and "p" mark links that are only possible.
+
+
+class Alignments:
+    """From a file of `source-target` links, a line a pair, or from a list of source positions for each pair.
+
+    An unaligned target word gets -1. One with several links gets the first of its source words.
+    """
+
+    def __init__(self, given: Any, source_lengths: Array, target_lengths: Array) -> None:
+        from_file = isinstance(given, str | os.PathLike)
+        pairs, count, values = len(source_lengths), 0, array("i")
+        for count, (where, links) in enumerate(_parsed(given) if from_file else _listed(given), 1):
+            if count > pairs:
+                continue
+            sources, targets = int(source_lengths[count - 1]), int(target_lengths[count - 1])
+            aligned = [-1] * targets
+            for source, target in sorted(links, reverse=True):
+                if not (0 <= source < sources and target < targets):
+                    raise DataError(
+                        f"{where} has the link {source}-{target}, but the pair has {sources} source and {targets} "
+                        "target words; links are source-target, counted from 0"
+                    )
+                aligned[target] = source
+            values.extend(aligned)
+        if count != pairs:
+            raise DataError(f"there are {count} lines of alignments for {pairs} sentence pairs")
+        self._values, self._starts = np.array(values, np.int32), offsets_of(target_lengths)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self._values)
+
+    def rows(self, index: Array, source_lengths: Array, target_lengths: Array, width: int) -> Array:
+        """[rows, width], for pairs that may have been cut to these lengths. EOS aligns with EOS."""
+        out = np.full((len(index), width), -1, np.int32)
+        row, places = spread(self._starts[index], target_lengths)
+        values = self._values[places]
+        out[row, places - self._starts[index][row]] = np.where(values < source_lengths[row], values, -1)
+        out[np.arange(len(index)), target_lengths] = source_lengths
+        return out
+
+
+def _parsed(path: str | os.PathLike[str]) -> Iterator[tuple[str, list[tuple[int, int]]]]:
+    for where, line in numbered_lines(path):
+        links = []
+        for word in line.split():
+            if not (link := _LINK.fullmatch(word)):
+                raise DataError(f"{where} has {word[:40]!r}, which is not a link such as 0-1")
+            links.append((int(link[1]), int(link[2])))
+        yield where, links
+
+
+def _listed(pairs: Iterable[Sequence[int]]) -> Iterator[tuple[str, list[tuple[int, int]]]]:
+    for number, sources in enumerate(pairs):
+        yield (f"alignment {number}", [(int(source), target) for target, source in enumerate(sources) if source != -1])

@@ -1,0 +1,113 @@
+"""The unit of `prepare`'s work: some pieces of input in, shards and a receipt out."""
+
+import functools
+import json
+import pickle
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.order.arrays import spread
+from jaxstream.sources.shardwriter import Chunk, write_shards
+from jaxstream.storage.folder import SCRATCH, Folder
+from jaxstream.text.inputs import Piece, Texts, first_documents, read_texts
+from jaxstream.text.tokenizers import Tokenizer
+
+Receipt = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all the tasks of a run share. `key` names the inputs and the options."""
+
+    folder: Folder
+    key: str
+    tokenizer: Tokenizer
+    eos_id: int | None
+    fields: tuple[str, ...]
+    skip_empty: bool
+    max_lines: int | None
+
+    def _receipt_name(self, task: int) -> str:
+        return f"{SCRATCH}done-{self.key}-{task}"
+
+    def receipt(self, task: int, names: set[str]) -> Receipt | None:
+        """What an earlier run left of this task, if it finished it and its files are among `names`."""
+        if self._receipt_name(task) not in names:
+            return None
+        try:
+            receipt = json.loads(self.folder.read(self._receipt_name(task)) or b"")
+            files = {file["name"] for shard in receipt["shards"] for file in shard["files"].values()}
+        except (ValueError, KeyError, TypeError):
+            return None
+        return receipt if files <= names else None
+
+    def run(self, task: int, pieces: list[Piece], tick: Callable[[int], Any] | None = None) -> Receipt:
+        """Running a task twice, even at once, writes the same bytes under the same names."""
+        empty = 0
+
+        def chunks() -> Iterator[Chunk]:
+            nonlocal empty
+            for texts in first_documents(read_texts(pieces, self.fields), self.max_lines):
+                blank = [not text or text.isspace() for text in texts[-1]]
+                empty += sum(blank)
+                if self.skip_empty:
+                    texts = [[text for text, skip in zip(column, blank, strict=True) if not skip] for column in texts]
+                yield (chunk := self._encode(texts))
+                if tick is not None:
+                    tick(len(chunk.tokens))
+
+        shards = list(write_shards(self.folder, task, chunks(), self.eos_id))
+        receipt = {"shards": shards, "empty": empty}
+        self.folder.write(self._receipt_name(task), json.dumps(receipt).encode())
+        return receipt
+
+    def _encode(self, texts: Texts) -> Chunk:
+        tokens, lengths = self.tokenizer.encode(texts[-1])
+        if self.eos_id is not None:
+            tokens = tokens.astype(np.promote_types(tokens.dtype, np.min_scalar_type(self.eos_id)), copy=False)
+            tokens, lengths = np.insert(tokens, np.cumsum(lengths), self.eos_id), lengths + 1
+        if len(texts) == 1:
+            return Chunk(tokens, lengths)
+        prompts, prompt_lengths = self.tokenizer.encode(texts[0])
+        lengths = lengths + prompt_lengths
+        trained = np.ones(len(tokens) + len(prompts), bool)
+        trained[spread(np.cumsum(lengths) - lengths, prompt_lengths)[1]] = False
+        joined: Array = np.empty(len(trained), np.result_type(tokens, prompts))
+        joined[trained], joined[~trained] = tokens, prompts
+        return Chunk(joined, lengths, trained)
+
+    def packed(self) -> bytes:
+        import cloudpickle
+
+        return zlib.compress(cloudpickle.dumps(self), 1)
+
+
+@functools.lru_cache(maxsize=1)
+def _unpacked(job: bytes) -> Job:
+    return pickle.loads(zlib.decompress(job))
+
+
+def run_packed(job: bytes, task: int, pieces: list[Piece], one_thread: bool) -> Receipt:
+    """What a worker runs. The job travels as bytes, so any executor can carry a lambda, and it is built once."""
+    unpacked = _unpacked(job)
+    if one_thread:
+        unpacked.tokenizer.use_one_thread()
+    return unpacked.run(task, pieces)
+
+
+def group_into_tasks(pieces: list[Piece], size: int) -> list[list[Piece]]:
+    """Runs of pieces of about `size` bytes. They depend on the inputs alone, never on the number of workers."""
+    tasks: list[list[Piece]] = []
+    held = size
+    for piece in pieces:
+        if held + piece.size // 2 >= size:
+            tasks.append([])
+            held = 0
+        tasks[-1].append(piece)
+        held += piece.size
+    return tasks

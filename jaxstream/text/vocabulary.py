@@ -1,0 +1,189 @@
+"""Vocabularies for text that is already split into words or `@@` subwords."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.checks import Array
+from jaxstream.order.arrays import digest
+from jaxstream.storage.files import DataError
+from jaxstream.storage.folder import Folder
+from jaxstream.storage.listing import Paths, as_url
+from jaxstream.storage.remote import Store
+from jaxstream.text.inputs import FORMATS, first_documents, format_of, pieces_of, read_texts
+from jaxstream.text.lines import numbered_lines, text_files
+
+MAX_VOCABULARY = 2**26
+
+# Our own name for each special token, then the names that other tools use, in any letter case.
+_SPECIAL = {
+    "pad": ("<pad>", "-emp-", "-pad-", "[pad]", "<blank>"),
+    "bos": ("<bos>", "<s>", "-bos-", "<sos>", "[bos]"),
+    "eos": ("<eos>", "-eod-", "</s>", "<eod>", "-eos-", "[eos]", "<|endoftext|>"),
+    "unk": ("<unk>", "-unk-", "[unk]"),
+}
+
+
+class Vocabulary:
+    """Whitespace-separated tokens <-> ids. `pad_id`, `bos_id`, `eos_id` and `unk_id` always exist.
+
+    `special` names the tokens for "pad", "bos", "eos" and "unk" where they are not among the usual names. Any
+    that is missing gets the next free id. A special token written in the text is unknown, not an instruction.
+
+    >>> vocabulary = Vocabulary({"a": 0, "-UNK-": 1})
+    >>> vocabulary.encode("a b"), vocabulary.decode([0, 1]), vocabulary.eos_id
+    ([0, 1], 'a -UNK-', 4)
+    """
+
+    def __init__(self, ids: Mapping[str, int], *, special: Mapping[str, str] | None = None) -> None:
+        self._ids = {token: checks.integer(f"the id of {token!r}", i, 0, MAX_VOCABULARY) for token, i in ids.items()}
+        if len(set(self._ids.values())) < len(self._ids):
+            raise ValueError(f"the id {Counter(self._ids.values()).most_common(1)[0][0]} belongs to two tokens")
+        given = {checks.choice("a special token's role", role, _SPECIAL): t for role, t in (special or {}).items()}
+        folded = {token.lower(): token for token in self._ids if token[:1] in "<-["}
+        found = {}
+        for role, names in _SPECIAL.items():
+            usual = (name if name in self._ids else folded[name] for name in names if name in folded)
+            token = given.get(role) or next(usual, names[0])
+            found[role] = self._ids.setdefault(token, max(self._ids.values(), default=-1) + 1)
+        self.pad_id, self.bos_id, self.eos_id, self.unk_id = found.values()
+        self._tokens = {i: token for token, i in sorted(self._ids.items(), key=lambda item: item[1])}
+        self._ordinary = {token: i for token, i in self._ids.items() if i not in found.values()}
+
+    @classmethod
+    def build(
+        cls,
+        paths: Paths,
+        *,
+        min_count: int = 1,
+        max_size: int | None = None,
+        max_lines: int | None = None,
+        format: str | None = None,
+        fields: tuple[str, ...] = ("text",),
+        store: Store | None = None,
+    ) -> "Vocabulary":
+        """Counts the tokens of these files in one pass, and orders them by falling count and then by text.
+
+        `max_size` includes the four special tokens. `format` and `fields` are as in `prepare`.
+        """
+        checks.integer("min_count", min_count)
+        max_size = None if max_size is None else checks.integer("max_size", max_size, len(_SPECIAL))
+        max_lines = None if max_lines is None else checks.integer("max_lines", max_lines, 1)
+        format = format and checks.choice("format", format, FORMATS)
+        files = text_files(paths, store or Store())
+        pieces = [piece for file in files for piece in pieces_of(file, format or format_of(file), checks.LIMIT)]
+        counts: Counter[str] = Counter()
+        for texts in first_documents(read_texts(pieces, fields), max_lines):
+            for column in texts:
+                counts.update(" ".join(column).split())
+        return cls._from_counts(counts, min_count, max_size)
+
+    @classmethod
+    def _from_counts(cls, counts: Counter[str], min_count: int, max_size: int | None) -> "Vocabulary":
+        special = [names[0] for names in _SPECIAL.values()]
+        kept = sorted((-count, token) for token, count in counts.items() if count >= min_count and token not in special)
+        return cls({token: i for i, token in enumerate([*special, *(token for _, token in kept)][:max_size])})
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], *, special: Mapping[str, str] | None = None, store: Store | None = None
+    ) -> "Vocabulary":
+        """Reads `token<TAB>id` lines. The file's ids and its own special tokens are kept."""
+        ids: dict[str, int] = {}
+        owners: dict[int, str] = {}
+        for where, line in numbered_lines(path, store):
+            if not line.strip():
+                continue
+            token, _, number = (part.strip(" ") for part in line.rstrip().rpartition("\t"))
+            if not (token and "\t" not in token and number.isascii() and number.isdigit() and len(number) < 9):
+                raise DataError(f"{where} is {line[:60]!r}; each line must be a token, a tab and an id")
+            if token in ids:
+                raise DataError(f"{where} lists {token!r} a second time")
+            if owners.setdefault(int(number), token) != token:
+                raise DataError(f"{where} gives {token!r} the id of {owners[int(number)]!r}; are these counts?")
+            ids[token] = int(number)
+        if not ids:
+            raise DataError(f"{path} lists no tokens")
+        return cls(ids, special=special)
+
+    def _text(self) -> bytes:
+        return "".join(f"{token}\t{i}\n" for i, token in self._tokens.items()).encode()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes `token<TAB>id` lines. The file appears whole or not at all."""
+        folder, _, name = as_url(path).rpartition("/")
+        Folder(folder, Store()).write(name, self._text())
+
+    def __len__(self) -> int:
+        """One more than the largest id: the size of an embedding table."""
+        return next(reversed(self._tokens)) + 1
+
+    def __contains__(self, token: str) -> bool:
+        return token in self._ids
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Vocabulary) and (self._ids, self._ordinary) == (other._ids, other._ordinary)
+
+    def encode(self, text: str) -> list[int]:
+        known, unknown = self._ordinary, self.unk_id
+        return [known.get(token, unknown) for token in text.split()]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        try:
+            return " ".join(self._tokens[int(i)] for i in ids)
+        except KeyError as error:
+            raise ValueError(f"the vocabulary has no id {error}") from None
+
+    @cached_property
+    def _continues(self) -> Array:
+        """For each id, whether its word goes on in the next piece."""
+        continues = np.zeros(len(self), bool)
+        continues[[i for token, i in self._ordinary.items() if token.endswith("@@")]] = True
+        return continues
+
+    def morphemes(self, separator: str) -> "Morphemes":
+        """Splits every token on `separator`, for `bucketed(..., morphemes=)`."""
+        if not separator:
+            raise ValueError("the separator must not be empty")
+        parts = {i: [p for p in token.split(separator) if p] or [token] for token, i in self._ordinary.items()}
+        smaller = Vocabulary._from_counts(Counter(part for split in parts.values() for part in split), 1, None)
+        table = np.full((len(self), max(map(len, parts.values()), default=1)), -1, np.int32)
+        table[:, 0] = smaller.unk_id
+        table[[self.pad_id, self.bos_id, self.eos_id], 0] = smaller.pad_id, smaller.bos_id, smaller.eos_id
+        for i, split in parts.items():
+            table[i, : len(split)] = [smaller._ordinary.get(part, smaller.unk_id) for part in split]
+        return Morphemes(smaller, table)
+
+    def __repr__(self) -> str:
+        return f"Vocabulary({len(self):,} ids)"
+
+
+@dataclass(frozen=True, eq=False)
+class Morphemes:
+    """`vocabulary` numbers the morphemes. Row i of `table` has token i's, then -1s."""
+
+    vocabulary: Vocabulary
+    table: Array
+
+    @property
+    def width(self) -> int:
+        return self.table.shape[1]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.table)
+
+    def _of(self, ids: Array, used: Array, pad_id: int) -> tuple[Array, Array]:
+        """Morpheme ids, and weights that sum to 1 over each used token."""
+        ids = np.where(used, ids, 0)
+        if ids.max() >= len(self.table):
+            raise ValueError(f"the source holds the id {ids.max()}, but the vocabulary has {len(self.table)} ids")
+        morphemes = self.table[ids]
+        real = (morphemes >= 0) & used[..., None]
+        weights = real / np.maximum(real.sum(axis=-1, keepdims=True), 1)
+        return np.where(real, morphemes, np.int32(pad_id)), weights.astype(np.float32)
