@@ -1,0 +1,1 @@
+"""Index -> static-shape arrays: windows, packed rows, records, and their shuffles, repeats and mixtures."""
