@@ -1,0 +1,74 @@
+"""jaxstream: a data loader for JAX in which a batch is a pure function of its definition and its step."""
+
+from typing import TYPE_CHECKING, Any
+
+from jaxstream.batches.base import Batches
+from jaxstream.batches.bucketed import bucketed
+from jaxstream.batches.mix import mix
+from jaxstream.order.pk import PKSampler
+from jaxstream.order.sampler import Sampler
+from jaxstream.order.samplers import (
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    SubsetSampler,
+)
+from jaxstream.order.weighted import WeightedRandomSampler
+from jaxstream.rows.base import Rows
+from jaxstream.rows.packed import packed
+from jaxstream.rows.records import records
+from jaxstream.rows.windows import windows
+from jaxstream.sources.corpus import Corpus
+from jaxstream.sources.filelist import FileList
+from jaxstream.sources.opening import open_tokens
+from jaxstream.sources.writing import write_tokens
+from jaxstream.storage.files import DataError
+from jaxstream.storage.remote import Store
+from jaxstream.text.prepare import prepare
+from jaxstream.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from jaxstream.loader.loader import Loader
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batches",
+    "Corpus",
+    "DataError",
+    "DistributedSampler",
+    "FileList",
+    "Loader",
+    "PKSampler",
+    "RandomSampler",
+    "Rows",
+    "Sampler",
+    "SequentialSampler",
+    "Store",
+    "SubsetRandomSampler",
+    "SubsetSampler",
+    "Vocabulary",
+    "WeightedRandomSampler",
+    "bucketed",
+    "mix",
+    "open_tokens",
+    "packed",
+    "prepare",
+    "records",
+    "windows",
+    "write_tokens",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """Imports JAX only when a loader is wanted, which keeps workers and the command line quick to start."""
+        if name != "Loader":
+            raise AttributeError(f"module 'jaxstream' has no attribute {name!r}")
+        from jaxstream.loader.loader import Loader
+
+        return Loader
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,40 @@
+"""The `jaxstream` command."""
+
+import logging
+from typing import Any
+
+import click
+
+from jaxstream import __version__
+from jaxstream.cli.corpus import info, prepare, verify
+from jaxstream.cli.runs import explain, find, plan
+from jaxstream.cli.terminal import printable
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (ValueError, OSError, IndexError, ImportError) as error:
+            notes = [note for note in getattr(error, "__notes__", ()) if note.startswith("jaxstream")]
+            raise click.ClickException(printable("; ".join([str(error), *notes]))) from error
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(f"Warning: {printable(record.getMessage())}", err=True)
+
+
+_warnings = _Warnings(logging.WARNING)
+
+
+@click.group(cls=_Commands, commands=[prepare, info, verify, plan, explain, find])
+@click.version_option(__version__)
+@click.pass_context
+def main(ctx: click.Context) -> None:
+    """Prepare token corpora, and look into training runs."""
+    log = logging.getLogger("jaxstream")
+    log.addHandler(_warnings)
+    ctx.call_on_close(lambda: log.removeHandler(_warnings))

@@ -1,0 +1,153 @@
+"""`prepare`, `info` and `verify`."""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import click
+from tqdm import tqdm
+
+import jaxstream as js
+from jaxstream import checks
+from jaxstream.cli.terminal import say, table
+from jaxstream.sources.documents import Scanned
+from jaxstream.sources.opening import open_unchecked
+from jaxstream.sources.verify import problems
+from jaxstream.text.inputs import FORMATS
+
+_store_options = click.option(
+    "--store-options",
+    "store",
+    metavar="JSON",
+    default="{}",
+    callback=lambda context, option, text: js.Store(options=dict(json.loads(text))),
+    help="Options for the object store's fsspec client, such as endpoint_url.",
+)
+
+
+def _corpus_arguments(command: Callable[..., None]) -> Callable[..., None]:
+    for add in (
+        click.argument("paths", nargs=-1, required=True),
+        click.option(
+            "--dtype", type=click.Choice(["uint8", "uint16", "uint32", "int32", "int64"]), help="For headerless files."
+        ),
+        click.option("--eos-id", type=int, help="The token that ends a document, in files with no index."),
+        click.option("--bos-id", type=int, help="The token that starts a document, in files with no index."),
+        _store_options,
+    ):
+        command = add(command)
+    return command
+
+
+@click.command()
+@click.argument("inputs", nargs=-1, required=True)
+@click.option("-o", "--output", required=True, help="The corpus folder or URL to write.")
+@click.option("--tokenizer", help="'bytes' (the default), or a Hugging Face tokenizer's name or file.")
+@click.option("--vocabulary", metavar="FILE", help="Split on whitespace, with this token<TAB>id file.")
+@click.option("--build-vocabulary", metavar="FILE", help="Split on whitespace; build the vocabulary and save it here.")
+@click.option("--min-count", type=int, help="When building: rarer tokens become unknown.")
+@click.option("--max-size", type=int, help="When building: the most ids, special tokens included.")
+@click.option(
+    "--format", type=click.Choice(FORMATS), help="A document per line, file, JSON line or row. Default: by ending."
+)
+@click.option("--field", default="text", show_default=True, help="The JSON field or Parquet column with the text.")
+@click.option("--prompt-field", help="A field that goes before --field and is not trained on.")
+@click.option("--eos-id", type=int, help="The id that ends each document. Default: the tokenizer's.")
+@click.option("--skip-empty", is_flag=True, help="Leave out empty lines. Not for parallel files.")
+@click.option("--max-lines", type=int, help="Stop after this many lines or documents.")
+@click.option("--shard-bytes", type=int, help="Input bytes for each shard. Default: 16 MiB to 1 GiB, by the total.")
+@click.option("--workers", type=int, help="Processes. Default: one for each core.")
+@click.option("--dask", metavar="ADDRESS", help="Run on the cluster of this Dask scheduler.")
+@click.option("--overwrite", is_flag=True, help="Replace a corpus at the output, once the new one is complete.")
+@click.option("--progress/--no-progress", default=True, help="Show a progress bar.")
+@_store_options
+def prepare(
+    inputs: tuple[str, ...],
+    output: str,
+    tokenizer: Any,
+    vocabulary: str | None,
+    build_vocabulary: str | None,
+    min_count: int | None,
+    max_size: int | None,
+    dask: str | None,
+    **options: Any,
+) -> None:
+    """Tokenize text, JSON Lines or Parquet INPUTS (files, folders or globs) into a corpus.
+
+    Run it again after an interruption, and it resumes.
+    """
+    if sum(choice is not None for choice in (tokenizer, vocabulary, build_vocabulary)) > 1:
+        raise click.UsageError("give only one of --tokenizer, --vocabulary and --build-vocabulary")
+    if build_vocabulary is None and (min_count, max_size) != (None, None):
+        raise click.UsageError("--min-count and --max-size go with --build-vocabulary")
+    if vocabulary is not None:
+        tokenizer = js.Vocabulary.load(vocabulary, store=options["store"])
+    if build_vocabulary is not None:
+        fields = tuple(filter(None, (options["prompt_field"], options["field"])))
+        reading = {name: options[name] for name in ("max_lines", "format", "store")}
+        tokenizer = js.Vocabulary.build(inputs, min_count=min_count or 1, max_size=max_size, fields=fields, **reading)
+        kept = os.path.exists(build_vocabulary) and not options["overwrite"]
+        if kept and js.Vocabulary.load(build_vocabulary) != tokenizer:
+            raise FileExistsError(f"{build_vocabulary} holds another vocabulary; to replace it, pass --overwrite")
+        tokenizer.save(build_vocabulary)
+    with contextlib.ExitStack() as stack:
+        if dask is not None:
+            client = stack.enter_context(checks.extra("distributed", "dask").Client(dask))
+            options["executor"] = client.get_executor(pure=False, retries=0)
+        _describe(js.prepare(inputs, output, tokenizer=tokenizer or "bytes", **options))
+
+
+def _summary(corpus: js.Corpus) -> dict[str, Any]:
+    manifest: dict[str, Any] = next((manifest for _, manifest in corpus._notes["manifests"]), {})
+    return {
+        "corpus": corpus.name,
+        "format": ", ".join(dict.fromkeys(shard.format for shard in corpus._shards)) or "jaxstream",
+        "shards": len(corpus._shards),
+        "tokens": corpus.num_tokens,
+        # Counting delimiters would read every token of what may be terabytes.
+        "documents": None if isinstance(corpus._documents, Scanned) and corpus.num_tokens > 10**9 else len(corpus),
+        "dtype": corpus.dtype.name,
+        "tokenizer": corpus.tokenizer,
+        "vocab_size": corpus.vocab_size,
+        "eos_id": corpus.eos_id,
+        "bos_id": corpus.bos_id,
+        "pad_id": corpus.pad_id,
+        "loss_mask": corpus._loss_mask is not None,
+        **{name: count for name, count in manifest.get("prepared", {}).items() if name != "files" and count},
+        "fingerprint": corpus.fingerprint,
+    }
+
+
+def _describe(corpus: js.Corpus) -> None:
+    known = {name: value for name, value in _summary(corpus).items() if value is not None and value is not False}
+    counts = ("tokens", "documents")
+    table([(name, f"{value:,}" if name in counts else str(value)) for name, value in known.items()])
+
+
+@click.command()
+@_corpus_arguments
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def info(paths: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Describe the corpus at PATHS."""
+    corpus = js.open_tokens(paths, **options)
+    if as_json:
+        click.echo(json.dumps(_summary(corpus), indent=1))
+    else:
+        _describe(corpus)
+
+
+@click.command()
+@_corpus_arguments
+def verify(paths: tuple[str, ...], **options: Any) -> None:
+    """Read all of the corpus at PATHS, check every checksum and offset, and name what is damaged."""
+    corpus = open_unchecked(paths, **options)
+    found = [problem for shard in tqdm(corpus._shards, unit="shard", disable=None) for problem in problems(shard)]
+    for problem in found:
+        say(problem)
+    files = corpus._content.files
+    if found:
+        raise click.ClickException(f"{len(found)} of {len(files)} files are damaged")
+    unsummed = " (their format has no checksums)" if any(file.checksums is None for file in files) else ""
+    say(f"all {len(files)} files are sound{unsummed}")

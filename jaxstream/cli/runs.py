@@ -1,0 +1,133 @@
+"""`plan`, `explain` and `find`: look-ups on the batches that a user's module defines."""
+
+import functools
+import importlib
+import json
+import os
+import runpy
+import sys
+from typing import Any
+
+import click
+
+import jaxstream as js
+from jaxstream.batches.provenance import Span
+from jaxstream.cli.forecast import draw, forecast
+from jaxstream.cli.terminal import say, table
+from jaxstream.text.tokenizers import as_tokenizer, tokenizer_of
+
+
+def _load(context: click.Context, option: click.Parameter, reference: str) -> js.Batches:
+    module, _, name = reference.rpartition(":")
+    if not module:
+        raise click.BadParameter("write it as module:name or file.py:name")
+    is_file = module.endswith(".py")
+    sys.path.insert(0, os.path.abspath(os.path.dirname(module) if is_file else ""))
+    names = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
+    if name not in names:
+        raise click.BadParameter(f"{module} has no name {name!r}")
+    value = names[name]() if callable(names[name]) else names[name]
+    if not isinstance(value, js.Batches):
+        raise click.BadParameter(f"{name} must be batches, or a function that returns them, not {type(value).__name__}")
+    return value
+
+
+_batches = click.argument("batches", metavar="MODULE:NAME", callback=_load)
+_as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@click.command()
+@_batches
+@click.option("--step", type=int, required=True)
+@click.option("--row", "only", type=int, multiple=True, help="Show only this row. May be repeated.")
+@click.option("--tokenizer", help="To decode a corpus that does not keep its own.")
+@click.option("--chars", type=click.IntRange(0), default=200, show_default=True, help="Of each span's text; 0 for all.")
+@_as_json
+def explain(
+    batches: js.Batches, step: int, only: tuple[int, ...], tokenizer: str | None, chars: int, as_json: bool
+) -> None:
+    """Show what a step holds: each row's source, epoch, documents, token spans, files and text."""
+    given = None if tokenizer is None else as_tokenizer(tokenizer)
+    own = functools.cache(tokenizer_of)
+
+    def described(span: Span) -> dict[str, Any]:
+        fields = {name: getattr(span, name) for name in ("document", "start", "stop", "files", "masked")}
+        if span.corpus is None:
+            return fields
+        tokens, decoder = span.tokens(), given or own(span.corpus)
+        return {**fields, "text": decoder.decode(tokens)} if decoder else {**fields, "tokens": tokens.tolist()}
+
+    rows: list[dict[str, Any]] = [
+        {"row": row.row, "source": row.source, "epoch": row.epoch, "spans": [described(span) for span in row.spans]}
+        for row in batches.explain(step)
+        if not only or row.row in only
+    ]
+    if as_json:
+        click.echo(json.dumps({"step": step, "rows": rows}))
+        return
+    for row in rows:
+        say(f"row {row['row']}" + (f"  source {row['source']}" if row["source"] else "") + f"  epoch {row['epoch']}")
+        for span in row["spans"]:
+            what = "record {document}" if span["start"] is None else "document {document}  tokens {start}:{stop}"
+            say(f"  {what.format(**span)}{'  masked' * span['masked']}  {', '.join(span['files'])}".rstrip())
+            if text := span.get("text") or " ".join(map(str, span.get("tokens", ()))):
+                say(
+                    f"    {text[:chars]}... ({len(text) - chars} more characters)"
+                    if 0 < chars < len(text)
+                    else f"    {text}"
+                )
+
+
+@click.command()
+@_batches
+@click.option("--document", type=int, required=True, help="The document's or record's number in its source.")
+@click.option("--source", help="Its source's name, in a mixture.")
+@click.option("--from-step", type=int, default=0)
+@click.option("--steps", type=int, help="Look before this step. Endless batches need it.")
+@_as_json
+def find(
+    batches: js.Batches, document: int, source: str | None, from_step: int, steps: int | None, as_json: bool
+) -> None:
+    """List the steps and rows in which a document occurs."""
+    found = batches.find(document, range(from_step, _steps(batches, steps)), source=source)
+    if as_json:
+        click.echo(json.dumps({"scanned": found.scanned, "found": [place._asdict() for place in found]}))
+        return
+    table([("step", "row"), *((str(step), str(row)) for step, row in found)])
+    if found.scanned:
+        say("A sampler here has no inverse, so its indices were scanned.")
+
+
+def _steps(batches: js.Batches, steps: int | None) -> int:
+    if steps is None and batches.num_steps is None:
+        raise click.UsageError("these batches are endless; give --steps")
+    return len(batches) if steps is None else steps
+
+
+@click.command()
+@_batches
+@click.option("--steps", type=click.IntRange(1), help="The length of the run. Endless batches need it.")
+@click.option("--max-epochs", type=float, default=4, show_default=True, help="Warn of a source that repeats more.")
+@click.option("--plot", metavar="FILE", help="Draw the lengths and the mixture over time to this image.")
+@_as_json
+def plan(batches: js.Batches, steps: int | None, max_epochs: float, plot: str | None, as_json: bool) -> None:
+    """Say what a run will see, without reading its tokens."""
+    report = forecast(batches, _steps(batches, steps), max_epochs)
+    if plot is not None:
+        draw(batches, report["steps"], plot)
+    if as_json:
+        click.echo(json.dumps(report, indent=1))
+        return
+    say(f"{report['steps']:,} steps")
+    for shape in report["shapes"]:
+        say("shape  " + ", ".join(f"{name} {dims}" for name, dims in shape.items()))
+    say()
+    formats = {"tokens": ",", "epochs": ",.2f", "steps_per_epoch": ",.1f", "fill": ".2%"}
+    lines = [["source", "kind", *(name.replace("_", " ") for name in formats), "lost each epoch"]]
+    for source in report["sources"]:
+        figures = ("-" if source[name] is None else format(source[name], style) for name, style in formats.items())
+        lost = ", ".join(f"{count:,} {what}" for what, count in source["lost"].items() if count)
+        lines.append([source["source"] or "-", source["kind"], *figures, lost or "nothing"])
+    table(lines)
+    for warning in report["warnings"]:
+        say(f"Warning: {warning}")

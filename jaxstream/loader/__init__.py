@@ -1,0 +1,1 @@
+"""Prefetch, placement on a mesh, and saved state."""

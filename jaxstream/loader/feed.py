@@ -1,0 +1,141 @@
+"""One unbroken run of steps on their way to the devices, made ahead of need."""
+
+import logging
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxstream.batches.base import Batches
+from jaxstream.batches.reader import Reader
+from jaxstream.checks import LIMIT
+from jaxstream.loader.placement import Placement
+from jaxstream.loader.workers import Workers
+from jaxstream.storage import job
+
+_IDLE = 1.0  # A thread with nothing to do for this long ends, so a loop that breaks out leaves none behind.
+_PATIENCE = 2.0
+
+log = logging.getLogger("jaxstream")
+
+
+@dataclass
+class Stats:
+    """Totals so far. If `wait_seconds` grows with `batches`, the loader is the bottleneck.
+
+    The other figures cover prefetched batches too. `bytes_read` counts the tokens and arrays that were asked for.
+    """
+
+    batches: int = 0
+    wait_seconds: float = 0.0
+    read_seconds: float = 0.0
+    transfer_seconds: float = 0.0
+    bytes_read: int = 0
+
+
+class Feed:
+    """After an error it is of no more use: the loader makes another, from the step that failed."""
+
+    def __init__(
+        self, batches: Batches, placement: Placement, first: int, depth: int, workers: int, stats: Stats
+    ) -> None:
+        self._batches, self._placement, self._depth, self._stats = batches, placement, depth, stats
+        self._next, self._end = first, LIMIT if batches._size is None else batches._size
+        self._reader = Reader(placement.rows.__getitem__, ahead=depth > 0)
+        self._workers = Workers(batches, placement.rows, first, workers) if workers else None
+        self._job, self._doing = job.Job(), "its rows to be read"
+        self._ready: deque[Any] = deque()
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+
+    def _make(self, step: int) -> dict[str, Any]:
+        began, before = time.perf_counter(), self._job.bytes_read
+        self._doing = "its rows to be read"
+        with jax.profiler.TraceAnnotation("jaxstream read", step=step):
+            size, rows = self._workers.read(step) if self._workers else self._reader.read(self._batches, step)
+        read = time.perf_counter()
+        self._doing = "its transfer to the devices"
+        try:
+            with jax.profiler.TraceAnnotation("jaxstream transfer", step=step):
+                batch = self._placement.put(size, rows)
+                for array in batch.values():
+                    if isinstance(array, jax.Array):
+                        array.block_until_ready()
+        except Exception as error:
+            error.add_note(f"jaxstream was placing step {step}")
+            raise
+        self._stats.read_seconds += read - began
+        self._stats.transfer_seconds += time.perf_counter() - read
+        self._stats.bytes_read += self._job.bytes_read - before
+        return batch
+
+    def _has_work(self) -> bool:
+        return self._job.cancelled.is_set() or len(self._ready) < self._depth
+
+    def _run(self) -> None:
+        job.current.set(self._job)
+        while True:
+            with self._changed:
+                self._changed.wait_for(self._has_work, _IDLE)
+                if self._job.cancelled.is_set() or len(self._ready) >= self._depth or self._next >= self._end:
+                    self._thread = None
+                    return
+            try:
+                made: Any = self._make(self._next)
+                self._next += 1
+            except BaseException as error:
+                made, self._next = error, self._end
+            with self._changed:
+                self._ready.append(made)
+                self._changed.notify_all()
+            del made
+
+    def _wake(self) -> None:
+        self._changed.notify_all()
+        if self._thread is None and self._next < self._end:
+            self._thread = threading.Thread(target=self._run, name="jaxstream-prefetch", daemon=True)
+            self._thread.start()
+
+    def _warn(self, step: int, seconds: float, cause: str) -> None:
+        log.warning("the training loop has waited %.1f s for step %d, which waits for %s", seconds, step, cause)
+
+    def take(self, step: int, warn_after: float) -> dict[str, Any]:
+        if not self._depth:
+            began, outer = time.perf_counter(), job.current.set(self._job)
+            try:
+                made = self._make(step)
+            finally:
+                job.current.reset(outer)
+            if (waited := time.perf_counter() - began) > warn_after:
+                self._warn(step, waited, "its rows to be read, with no prefetch")
+            return made
+        with self._changed:
+            if not self._ready:
+                self._wake()
+                if not self._changed.wait_for(self._has_news, min(warn_after, threading.TIMEOUT_MAX)):
+                    self._warn(step, warn_after, self._job.waiting_for or self._doing)
+                    self._changed.wait_for(self._has_news)
+            if self._job.cancelled.is_set():
+                raise ValueError("the loader was closed")
+            made = self._ready.popleft()
+            self._wake()
+        if isinstance(made, BaseException):
+            raise made
+        return made
+
+    def _has_news(self) -> bool:
+        return bool(self._ready) or self._job.cancelled.is_set()
+
+    def close(self) -> None:
+        with self._changed:
+            self._job.cancelled.set()
+            self._changed.notify_all()
+            thread = self._thread
+        if thread is not None and thread is not threading.current_thread():
+            thread.join(_PATIENCE)  # A call into a user's code cannot be interrupted; it ends the thread on return.
+        if self._workers is not None:
+            self._workers.close()
+        self._ready.clear()

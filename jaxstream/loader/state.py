@@ -1,0 +1,111 @@
+"""The saved state: a step, and all that decided the steps before it."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxstream import checks
+from jaxstream.batches.base import Batches
+from jaxstream.order import ORDER_VERSION
+from jaxstream.order.arrays import digest
+
+_FORMAT, _VERSION = "jaxstream-loader", 1
+_SHOWN = 6
+
+
+def _definition(batches: Batches, steps: int) -> dict[str, Any]:
+    # A state saved before the first batch still vouches for the data, so it describes one step.
+    return json.loads(json.dumps(batches._history(max(steps, 1))))
+
+
+def _seal(step: int, definition: Any) -> str:
+    return digest(str(step), json.dumps(definition, sort_keys=True))[:12]
+
+
+def state_at(batches: Batches, step: int) -> dict[str, Any]:
+    definition = _definition(batches, step)
+    return {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "order": ORDER_VERSION,
+        "step": step,
+        "definition": definition,
+        "checksum": _seal(step, definition),
+    }
+
+
+def step_from(batches: Batches, state: Mapping[str, Any]) -> int:
+    """The state's step, if these batches would have given the same steps before it."""
+    checks.stored_format("the state", state, _FORMAT, _VERSION)
+    if state.get("order") != ORDER_VERSION:
+        raise ValueError(f"the state has data order {state.get('order')!r}, not {ORDER_VERSION}; upgrade jaxstream")
+    step = checks.integer("the state's step", state.get("step"))
+    if state.get("checksum") != _seal(step, state.get("definition")):
+        raise ValueError("the state is damaged or was edited; to start from a step of your choice, pass start_step")
+    ended = batches.num_steps is not None and batches.num_steps < step
+    changes = _described(
+        state["definition"], _definition(batches, batches.num_steps or 0 if ended else step), "was", "is"
+    )
+    if ended:
+        changes = f"these batches end at step {batches.num_steps}" + (f"; {changes}" if changes else "")
+    if changes:
+        raise ValueError(
+            f"cannot restore step {step}, because the steps before it would differ: {changes}. "
+            f"To go on all the same, pass start_step={step}"
+        )
+    return step
+
+
+def _alike(one: Any, other: Any) -> bool:
+    """Whether these describe layers of one kind."""
+    return isinstance(one, dict) and isinstance(other, dict) and bool((one.keys() & other.keys()) - {"of", "seed"})
+
+
+def _differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any, Any]]:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        if old != new:
+            yield ".".join(path), old, new
+        return
+    # Where one side has an extra layer, say so, rather than compare unlike layers all the way down.
+    if not _alike(old, new):
+        if _alike(old.get("of"), new):
+            new = {"of": new}
+        elif _alike(old, new.get("of")):
+            old = {"of": old}
+    for name in {**old, **new}:
+        label = "data fingerprint" if name == "data" else name
+        yield from _differences(old.get(name), new.get(name), path if name == "of" else (*path, label))
+
+
+def _described(old: Any, new: Any, was: str, now: str) -> str:
+    def shown(value: Any) -> str:
+        return "none" if value is None else f"{json.dumps(value):.200}"
+
+    changes = [
+        f"{path or 'the data'} {was} {shown(a)} and {now} {shown(b)}" for path, a, b in _differences(old, new, ())
+    ]
+    return "; ".join(changes[:_SHOWN] + [f"and {len(changes) - _SHOWN} more"] * (len(changes) > _SHOWN))
+
+
+def check_hosts(batches: Batches, step: int) -> None:
+    steps = batches.num_steps
+    view = {"step": step, "num_steps": steps, "of": _definition(batches, checks.LIMIT if steps is None else steps)}
+    data = np.frombuffer(json.dumps({**view, "specs": repr(batches.specs)}, sort_keys=True).encode(), np.uint8)
+    longest = int(multihost_utils.process_allgather(np.int32(len(data))).max())
+    padded = np.pad(data, (0, longest - len(data)), constant_values=ord(" "))
+    gathered = multihost_utils.process_allgather(padded).reshape(jax.process_count(), -1)
+    views = [row.tobytes() for row in gathered]
+    usual = views.index(Counter(views).most_common(1)[0][0])
+    odd = [
+        f"host {host} differs from host {usual}: "
+        + _described(json.loads(views[usual]), json.loads(own), f"on host {usual} is", f"on host {host} is")
+        for host, own in enumerate(views)
+        if own != views[usual]
+    ]
+    if odd:
+        raise ValueError("the hosts disagree. " + ". ".join(odd[:_SHOWN]))
