@@ -1,0 +1,146 @@
+"""The examples, run as a user runs them."""
+
+import contextlib
+import math
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxstream as js
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+DEADLINE = 400
+
+SMALL_LM = "--steps 40 --seq-len 32 --batch-size 8 --width 32 --layers 1 --log-every 1 --save-every 10".split()  # noqa: SIM905
+
+
+def command(example, *flags):
+    return [sys.executable, str(EXAMPLES / f"{example}.py"), *map(str, flags)]
+
+
+def run(example, *flags, status=0):
+    result = subprocess.run(command(example, *flags), capture_output=True, text=True, timeout=DEADLINE)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+@contextlib.contextmanager
+def started(example, *flags):
+    with subprocess.Popen(command(example, *flags), stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def found(pattern, output):
+    match = re.search(pattern, output)
+    assert match, output
+    return match[1]
+
+
+def losses(output):
+    return {int(step): float(loss) for step, loss in re.findall(r"step +(\d+) +loss (\S+)", output)}
+
+
+def held_out(output):
+    """The loss, and the number of tokens that it covers."""
+    return float(found(r"held-out loss (\S+)", output)), int(found(r"over (\S+) tokens", output).replace(",", ""))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """The working folder and the output of a whole run on the default text."""
+    workdir = tmp_path_factory.mktemp("unbroken")
+    return workdir, run("train_lm", *SMALL_LM, "--workdir", workdir).stdout
+
+
+def test_lm_loss_falls(unbroken):
+    _, output = unbroken
+    steps = losses(output)
+    assert list(steps) == list(range(1, 41))
+    assert max(steps[40], held_out(output)[0]) < steps[1] - 1.5
+
+
+def test_lm_killed_and_run_again_gives_the_same_losses(unbroken, tmp_path):
+    _, expected = unbroken
+    with started("train_lm", *SMALL_LM, "--workdir", tmp_path) as process:
+        # Step 20 is printed just before it is saved, so the kill tends to land inside that save.
+        assert any(20 in losses(line) for line in process.stdout)
+    assert process.returncode == -signal.SIGKILL
+
+    output = run("train_lm", *SMALL_LM, "--workdir", tmp_path).stdout
+    resumed = int(found(r"resuming from step (\d+)", output))
+    assert losses(output) == {step: loss for step, loss in losses(expected).items() if step > resumed}
+    assert held_out(output) == held_out(expected)
+
+
+def test_lm_refuses_other_text_and_then_still_knows_that_it_finished(unbroken, tmp_path):
+    workdir, expected = unbroken
+    (tmp_path / "other.txt").write_text("some other text\n" * 100)
+    refused = run("train_lm", *SMALL_LM, "--workdir", workdir, "--text", tmp_path / "other.txt", status=1)
+    assert "data fingerprint" in refused.stderr
+    assert not losses(refused.stdout)
+
+    output = run("train_lm", *SMALL_LM, "--workdir", workdir).stdout
+    assert "already finished at step 40" in output
+    assert not losses(output)
+    assert held_out(output) == held_out(expected)
+
+
+def test_lm_on_two_processes_matches_one(unbroken, tmp_path):
+    _, expected = unbroken
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    flags = *SMALL_LM, "--workdir", tmp_path, "--cpu-devices", 2, "--coordinator", address, "--num-processes", 2
+    with (
+        started("train_lm", *flags, "--process-id", 0) as first,
+        started("train_lm", *flags, "--process-id", 1) as second,
+    ):
+        output, _ = (process.communicate(timeout=DEADLINE)[0] for process in (first, second))
+    assert (first.returncode, second.returncode) == (0, 0)
+    assert "4 cpu devices in 2 process" in output
+    # The batches are the same, but sums across processes round differently.
+    assert losses(output) == pytest.approx(losses(expected), abs=5e-3)
+    assert held_out(output) == pytest.approx(held_out(expected), abs=5e-3)
+
+
+def test_embedding_learns_from_pk_batches_of_a_balanced_split(tmp_path):
+    output = run("train_embedding", "--steps", 300, "--workdir", tmp_path).stdout
+    before, after = (float(found(rf"accuracy {when}: (\S+)%", output)) for when in ("before", "after"))
+    assert after > max(before + 10, 75)
+
+    labels = found(r"first batch: \[(.*)\]", output).split(", ")
+    assert [labels.count(label) for label in set(labels)] == [8] * 4
+    train, rest = (js.FileList.from_json((tmp_path / name).read_text()) for name in ("train.json", "held_out.json"))
+    assert not set(train) & set(rest)
+    for part in train, rest:
+        assert len({part.labels.count(label) for label in part.classes}) == 1
+
+
+def test_mixture_changes_at_a_restart(tmp_path):
+    output = run("change_mixture", "--steps", 50, "--batch-size", 80, "--workdir", tmp_path).stdout
+    assert "steps 0 to 49: web 80.0%, code 20.0%" in output
+    assert "steps 50 to 99: web 30.0%, code 50.0%, maths 20.0%" in output
+    counts = dict(re.findall(r"(\w+): (\S+) rows in its own order", output))
+    assert counts == {"web": "4,400", "code": "2,800", "maths": "800"}
+    assert "was 0.8 and is 0.3" in found("refused: (.*)", output)
+
+
+def test_seq2seq_compiles_once_a_shape_and_scores_every_held_out_token(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_LOG_COMPILES", "1")
+    flags = "--steps", 60, "--num-buckets", 2, "--width", 32, "--vocab-size", 300, "--workdir", tmp_path
+    result = run("train_seq2seq", *flags)
+    for name in "train_step", "eval_step":
+        assert f"compiled {name} 2 times" in result.stdout
+        assert result.stderr.count(f"Finished XLA compilation of jit({name})") == 2
+
+    loss, tokens = held_out(result.stdout)
+    assert max(loss, losses(result.stdout)[60]) < math.log(300) - 1
+    assert tokens == js.open_tokens(tmp_path / "target").split([0.9, 0.1])[1].num_tokens
