@@ -46,13 +46,13 @@ class Feed:
         self._next, self._end = first, LIMIT if batches._size is None else batches._size
         self._reader = Reader(placement.rows.__getitem__, ahead=depth > 0)
         self._workers = Workers(batches, placement.rows, first, workers) if workers else None
-        self._job, self._doing = job.Job(), "its rows to be read"
+        self._job, self._doing = job.Job(bytes_read=stats.bytes_read), "its rows to be read"
         self._ready: deque[Any] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
 
     def _make(self, step: int) -> dict[str, Any]:
-        began, before = time.perf_counter(), self._job.bytes_read
+        began = time.perf_counter()
         self._doing = "its rows to be read"
         with jax.profiler.TraceAnnotation("jaxstream read", step=step):
             size, rows = self._workers.read(step) if self._workers else self._reader.read(self._batches, step)
@@ -69,7 +69,7 @@ class Feed:
             raise
         self._stats.read_seconds += read - began
         self._stats.transfer_seconds += time.perf_counter() - read
-        self._stats.bytes_read += self._job.bytes_read - before
+        self._stats.bytes_read = self._job.bytes_read
         return batch
 
     def _has_work(self) -> bool:

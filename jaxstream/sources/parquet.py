@@ -33,7 +33,7 @@ def read_footer(file: File) -> Any:
 def read_group(file: File, footer: Any, group: int, columns: Sequence[str]) -> Any:
     parquet = checks.extra("pyarrow.parquet", "parquet")
     try:
-        with file.open(1) as stream:
+        with file.open(4096) as stream:
             reader = parquet.ParquetFile(stream, metadata=footer, pre_buffer=False, page_checksum_verification=True)
             return reader.read_row_group(group, list(columns), use_threads=False)
     except (ValueError, OSError) as error:

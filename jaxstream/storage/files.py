@@ -1,5 +1,6 @@
 """Files that are read by byte range."""
 
+import errno
 import hashlib
 import mmap
 import os
@@ -17,6 +18,8 @@ from jaxstream.storage.pool import each
 
 HEAD = 1024
 """How many of a file's first bytes its `head` checksum covers."""
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _CHECKED_WHOLE = 4 << 20
 

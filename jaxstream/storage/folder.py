@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from jaxstream.storage.files import NO_ROOM
 from jaxstream.storage.listing import find_file, is_remote
 from jaxstream.storage.remote import Store
 
@@ -80,6 +81,10 @@ class Folder:
             except OSError:
                 pass  # Some network file systems cannot lock a folder.
             yield
+        except OSError as error:
+            if error.errno in NO_ROOM:
+                error.add_note(f"jaxstream was writing to {self.url}; free some space and run it again")
+            raise
         finally:
             os.close(descriptor)
 

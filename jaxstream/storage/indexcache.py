@@ -1,7 +1,6 @@
 """Per-document indexes: built once, kept on disk, and memory-mapped."""
 
 import contextlib
-import errno
 import fcntl
 import logging
 import mmap
@@ -17,6 +16,7 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest, offsets_of, stable_order
+from jaxstream.storage.files import NO_ROOM
 
 _VERSION = "index-1"
 
@@ -82,7 +82,7 @@ def _build(out: BinaryIO, key: str, build: Builder, folder: str) -> Array:
         out.write(_seal(data, key))
         out.flush()
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in NO_ROOM:
             error.add_note(f"jaxstream was writing an index in {folder}; free some space or set JAXSTREAM_CACHE")
         raise
     return np.frombuffer(data, "<i8")

@@ -1,0 +1,109 @@
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import jaxstream as js
+from tests.support import column, numbers
+
+
+def tree(root, names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(name)
+    return js.FileList.find(root)
+
+
+def animals(root):
+    sizes = {"cat": 10, "dog": 20, "eel": 5}
+    return tree(root, [f"{label}/{label}_{i:02d}.txt" for label, size in sizes.items() for i in range(size)]).labelled()
+
+
+@pytest.mark.parametrize(
+    ("count", "weights", "sizes"),
+    [
+        (4, [80, 20], [3, 1]),
+        (5, [50, 50], [3, 2]),
+        (5, [1, 1], [3, 2]),
+        (10, [25] * 4, [3, 2, 3, 2]),
+        (3, [80, 10, 10], [2, 1, 0]),
+        (45, [70, 30], [32, 13]),
+        (45, [0.7, 0.3], [32, 13]),
+    ],
+)
+def test_split_sizes(tmp_path, count, weights, sizes):
+    files = tree(tmp_path, [f"{i:02d}" for i in range(count)])
+    parts = files.split(weights)
+    assert [len(part) for part in parts] == [len(part) for part in numbers(count).split(weights)] == sizes
+    assert [path for part in parts for path in part] == list(files)
+
+
+@pytest.mark.parametrize("weights", [[], [0, 0], [1, -1], [float("nan")], ["1"]])
+def test_bad_weights(weights):
+    with pytest.raises(ValueError, match="weight"):
+        numbers(4).split(weights)
+
+
+def test_listing_is_sorted_and_passes_over_hidden_files(tmp_path):
+    files = tree(tmp_path, ["b/2.TXT", "a/x[1].txt", "a.jpg", "b/10.txt", ".git/x.txt", "b/.DS_Store"])
+    (tmp_path / "b/loop").symlink_to(tmp_path)
+    assert js.FileList.find(tmp_path) == files
+    assert files.names == ("a/x[1].txt", "a.jpg", "b/10.txt", "b/2.TXT")
+    assert files.with_extensions("txt").names == ("a/x[1].txt", "b/10.txt", "b/2.TXT")
+    assert js.FileList.find([tmp_path / "b/*.txt", tmp_path / "a/x[1].txt"]).names == ("a/x[1].txt", "b/10.txt")
+    with pytest.raises(FileNotFoundError, match="no file matches"):
+        js.FileList.find(tmp_path / "*.png")
+
+
+def test_numbered_patterns_notice_a_gap(tmp_path):
+    tree(tmp_path, [f"part-{i:03d}.txt" for i in (8, 9, 10, 12)])
+    assert js.FileList.find(tmp_path / "part-{009..010}.txt").names == ("part-009.txt", "part-010.txt")
+    with pytest.raises(FileNotFoundError, match="part-011"):
+        js.FileList.find(tmp_path / "part-{008..012}.txt")
+
+
+@pytest.mark.parametrize("by", ["position", "label", "name"])
+def test_a_split_is_the_same_in_another_order_and_place(tmp_path, by):
+    here = animals(tmp_path / "here")
+    shutil.copytree(tmp_path / "here", tmp_path / "far/away")
+    there = js.FileList.find([tmp_path / "far/away" / name for name in reversed(here.names)]).labelled()
+    assert [p.names for p in here.sample(seed=1).split([3, 1], by=by)] == [
+        p.names for p in there.sample(seed=1).split([3, 1], by=by)
+    ]
+
+
+def test_a_sample_shuffles_and_then_caps(tmp_path):
+    files = animals(tmp_path)
+    assert files.sample(5, seed=1).names == files.sample(seed=1).names[:5] != files.sample(5, seed=2).names
+    assert sorted(files.sample(99).names) == list(files.names)
+
+
+def test_labels_and_balance(tmp_path):
+    files = animals(tmp_path)
+    assert files.labelled(r"^(\w+)_").labels == files.labelled(lambda path: Path(path).name[:3]).labels == files.labels
+    assert files.balanced().labels == ("cat", "dog", "eel") * 5
+    capped = files.balanced(max_labels=2, max_per_label=3, seed=4)
+    assert list(Counter(capped.labels).values()) == [3, 3] and len(set(capped.names)) == 6
+    assert [Counter(part.labels) for part in files.split([4, 1], by="label")] == [
+        {"cat": 8, "dog": 16, "eel": 4},
+        {"cat": 2, "dog": 4, "eel": 1},
+    ]
+    with pytest.raises(ValueError, match=r"cat_00\.txt does not match"):
+        files.labelled("^dog")
+
+
+def test_a_split_by_name_stays_put_when_files_are_added(tmp_path):
+    before = tree(tmp_path, [f"{i}" for i in range(400)]).split([3, 1], by="name")
+    after = tree(tmp_path, [f"{i}x" for i in range(200)]).split([3, 1], by="name")
+    assert all(set(old) < set(new) for old, new in zip(before, after, strict=True))
+    assert 70 < len(before[1]) < 130 and len(after[0]) + len(after[1]) == 600
+
+
+def test_a_list_saves_and_feeds_records_and_prepare(tmp_path):
+    files = animals(tmp_path / "in").split([6, 1])[1]
+    assert js.FileList.from_json(files.to_json()) == files
+    assert js.FileList.from_json(files.to_json(), root="/elsewhere")[0] == "/elsewhere/eel/eel_00.txt"
+    batches = js.records(files).batch(2)
+    assert column(batches, "path") == list(files) and column(batches, "label") == [2] * 5
+    assert len(js.prepare(files, tmp_path / "out", progress=False)) == 5
