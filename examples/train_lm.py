@@ -57,7 +57,10 @@ def prepared_corpus(text: list[str] | None, folder: Path) -> js.Corpus:
     if jax.process_index() == 0:
         # Bytes are quick to prepare, so every run does it and the corpus is never stale. The same text gives the
         # same fingerprint, which is what a checkpoint checks. Run `jaxstream prepare` once for a large corpus.
-        js.prepare(text or standard_library(), folder, tokenizer="bytes", format="files", overwrite=True)
+        try:
+            js.prepare(text or standard_library(), folder, tokenizer="bytes", format="files", overwrite=True)
+        except (js.DataError, OSError) as error:
+            sys.exit(str(error))
     multihost_utils.sync_global_devices("prepared")
     return js.open_tokens(folder)
 
@@ -156,21 +159,25 @@ def evaluate(graph: nnx.GraphDef, params: nnx.State, batches: js.Batches, shardi
 # Checkpoints
 
 
-def save(manager: ocp.CheckpointManager, state: TrainState, loader: js.Loader) -> None:
-    # One atomic checkpoint holds both, so the model and the data can never be at different steps.
-    items = ocp.args.Composite(model=ocp.args.StandardSave(state), loader=ocp.args.JsonSave(loader.get_state()))
+def save(manager: ocp.CheckpointManager, state: TrainState, loader: js.Loader, sizes: dict[str, int]) -> None:
+    # One atomic checkpoint holds them all, so the model and the data can never be at different steps.
+    items = ocp.args.Composite(
+        model=ocp.args.StandardSave(state), loader=ocp.args.JsonSave(loader.get_state()), sizes=ocp.args.JsonSave(sizes)
+    )
     manager.save(loader.step, args=items, force=True)
     say(f"saved step {loader.step}")
 
 
-def restore(manager: ocp.CheckpointManager, like: TrainState, loader: js.Loader) -> TrainState:
-    items = ocp.args.Composite(model=ocp.args.StandardRestore(like), loader=ocp.args.JsonRestore())
+def restore(manager: ocp.CheckpointManager, like: TrainState, loader: js.Loader, sizes: dict[str, int]) -> TrainState:
+    step = manager.latest_step()
+    saved = manager.restore(step, args=ocp.args.Composite(loader=ocp.args.JsonRestore(), sizes=ocp.args.JsonRestore()))
+    if saved["sizes"] != sizes:
+        sys.exit(f"{manager.directory} holds a model with {saved['sizes']}, not {sizes}; use another --workdir")
     try:
-        saved = manager.restore(manager.latest_step(), args=items)
         loader.set_state(saved["loader"])
     except ValueError as error:
-        sys.exit(f"{manager.directory} holds a run with other text or settings; use another --workdir.\n{error}")
-    return saved["model"]
+        sys.exit(f"{manager.directory} holds a run on other batches; use another --workdir\n{error}")
+    return manager.restore(step, args=ocp.args.Composite(model=ocp.args.StandardRestore(like)))["model"]
 
 
 # The program
@@ -235,8 +242,10 @@ def main() -> None:
     batches = train_rows.shuffle(args.seed).repeat().batch(args.batch_size)
     say(f"{len(corpus):,} documents, {corpus.num_tokens:,} tokens, {len(train_rows):,} training rows")
 
+    sizes = {"vocab_size": corpus.vocab_size, "width": args.width, "layers": args.layers}
+
     def new_model() -> Transformer:
-        return Transformer(corpus.vocab_size, args.width, args.layers, nnx.Rngs(args.seed))
+        return Transformer(**sizes, rngs=nnx.Rngs(args.seed))
 
     def new_state() -> TrainState:
         params = nnx.state(new_model())
@@ -249,6 +258,7 @@ def main() -> None:
     initialise = jax.jit(new_state, out_shardings=replicated)
     step = jax.jit(partial(train_step, graph, optimizer), out_shardings=replicated, donate_argnums=0)
 
+    # Keeping two leaves a whole checkpoint even if the kill comes while one is written and another deleted.
     options = ocp.CheckpointManagerOptions(
         max_to_keep=2, cleanup_tmp_directories=True, enable_async_checkpointing=False
     )
@@ -259,7 +269,7 @@ def main() -> None:
         if manager.latest_step() is None:
             state = initialise()
         else:
-            state = restore(manager, initialise.eval_shape(), loader)
+            state = restore(manager, initialise.eval_shape(), loader, sizes)
             say(f"{'resuming from' if loader.step < args.steps else 'already finished at'} step {loader.step}")
         loader.check_hosts()
 
@@ -269,7 +279,7 @@ def main() -> None:
             if last or loader.step == 1 or loader.step % args.log_every == 0:
                 say(f"step {loader.step:4d}  loss {float(loss):#.9g}")  # Nine digits tell any two float32s apart.
             if last or loader.step % args.save_every == 0:
-                save(manager, state, loader)
+                save(manager, state, loader, sizes)
 
     loss, targets = evaluate(graph, state.params, held_out_rows.batch(args.batch_size), by_row)
     say(f"held-out loss {loss:#.9g} over {targets:,} tokens")
