@@ -9,12 +9,11 @@ from jaxstream.batches.base import Batches
 from jaxstream.batches.pairs import PairsPlan, Recipe
 from jaxstream.batches.part import Part, RowChoice, batch_spec, chosen_rows, cut_into_parts
 from jaxstream.checks import Array
-from jaxstream.order.arrays import matches, offsets_of
+from jaxstream.order.arrays import matches, offsets_of, stable_order
 from jaxstream.order.buckets import BucketOrder
 from jaxstream.order.sampler import NoInverse
 from jaxstream.rows.node import Census, Hits, Places, Query
 from jaxstream.rows.plan import Spec
-from jaxstream.rows.tokens import MAX_SEQ_LEN
 from jaxstream.storage.indexcache import SortedIndex
 
 
@@ -68,7 +67,7 @@ class Bucketed(Batches):
         bucket, count, ranks = self._order.ranks(steps, epochs)
         entries, step = self._index.values[ranks], np.repeat(np.arange(len(steps)), count)
         lengths = self._side(0, entries, self._widths[bucket][step])[1]
-        return bucket, count, entries[np.argsort(step * MAX_SEQ_LEN - lengths, kind="stable")]
+        return bucket, count, entries[stable_order((step + 1) * (lengths.max() + 1) - 1 - lengths)]
 
     def _plan(self, steps: Places, choice: RowChoice) -> list[Part]:
         bucket, count, entries = self._entries(steps.position, steps.order_epoch)

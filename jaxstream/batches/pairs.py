@@ -2,16 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxstream.checks import Array
+from jaxstream.order.arrays import Sliding
 from jaxstream.rows.plan import Fields, Origins, Plan, wanted
 from jaxstream.sources.corpus import Corpus
 from jaxstream.storage.tape import Ranges
 from jaxstream.text.alignments import Alignments
 from jaxstream.text.vocabulary import Morphemes
+
+_SOURCE_FIELDS = {"encoder_inputs", "morphemes", "morpheme_weights"}
+_TARGET_FIELDS = {"decoder_inputs", "targets", "weights"}
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,22 @@ class Recipe:
     morphemes: Morphemes | None
 
 
+class _Stencils(NamedTuple):
+    """Row `width - n` of each is the pattern for a sentence of n tokens. Picking rows is faster than comparing."""
+
+    keep: Sliding
+    tail: Sliding
+    weights: Sliding
+
+
+@lru_cache(maxsize=4096)
+def _stencils(width: int, eos_id: int, pad_id: int) -> _Stencils:
+    def pattern(tokens: float, end: float, padding: float, dtype: type) -> Sliding:
+        return Sliding(np.array([tokens, end, padding], dtype).repeat([width, 1, width]), width)
+
+    return _Stencils(pattern(-1, 0, 0, np.int32), pattern(0, eos_id, pad_id, np.int32), pattern(1, 1, 0, np.float32))
+
+
 @dataclass(frozen=True)
 class PairsPlan(Plan):
     """For each side, `starts` and `lengths`, already cut to fit. A range of rows must share one width."""
@@ -81,48 +102,58 @@ class PairsPlan(Plan):
         sides = zip(self.recipe.sides, self.starts, self.lengths, strict=True)
         return [Ranges(side.corpus._tape, starts, lengths) for side, starts, lengths in sides]
 
+    @cached_property
+    def _spare(self) -> list[Array]:
+        return [self.widths - lengths for lengths in self.lengths]
+
+    @cached_property
+    def _encoder_lengths(self) -> Array:
+        return (self.lengths[0] + 1).astype(np.int32)
+
     def fetch(self, first: int, stop: int) -> None:
         for ranges in self._ranges:
             ranges.fetch(first, stop)
 
-    def _closed(self, side: int, first: int, stop: int, columns: Array) -> tuple[Array, Array]:
-        """[rows, width] of tokens + EOS + padding, and where the tokens and the EOS are."""
-        lengths, ranges = self.lengths[side][first:stop, None], self._ranges[side]
-        tokens = ranges.joined(first, stop)
-        ranges.check_ids(tokens, first, stop)
-        used = columns <= lengths
-        ids = np.where(used, np.int32(self.recipe.sides[side].eos_id), np.int32(self.recipe.pad_id))
-        ids[columns < lengths] = tokens
-        return ids, used
+    def _closed(self, side: int, first: int, stop: int, width: int) -> Array:
+        """[rows, width] of tokens, EOS and padding."""
+        ranges, spare = self._ranges[side], self._spare[side][first:stop]
+        stencils = _stencils(width, self.recipe.sides[side].eos_id, self.recipe.pad_id)
+        grid = ranges.grid(first, stop, width)
+        ranges.check_ids(grid, first, stop)
+        tokens = stencils.keep[spare]
+        np.bitwise_and(tokens, grid, out=tokens, dtype=np.int32, casting="unsafe")
+        tokens |= stencils.tail[spare]
+        return tokens
 
     def read(self, first: int, stop: int, fields: Fields) -> dict[str, Array]:
-        recipe, part = self.recipe, slice(first, stop)
-        columns = np.arange(self.widths[first])
-        out = {"encoder_lengths": (self.lengths[0][part] + 1).astype(np.int32), "index": self.index[part].copy()}
-        if any(wanted(name, fields) for name in ("encoder_inputs", "morphemes", "morpheme_weights")):
-            out["encoder_inputs"], used = self._closed(0, first, stop, columns)
+        recipe, part, width = self.recipe, slice(first, stop), int(self.widths[first])
+        out = {"encoder_lengths": self._encoder_lengths[part].copy(), "index": self.index[part].copy()}
+        if fields is None or not _SOURCE_FIELDS.isdisjoint(fields):
+            out["encoder_inputs"] = ids = self._closed(0, first, stop, width)
             if recipe.morphemes is not None:
-                out["morphemes"], out["morpheme_weights"] = recipe.morphemes._of(
-                    out["encoder_inputs"], used, recipe.pad_id
-                )
-        if len(recipe.sides) > 1 and any(wanted(name, fields) for name in ("decoder_inputs", "targets", "weights")):
-            targets, used = self._closed(1, first, stop, columns)
-            inputs = np.empty_like(targets)
-            inputs[:, 0] = recipe.bos_id
-            inputs[:, 1:] = np.where(used[:, 1:], targets[:, :-1], recipe.pad_id)
-            out.update(decoder_inputs=inputs, targets=targets, weights=self._weights(part, columns, used))
+                used = np.arange(width) < out["encoder_lengths"][:, None]
+                out["morphemes"], out["morpheme_weights"] = recipe.morphemes._of(ids, used, recipe.pad_id)
+        if len(recipe.sides) > 1 and (fields is None or not _TARGET_FIELDS.isdisjoint(fields)):
+            out.update(self._decoder(first, stop, width))
         if recipe.alignments is not None and wanted("alignments", fields):
             lengths = self.lengths[0][part], self.lengths[1][part]
-            out["alignments"] = recipe.alignments.rows(self.index[part], *lengths, len(columns))
+            out["alignments"] = recipe.alignments.rows(self.index[part], *lengths, width)
         return out if fields is None else {name: array for name, array in out.items() if name in fields}
 
-    def _weights(self, part: slice, columns: Array, used: Array) -> Array:
-        weights, mask = used.astype(np.float32), self.recipe.sides[1].corpus._loss_mask
-        if mask is not None:
-            lengths = self.lengths[1][part]
-            flags = Ranges(mask, self.starts[1][part], lengths).joined(0, len(lengths))
-            weights[columns < lengths[:, None]] = flags != 0
-        return weights
+    def _decoder(self, first: int, stop: int, width: int) -> dict[str, Array]:
+        recipe, lengths = self.recipe, self.lengths[1][first:stop]
+        targets = self._closed(1, first, stop, width)
+        shifted = np.empty(targets.size + 1, np.int32)
+        shifted[1:] = targets.reshape(-1)
+        # Each EOS becomes padding. One that has moved on into the next row is covered by that row's BOS.
+        shifted[np.arange(1, len(shifted), width) + lengths] = recipe.pad_id
+        shifted[::width] = recipe.bos_id
+        inputs = shifted[:-1].reshape(targets.shape)
+        weights = _stencils(width, 0, 0).weights[self._spare[1][first:stop]]
+        if (mask := recipe.sides[1].corpus._loss_mask) is not None:
+            flags = Ranges(mask, self.starts[1][first:stop], lengths).grid(0, len(lengths), width)
+            weights[(flags == 0) & (np.arange(width) < lengths[:, None])] = 0
+        return {"decoder_inputs": inputs, "targets": targets, "weights": weights}
 
     def origins(self, first: int, stop: int) -> list[Origins]:
         part, rows = slice(first, stop), np.arange(stop - first)

@@ -27,7 +27,7 @@ class Reader:
     def __init__(self, choice: RowChoice, *, ahead: bool, stride: int = 1) -> None:
         self._choice, self._ahead, self._stride = choice, ahead, stride
         self._parts: deque[Part] = deque()
-        self._next, self._span, self._fetched = -1, 1, 0
+        self._next, self._span, self._fetched, self._depth = -1, 1, 0, 0
 
     def _extend(self, batches: "Batches", count: int) -> None:
         first = self._next + len(self._parts) * self._stride
@@ -36,9 +36,10 @@ class Reader:
         if len(steps):
             self._parts.extend(batches._plan(Places.first_epoch(steps), self._choice))
             size = self._parts[-1].size
+            rows = max(len(self._choice(size)), 1)
             # At least 64 steps, so that a block shuffle's requests merge, but never very many rows.
-            most = min(max(8192 // max(len(self._choice(size)), 1), 64), 256, max(2**19 // size, 1))
-            self._span = min(count * 8, most)
+            self._span = min(count * 8, max(16384 // rows, 64), 256, max(2**19 // size, 1))
+            self._depth = min(max(_ROWS_AHEAD // rows, 2), 7)
 
     def _part(self, batches: "Batches", step: int) -> Part:
         if step != self._next:
@@ -57,10 +58,9 @@ class Reader:
         return self._parts.popleft()
 
     def _fetch(self, batches: "Batches") -> None:
-        depth = min(max(_ROWS_AHEAD // max(len(self._choice(self._parts[0].size)), 1), 2), 7)
-        if len(self._parts) <= depth:
+        if len(self._parts) <= self._depth:
             self._extend(batches, self._span)
-        while self._fetched < min(depth + 1, len(self._parts)):
+        while self._fetched < min(self._depth + 1, len(self._parts)):
             self._fetched += 1
             self._parts[self._fetched - 1].fetch()
 

@@ -85,24 +85,19 @@ class BucketOrder:
         first, key = self._first_rank[bucket], keyed(self._seed, "bucket records", epochs, bucket)
         return first + permute(values - first, self.counts[bucket], key, inverse=inverse)
 
-    def bucket(self, steps: Array, epochs: Array) -> Array:
+    def ranks(self, steps: Array, epochs: Array) -> tuple[Array, Array, Array]:
+        """Each step's bucket and number of records, and all those records' ranks, step by step."""
         if self.replacement:
             assert self._seed is not None
             drawn = below(keyed(self._seed, "bucket draw", steps), self._first_rank[-1])
-            return np.searchsorted(self._first_rank, drawn, "right") - 1
-        return np.searchsorted(self._first_batch, self._batch(steps, epochs), "right") - 1
-
-    def ranks(self, steps: Array, epochs: Array) -> tuple[Array, Array, Array]:
-        """Each step's bucket and number of records, and all those records' ranks, step by step."""
-        bucket = self.bucket(steps, epochs)
-        count = self.sizes[bucket]
-        if self.replacement:
-            assert self._seed is not None
-            which, row = spread(np.zeros_like(count), count)
-            bits = keyed(self._seed, "bucket rows", steps[which], row)
-            return bucket, count, self._first_rank[bucket[which]] + below(bits, self.counts[bucket[which]])
-        start = self._cuts[bucket] + (self._batch(steps, epochs) - self._first_batch[bucket]) * count
-        count = np.minimum(count, self._cuts[bucket + 1] - start)
+            bucket = np.searchsorted(self._first_rank, drawn, "right") - 1
+            which, row = spread(np.zeros_like(bucket), self.sizes[bucket])
+            within = below(keyed(self._seed, "bucket rows", steps[which], row), self.counts[bucket[which]])
+            return bucket, self.sizes[bucket], self._first_rank[bucket[which]] + within
+        batch = self._batch(steps, epochs)
+        bucket = np.searchsorted(self._first_batch, batch, "right") - 1
+        start = self._cuts[bucket] + (batch - self._first_batch[bucket]) * self.sizes[bucket]
+        count = np.minimum(self.sizes[bucket], self._cuts[bucket + 1] - start)
         which, places = spread(start, count)
         return bucket, count, self._lined(places, epochs[which])
 

@@ -1,5 +1,6 @@
 """Reading has two stages. Planning finds where many rows lie, in integers; reading fetches a few of them."""
 
+import ctypes
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -75,7 +76,7 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
     if size < 1 << 16 or np.dtype(dtype).hasobject:
         return np.empty(shape, dtype)
     raw = np.empty(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
+    return np.ndarray(shape, dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % 64)
 
 
 # glibc hands each freed block of over 128 KiB back to the kernel, so every batch would fault its pages in anew,

@@ -30,41 +30,58 @@ class Layout:
     def __init__(self, spans: Spans, cuts: tuple[Array, Array], width: int, tape: Tape, loss_mask: Tape | None) -> None:
         count = int(spans.row[-1]) + 1
         self._ends, self._width = spans.ends, width
-        self.any_end, self.any_unscored = bool(spans.ends.any()), bool(spans.unscored.any())
+        self._any_end, self.any_unscored = bool(spans.ends.any()), bool(spans.unscored.any())
         first_span = np.searchsorted(spans.row, np.arange(count + 1))
-        self.first_span: list[int] = first_span.tolist()
+        self._first_span: list[int] = first_span.tolist()
         before = offsets_of(spans.pairs + spans.ends)
         self.slot = spans.row * width + before[:-1] - before[first_span[spans.row]]
-        self.last_slot = self.slot + spans.pairs + spans.ends - 1
+        self._last_slot = self.slot + spans.pairs + spans.ends - 1
         self._spare = width - np.diff(before[first_span])
         self._spare_before: list[int] = offsets_of(self._spare).tolist()
         self._gaps = np.zeros(len(spans.row), np.int64)
         self._gaps[first_span[1:] - 1] = self._spare
-        self.edges = np.concatenate([self.slot, cuts[0] * width + cuts[1]])
-        self.edges.sort(kind="stable")
-        self.first_edge: list[int] = np.searchsorted(self.edges, np.arange(count + 1) * width).tolist()
-        self.ramp = np.arange(width, dtype=np.int32)
+        self._edges = np.concatenate([self.slot, cuts[0] * width + cuts[1]])
+        self._edges.sort(kind="stable")
+        self._first_edge: list[int] = np.searchsorted(self._edges, np.arange(count + 1) * width).tolist()
         self.tokens = Ranges(tape, spans.start, spans.pairs + 1)
         self.loss_mask = None if loss_mask is None else Ranges(loss_mask, spans.start, spans.pairs + 1)
 
     def padding(self, first: int, stop: int) -> Array:
+        """The slots of these rows that hold no input, counted from the start of the first."""
         if self._spare_before[first] == self._spare_before[stop]:
             return self._spare[:0]
         spare = self._spare[first:stop]
         return spread(np.arange(1, stop - first + 1) * self._width - spare, spare)[1]
 
-    def lay(self, ranges: Ranges, spans: slice) -> tuple[Array, Array]:
-        """The value at each slot's input, with zeros for padding, and each span's last value."""
-        views = ranges.views(spans.start, spans.stop)
-        dtype = ranges.tape.dtype
-        lasts = np.array([view[-1] for view in views], dtype)
+    def idle(self, first: int, stop: int, padding: Array) -> Array:
+        """The slots that hold no target."""
+        if not self._any_end:
+            return padding
+        spans = self.spans_of(first, stop)
+        return np.concatenate([padding, self._last_slot[spans][self._ends[spans]] - first * self._width])
+
+    def spans_of(self, first: int, stop: int) -> slice:
+        return slice(self._first_span[first], self._first_span[stop])
+
+    def edges_of(self, first: int, stop: int) -> Array:
+        return self._edges[self._first_edge[first] : self._first_edge[stop]] - first * self._width
+
+    def lay(self, ranges: Ranges, first: int, stop: int) -> tuple[Array, Array]:
+        """[rows, width] of the value at each slot's input, and at its target. Unused slots hold anything."""
+        spans, width = self.spans_of(first, stop), self._width
+        whole = self._spare_before[first] == self._spare_before[stop] and spans.stop - spans.start == stop - first
+        if whole and not (self._any_end and self._ends[spans].any()):
+            grid = ranges.grid(spans.start, spans.stop, width + 1)
+            return grid[:, :-1], grid[:, 1:]
+        views, dtype = ranges.views(spans.start, spans.stop), ranges.tape.dtype
         parts: list[Any] = [view[:-1] for view in views]
-        for span in np.flatnonzero(self._ends[spans]).tolist() if self.any_end else ():
+        for span in np.flatnonzero(self._ends[spans]).tolist():
             parts[span] = views[span]
-        gaps = self._gaps[spans]
-        short = np.flatnonzero(gaps)[::-1]
-        if len(short):
-            zeros = np.zeros(self._width, dtype).data
-            for span, gap in zip(short.tolist(), gaps[short].tolist(), strict=True):
-                parts.insert(span + 1, zeros[:gap])
-        return ranges.tape.join(parts), lasts
+        gaps, zeros = self._gaps[spans], np.zeros(width, dtype).data
+        for span in np.flatnonzero(gaps)[::-1].tolist():
+            parts.insert(span + 1, zeros[: gaps[span]])
+        inputs = ranges.tape.join(parts)
+        targets = np.empty_like(inputs)
+        targets[:-1], targets[-1] = inputs[1:], 0
+        targets[self._last_slot[spans] - first * width] = np.array([view[-1] for view in views], dtype)
+        return inputs.reshape(-1, width), targets.reshape(-1, width)

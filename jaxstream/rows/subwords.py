@@ -17,7 +17,7 @@ def piece_weights(corpus: Corpus, continues: Array, starts: Array, counts: Array
     first, end, margin = corpus._tokens.start, corpus._tokens.stop, 16
     while True:
         lows, highs = np.maximum(starts - margin, first), np.minimum(starts + counts + margin, end)
-        tokens = Ranges(corpus._tape, lows, highs - lows).joined(0, len(lows))
+        tokens = corpus._tape.join(Ranges(corpus._tape, lows, highs - lows).views(0, len(lows)))
         if len(tokens) and int(tokens.max()) >= len(continues):
             raise ValueError(f"the corpus holds the id {tokens.max()}, but the vocabulary has {len(continues)} ids")
         offsets = offsets_of(highs - lows)

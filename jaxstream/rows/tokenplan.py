@@ -3,13 +3,13 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import offsets_of, spread, stable_order
 from jaxstream.rows.plan import Fields, Origins, Plan, aligned, wanted
+from jaxstream.rows.segments import Segments, with_delimiters
 from jaxstream.rows.spans import Layout, Spans
 from jaxstream.rows.subwords import piece_weights
 from jaxstream.rows.tokens import TokenRows
@@ -34,92 +34,61 @@ class TokenPlan(Plan):
         return Layout(self.spans, self.cuts, self.rows.seq_len, self.tape, self.loss_mask)
 
     def fetch(self, first: int, stop: int) -> None:
-        layout = self._layout
-        for ranges in filter(None, (layout.tokens, layout.loss_mask)):
-            ranges.fetch(layout.first_span[first], layout.first_span[stop])
+        spans = self._layout.spans_of(first, stop)
+        for ranges in filter(None, (self._layout.tokens, self._layout.loss_mask)):
+            ranges.fetch(spans.start, spans.stop)
 
     def read(self, first: int, stop: int, fields: Fields) -> dict[str, Array]:
-        layout, width = self._layout, self.rows.seq_len
-        shape, base = (stop - first, width), first * width
-        spans = slice(layout.first_span[first], layout.first_span[stop])
-        last_slots = layout.last_slot[spans] - base
+        # The small steps come first and the large writes last. Each large write empties the processor's
+        # cache, after which a small step costs several times as much.
+        layout, spans, shape = self._layout, self._layout.spans_of(first, stop), (stop - first, self.rows.seq_len)
+        spec = {name: spec for name, spec in self.rows._spec.items() if wanted(name, fields)}
         padding = layout.padding(first, stop)
-        idle = np.concatenate([padding, last_slots[self.spans.ends[spans]]]) if layout.any_end else padding
-        segmented = wanted("segment_ids", fields) or wanted("positions", fields)
-        out: dict[str, Array] = {}
-        ids = None
-        if wanted("inputs", fields) or wanted("targets", fields) or (segmented and self.delimiter):
-            ids, lasts = layout.lay(layout.tokens, spans)
-            for values in (ids, lasts):
-                layout.tokens.check_ids(values, spans.start, spans.stop)
-            if wanted("inputs", fields):
-                out["inputs"] = flat = aligned(ids.shape, np.int32)
-                np.copyto(flat, ids, "unsafe")
-                flat[padding] = self.rows.pad_id
-            if wanted("targets", fields):
-                out["targets"] = _shifted(ids, lasts, last_slots, np.int32)
-                out["targets"][idle] = self.rows.pad_id
-        by_word = self.rows._continues is not None and wanted("subword_weights", fields)
-        if wanted("weights", fields) or by_word:
-            weights = self._weights(spans, base, last_slots, shape[0] * width)
-            weights[idle] = 0
-            if wanted("weights", fields):
-                out["weights"] = weights
-        if segmented:
-            out.update(self._segments(first, stop, ids, padding, fields))
-        if by_word:
-            out["subword_weights"] = self._by_word(weights, spans, base)
-        return {name: flat.reshape(shape) for name, flat in out.items()}
+        idle = layout.idle(first, stop, padding)
+        segmented, edges = "segment_ids" in spec or "positions" in spec, layout.edges_of(first, stop)
+        out = {name: aligned(shape, spec[name].dtype) for name in ("inputs", "targets", "weights") if name in spec}
+        if "subword_weights" in spec:
+            out["weights"] = aligned(shape, np.float32)
+        ids = {}
+        if "inputs" in spec or "targets" in spec or (segmented and self.delimiter):
+            ids["inputs"], ids["targets"] = layout.lay(layout.tokens, first, stop)
+            if segmented and self.delimiter:
+                edges = with_delimiters(edges, ids["inputs"], self.delimiter)
+        segments = Segments(edges, shape) if segmented else None
+        for name in ids.keys() & spec.keys():
+            layout.tokens.check_ids(ids[name], spans.start, spans.stop)
+            out[name][...] = ids[name]
+        if "weights" in out:
+            self._weigh(out["weights"], first, stop)
+        if segments is not None:
+            out.update(segments.fields(spec))
+        for name, array in out.items() if len(idle) else ():
+            array.put(idle if name in ("targets", "weights") else padding, self.rows._filler.get(name, 0))
+        if "subword_weights" in spec:
+            out["subword_weights"] = self._by_word(out["weights"], first, spans)
+        return {name: out[name] for name in spec}
 
-    def _weights(self, spans: slice, base: int, last_slots: Array, size: int) -> Array:
+    def _weigh(self, weights: Array, first: int, stop: int) -> None:
         layout = self._layout
         if layout.loss_mask is None:
-            weights = aligned((size,), np.float32)
             weights.fill(1)
         else:
-            flags, lasts = layout.lay(layout.loss_mask, spans)
-            weights = _shifted(flags != 0, lasts != 0, last_slots, np.float32)
+            np.not_equal(layout.lay(layout.loss_mask, first, stop)[1], 0, out=weights)
         if layout.any_unscored:
-            for slot, count in zip(layout.slot[spans].tolist(), self.spans.unscored[spans].tolist(), strict=True):
-                weights[slot - base : slot - base + count] = 0
-        return weights
+            spans = layout.spans_of(first, stop)
+            for row, count in zip(self.spans.row[spans].tolist(), self.spans.unscored[spans].tolist(), strict=True):
+                weights[row - first, :count] = 0
 
-    def _by_word(self, weights: Array, spans: slice, base: int) -> Array:
+    def _by_word(self, weights: Array, first: int, spans: slice) -> Array:
         assert self.rows._continues is not None
         pairs, out = self.spans.pairs[spans], weights.copy()
         shares = piece_weights(self.rows.corpus, self.rows._continues, self.spans.start[spans] + 1, pairs)
-        out[spread(self._layout.slot[spans] - base, pairs)[1]] *= shares
-        return out
-
-    def _segments(self, first: int, stop: int, ids: Array | None, padding: Array, fields: Fields) -> dict[str, Array]:
-        layout, width = self._layout, self.rows.seq_len
-        size = (stop - first) * width
-        edges = layout.edges[layout.first_edge[first] : layout.first_edge[stop]] - first * width
-        if self.delimiter is not None and ids is not None:
-            marks = ids == self.delimiter.id
-            marks[padding] = False
-            found = np.flatnonzero(marks) + (not self.delimiter.leads)
-            edges = np.concatenate([edges, found[found % width != 0]])
-            edges.sort(kind="stable")
-        lengths = np.empty_like(edges)
-        lengths[:-1], lengths[-1] = edges[1:], size
-        lengths -= edges
-        columns, out = (edges % width).astype(np.int32), {}
-        if wanted("segment_ids", fields):
-            count = np.arange(len(edges), dtype=np.int32)
-            numbers = count + 1 - np.maximum.accumulate(count * (columns == 0))
-            out["segment_ids"] = numbers.repeat(lengths)
-        if wanted("positions", fields):
-            out["positions"] = aligned((size,), np.int32)
-            grid = out["positions"].reshape(-1, width)
-            np.subtract(layout.ramp, columns.repeat(lengths).reshape(-1, width), out=grid)
-        for flat in out.values():
-            flat[padding] = 0
+        out.reshape(-1)[spread(self._layout.slot[spans] - first * self.rows.seq_len, pairs)[1]] *= shares
         return out
 
     def origins(self, first: int, stop: int) -> list[Origins]:
         layout, corpus = self._layout, self.rows.corpus
-        spans = slice(layout.first_span[first], layout.first_span[stop])
+        spans = layout.spans_of(first, stop)
         starts, pairs = self.spans.start[spans], self.spans.pairs[spans]
         which, documents = corpus._documents.touching(starts, starts + pairs + 1)
         begin, end = corpus._documents.bounds(documents)
@@ -162,11 +131,3 @@ def fuse(plans: list[TokenPlan], places: list[Array]) -> TokenPlan:
         plans[0].delimiter,
         (cut_rows, np.concatenate([plan.cuts[1] for plan in plans])),
     )
-
-
-def _shifted(values: Array, lasts: Array, last_slots: Array, dtype: Any) -> Array:
-    """Each slot's next value: the next slot's, except at the end of a span."""
-    out = aligned(values.shape, dtype)
-    np.copyto(out[:-1], values[1:], "unsafe")
-    out[last_slots] = lasts
-    return out

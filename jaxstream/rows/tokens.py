@@ -1,5 +1,6 @@
 """What windows and packed rows have in common."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ class TokenRows(Rows):
             raise TypeError(f"subwords must be the corpus's Vocabulary, not {subwords!r}")
         self._continues = None if subwords is None else subwords._continues
 
-    @property
+    @cached_property
     def _spec(self) -> dict[str, Spec]:
         ids, weights = Spec((self.seq_len,), np.dtype(np.int32)), Spec((self.seq_len,), np.dtype(np.float32))
         spec = {"inputs": ids, "targets": ids, "weights": weights, "segment_ids": ids, "positions": ids}

@@ -69,8 +69,8 @@ class Indexed(Documents):
         return out
 
     def starts(self, documents: Array) -> Array:
-        if not self._indexes:
-            return np.zeros_like(documents)
+        if len(self._indexes) < 2:
+            return self._indexes[0].starts(documents) if self._indexes else np.zeros_like(documents)
         shards = np.minimum(np.searchsorted(self._firsts, documents, "right"), len(self._indexes)) - 1
         within = self._by_shard(shards, documents - self._firsts[shards], lambda n, d: self._indexes[n].starts(d))
         return within + self._tape.starts[shards]

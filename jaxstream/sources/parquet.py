@@ -103,7 +103,7 @@ class Parquet(RecordSource):
         number, within = self._groups[group]
         file, arrays = self._files[number], {}
         table = read_group(file, self._footers[number], within, list(self._cells))
-        job.current.get().bytes_read += table.nbytes
+        size = table.nbytes
         for name, cell in self._cells.items():
             values = table[name].combine_chunks()
             if cell is None:
@@ -118,8 +118,9 @@ class Parquet(RecordSource):
             arrays[name] = values.to_numpy(zero_copy_only=False).reshape(len(table), *cell[0])
         with self._lock:
             self._coming.pop(group, None)
-            self._held += table.nbytes - self._decoded.get(group, (None, 0))[1]
-            self._decoded[group] = arrays, table.nbytes
+            job.current.get().bytes_read += size
+            self._held += size - self._decoded.get(group, (None, 0))[1]
+            self._decoded[group] = arrays, size
             while self._held > self._cache_bytes and len(self._decoded) > 1:
                 self._held -= self._decoded.popitem(last=False)[1][1]
         return arrays

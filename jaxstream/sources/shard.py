@@ -35,7 +35,7 @@ class Index(ABC):
         starts = self._starts(documents)
         if len(starts) and not 0 <= starts.min() <= starts.max() <= self.tokens:
             raise self.damaged(f"a document lies outside the {self.tokens} tokens")
-        if (np.diff(starts)[np.diff(documents) == 1] < 0).any():
+        if ((starts[1:] < starts[:-1]) & (documents[1:] > documents[:-1])).any():
             raise self.damaged("a document ends before it starts")
         return starts
 
@@ -85,9 +85,9 @@ class Ends(Index):
         return self._ends.count
 
     def _starts(self, documents: Array) -> Array:
-        starts, later = np.zeros(len(documents), np.int64), documents > 0
-        starts[later] = self._ends.take(documents[later] - 1)
-        return starts
+        if not self.count:
+            return np.zeros_like(documents)
+        return self._ends.take(np.maximum(documents - 1, 0)) * (documents > 0)
 
     def locate(self, tokens: Array) -> Array:
         ends = self._ends.local()

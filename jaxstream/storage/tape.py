@@ -1,6 +1,7 @@
 """Columns laid end to end, and the reading of many ranges of them, ahead of need."""
 
 import resource
+import time
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxstream.checks import MAX_ID, Array
-from jaxstream.order.arrays import groups, offsets_of, spread
+from jaxstream.order.arrays import Sliding, groups, offsets_of
 from jaxstream.storage import job
 from jaxstream.storage.column import Column
 from jaxstream.storage.files import DataError
@@ -91,12 +92,13 @@ class _DiskWatch:
     """
 
     def __init__(self) -> None:
-        self._seen, self._patience = 0, 0
+        self._seen, self._patience, self._looked = 0, 0, 0.0
 
     def cold(self) -> bool:
-        usage = resource.getrusage(resource.RUSAGE_SELF)
-        seen, self._seen = self._seen, usage.ru_inblock + usage.ru_majflt
-        self._patience = 64 if self._seen != seen else self._patience - 1
+        if (now := time.monotonic()) > self._looked + 0.002:
+            usage = resource.getrusage(resource.RUSAGE_SELF)
+            seen, self._seen, self._looked = self._seen, usage.ru_inblock + usage.ru_majflt, now
+            self._patience = 8 if self._seen != seen else self._patience - 1
         return self._patience > 0
 
 
@@ -108,8 +110,10 @@ class Ranges:
 
     def __init__(self, tape: Tape, starts: Array, counts: Array) -> None:
         self.tape, self._starts, self._counts = tape, starts, counts
-        self._before = offsets_of(counts)
+        self._bytes_before = offsets_of(counts) * tape.dtype.itemsize
         self._numbers = tape.column_of(starts)
+        self._last_start = int(starts.max(initial=0))
+        self._sliding: dict[int, Sliding] = {}
         self._merged = False
 
     @cached_property
@@ -118,12 +122,10 @@ class Ranges:
         tape, numbers = self.tape, self._numbers
         inside = (self._starts + self._counts <= tape.starts[numbers + 1]) & (self._counts > 0)
         starts = self._starts - tape.starts[numbers] * inside
-        holders: dict[int, Any] = {-1: tape}
-        for number in np.unique(numbers[inside]).tolist():
-            column = tape.columns[number]
-            holders[number] = column if column.view is None else column.view
-        located = [holders[number] for number in np.where(inside, numbers, -1).tolist()]
-        return located, starts.tolist(), (starts + self._counts).tolist()
+        used, which = np.unique(np.where(inside, numbers, -1), return_inverse=True)
+        columns = [tape.columns[number] if number >= 0 else None for number in used.tolist()]
+        holders = np.fromiter((column.view or column if column else tape for column in columns), object, len(used))
+        return holders[which].tolist(), starts.tolist(), (starts + self._counts).tolist()
 
     def _merge(self, first: int, stop: int) -> None:
         """Replaces remote columns by requests, one for each run of neighbouring ranges."""
@@ -164,7 +166,7 @@ class Ranges:
                     column.file.advise(column.byte(starts[i]), column.byte(stops[i]))
 
     def _count(self, first: int, stop: int) -> None:
-        job.current.get().bytes_read += int(self._before[stop] - self._before[first]) * self.tape.dtype.itemsize
+        job.current.get().bytes_read += self._bytes_before.item(stop) - self._bytes_before.item(first)
 
     def views(self, first: int, stop: int) -> list[memoryview]:
         if self.tape.remote:
@@ -176,14 +178,21 @@ class Ranges:
         part = slice(first, stop)
         return [holder[a:b] for holder, a, b in zip(holders[part], starts[part], stops[part], strict=True)]
 
-    def joined(self, first: int, stop: int) -> Array:
-        """Ranges [first, stop) end to end."""
-        view = self.tape.columns[0].view if len(self.tape.columns) == 1 else None
-        if view is not None and self._before[stop] - self._before[first] < 64 * (stop - first):
-            self._count(first, stop)  # Short ranges: one index a value beats one slice a range.
-            places = spread(self._starts[first:stop], self._counts[first:stop])[1]
-            return np.frombuffer(view, self.tape.dtype)[places]
-        return self.tape.join(self.views(first, stop))
+    def grid(self, first: int, stop: int, width: int) -> Array:
+        """[ranges, width], for ranges no longer than `width`. Past its range's end, a row holds anything."""
+        tape, starts = self.tape, self._starts[first:stop]
+        view = tape.columns[0].view if len(tape.columns) == 1 else None
+        if view is not None and (self._last_start + width <= tape.count or starts.max() + width <= tape.count):
+            self._count(first, stop)  # One mapped file: a single gather, with no Python for each range.
+            if width not in self._sliding:
+                self._sliding[width] = Sliding(np.frombuffer(view, tape.dtype), width)
+            return self._sliding[width][starts]
+        values = tape.join(self.views(first, stop))
+        if len(values) == (stop - first) * width:
+            return values.reshape(-1, width)
+        out = np.zeros((stop - first, width), tape.dtype)
+        out[np.arange(width) < self._counts[first:stop, None]] = values
+        return out
 
     def check_ids(self, ids: Array, first: int, stop: int) -> None:
         """Refuses `ids`, which came from these ranges, if one would wrap on its way to int32."""

@@ -78,7 +78,7 @@ def test_a_token_budget_sets_each_buckets_size(tmp_path):
     corpus = sentences(tmp_path, [3, 20, 400])
     batches = js.bucketed(corpus, tokens_per_batch=2100, boundaries=[7, 30, 512], multiple_of=4)
     assert [spec["encoder_inputs"].shape for spec in batches.specs] == [(300, 7), (68, 30), (4, 512)]
-    with pytest.raises(ValueError, match="256 cannot hold 1 row.* 512 wide"):
+    with pytest.raises(ValueError, match=r"256 cannot hold 1 row.* 512 wide"):
         js.bucketed(corpus, tokens_per_batch=256, boundaries=[7, 512])
 
 

@@ -211,9 +211,9 @@ def test_a_failed_read_comes_in_its_turn_and_skips_nothing(tmp_path, options):
 
 
 def test_a_stray_stop_iteration_does_not_end_the_loop_quietly():
-    with js.Loader(numbers(9).map(lambda row: next(iter([row][: int(row["x"]) < 5]))).batch(4)) as loader:
-        with pytest.raises(RuntimeError, match="step 1"):
-            list(loader)
+    batches = numbers(9).map(lambda row: next(iter([row] if row["x"] < 5 else []))).batch(4)
+    with js.Loader(batches) as loader, pytest.raises(RuntimeError, match="step 1"):
+        list(loader)
 
 
 def test_every_way_out_leaves_no_thread():

@@ -64,7 +64,8 @@ def test_a_killed_write_never_opens_and_destroys_nothing(tmp_path, old):
         js.write_tokens(tmp_path, old)
     script = (
         "import os, sys, numpy as np, jaxstream as js\n"
-        "js.write_tokens(sys.argv[1], (np.full(2**21, i) if i < 3 else os.kill(os.getpid(), 9) for i in range(9)), shard_tokens=9)"
+        "documents = (np.full(2**21, i) if i < 3 else os.kill(os.getpid(), 9) for i in range(9))\n"
+        "js.write_tokens(sys.argv[1], documents, shard_tokens=9)"
     )
     finish(start_python("-c", script, tmp_path), -signal.SIGKILL)
     assert len(files(tmp_path, "tokens")) >= 2

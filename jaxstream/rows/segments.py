@@ -1,0 +1,48 @@
+"""`segment_ids` and `positions`, from the slots at which segments start when rows lie end to end."""
+
+import functools
+from collections.abc import Collection
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.sources.shard import Delimiter
+
+_REMEMBERED = 1 << 13
+
+
+def with_delimiters(edges: Array, inputs: Array, delimiter: Delimiter) -> Array:
+    """Adds the slots at which documents start. Any that fall in padding do no harm: padding is zeroed last."""
+    found = (inputs == delimiter.id).reshape(-1).nonzero()[0]
+    found += not delimiter.leads
+    edges = np.concatenate([edges, found[found % inputs.shape[1] != 0]])
+    edges.sort(kind="stable")
+    return edges
+
+
+@functools.lru_cache(maxsize=8)
+def _runs(width: int) -> tuple[memoryview, list[memoryview]]:
+    """0, 1, 2, ... and its first prefixes. Joining such views is faster than any array arithmetic."""
+    ramp = np.arange(width, dtype=np.int32).data
+    return ramp, [ramp[:length] for length in range(min(width + 1, _REMEMBERED))]
+
+
+class Segments:
+    """Every row starts with an edge."""
+
+    def __init__(self, edges: Array, shape: tuple[int, int]) -> None:
+        self._shape, self._lengths = shape, np.empty_like(edges)
+        self._lengths[:-1], self._lengths[-1] = edges[1:], shape[0] * shape[1]
+        self._lengths -= edges
+        count = np.arange(len(edges), dtype=np.int32)
+        self._numbers = count + 1 - np.maximum.accumulate(count * (edges % shape[1] == 0))
+        ramp, prefixes = _runs(shape[1])
+        self._runs = [prefixes[n] if n < _REMEMBERED else ramp[:n] for n in self._lengths.tolist()]
+
+    def fields(self, names: Collection[str]) -> dict[str, Array]:
+        out = {}
+        if "positions" in names:
+            out["positions"] = np.ndarray(self._shape, np.int32, bytearray().join(self._runs))
+        if "segment_ids" in names:
+            out["segment_ids"] = self._numbers.repeat(self._lengths).reshape(self._shape)
+        return out
