@@ -1,0 +1,1 @@
+"""Run `python -m benchmarks --help` from the checkout. docs/performance.md has the method."""

@@ -1,0 +1,73 @@
+"""Runs the workloads and prints a Markdown table."""
+
+import argparse
+import os
+import platform
+import tempfile
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import latency, prepare, remote, scale, throughput
+from benchmarks.harness import Result
+
+# PyTorch forks its workers, so the workloads that start JAX's threads come after those that use it.
+WORKLOADS = {
+    run.__name__: run
+    for run in (
+        *(throughput.windows, throughput.packed, throughput.buckets, throughput.mixture, throughput.records),
+        *(throughput.sampler, latency.share, latency.stall, latency.restart, latency.cold),
+        *(remote.remote, remote.quality, prepare.prepare, scale.scale),
+    )
+}
+
+
+def chart(results: list[Result], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    shown = [r for r in results if r.ratio and r.spread and r.beside.startswith(("Grain", "PyTorch"))][::-1]
+    labels = [f"{r.workload}, beside {r.beside.split()[0].rstrip(':')}" for r in shown]
+    ratios = [r.ratio for r in shown]
+    errors = [[abs(r.ratio - r.spread[side]) for r in shown] for side in (0, 1)]
+    figure = Figure((7.5, 0.38 * len(shown) + 1), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(
+        [f"{label}: {ratio:.1f}x" for label, ratio in zip(labels, ratios, strict=True)], ratios, xerr=errors
+    )
+    marks = axes.scatter(
+        [float(r.target.split()[1]) for r in shown], range(len(shown)), marker="D", color="C1", zorder=3
+    )
+    axes.legend([bars, marks], ["median and range", "target"])
+    axes.set(xscale="log", xlim=(1, None), xlabel="times the peer's rate at its best setting")
+    axes.xaxis.set_major_formatter("{x:g}")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--data", type=Path, help="keep the 4 GB of generated data in this folder, to use again")
+    parser.add_argument("--chart", help="draw the ratios to the peers in this image")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"no such workload: {', '.join(sorted(unknown))}")
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("numpy", "jax", "grain"))
+    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {libraries}\n")
+    print("| workload | jaxstream | beside | ratio (range) | target |\n|---|---|---|---|---|")
+    results = []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (arguments.data or Path(scratch)).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        os.environ.update(JAXSTREAM_CACHE=str(folder / "cache"), AWS_EC2_METADATA_DISABLED="true")
+        for name, run in WORKLOADS.items():
+            for result in run(folder, arguments.rounds) if name in (arguments.workloads or WORKLOADS) else ():
+                results.append(result)
+                print(result.line(), flush=True)
+    if arguments.chart:
+        chart(results, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

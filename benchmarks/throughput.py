@@ -1,0 +1,110 @@
+"""Batches a second on one host, beside the peers. Each peer's output is checked against ours first."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jaxstream as js
+from benchmarks import data, peers
+from benchmarks.data import BATCH, LENGTH
+from benchmarks.harness import Result, Stream, best, compare, race
+
+TOKENS = "M tokens/s", BATCH * LENGTH / 1e6
+
+
+def _check(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
+    if ours.keys() - {"mask"} != theirs.keys():
+        raise AssertionError(f"the peer gives {sorted(theirs)}, and we give {sorted(ours)}")
+    for name, array in theirs.items():
+        array = np.asarray(array)
+        np.testing.assert_array_equal(ours[name][tuple(map(slice, array.shape))], array, name)
+
+
+def _versus(
+    name: str, ours: js.Batches, rivals: list[tuple[dict[str, Stream], str]], rounds: int, unit: tuple[str, float]
+) -> Iterator[Result]:
+    streams = {label: stream for rival, _ in rivals for label, stream in rival.items()}
+    samples = race({"ours": ours.__iter__, **streams}, rounds)
+    for label, (_, target) in zip(streams, rivals, strict=True):
+        yield compare(name, samples, "ours", label, *unit, target)
+
+
+def _copy_limit(batch: dict[str, np.ndarray]) -> dict[str, Stream]:
+    """Into buffers that are used again, so with no page faults."""
+    into = {name: array.copy() for name, array in batch.items()}
+    return {"plain copy": lambda: ([np.copyto(into[name], batch[name]) for name in batch] for _ in itertools.count())}
+
+
+def windows(folder: Path, rounds: int) -> Iterator[Result]:
+    corpus = data.web(folder)
+    rows, source = js.windows(corpus, LENGTH), peers.Windows(data.file_of(corpus, "tokens"))
+    for index in range(0, len(source), 9973):
+        _check(rows[index], source[index])
+    ours = rows.shuffle(0).repeat().batch(BATCH)
+    indexed = js.windows(data.web(folder, indexed=True), LENGTH).shuffle(0).repeat().batch(BATCH)
+    rivals = [
+        (best("Grain", peers.grain_settings(peers.shuffled(source).batch(BATCH))), ">= 12"),
+        (best("PyTorch", peers.torch_settings(source, batch_size=BATCH, shuffle=True)), ">= 8"),
+        (_copy_limit(ours[0]), ">= 0.3"),
+        ({"ours, documents from an index": indexed.__iter__}, ""),
+        ({"ours, inputs and targets only": ours.select("inputs", "targets").__iter__}, ""),
+    ]
+    yield from _versus("windows", ours, rivals, rounds, TOKENS)
+
+
+def packed(folder: Path, rounds: int) -> Iterator[Result]:
+    corpus = data.web(folder)
+    rows = js.packed(corpus, LENGTH)
+    pieces = peers.Pieces(data.file_of(corpus, "tokens"), np.load(data.file_of(corpus, "offsets")))
+    settings = peers.grain_settings(peers.shuffled(pieces), peers.grain_best_fit)
+    sample = list(itertools.islice(settings["no threads"](), 50))
+    if {n: (a.shape, a.dtype) for n, a in sample[0].items()} != rows.batch(BATCH).select(*sample[0]).specs[0]:
+        raise AssertionError("Grain's packed fields differ from ours")
+    yield from _versus("packed", rows.repeat().batch(BATCH), [(best("Grain", settings), ">= 25")], rounds, TOKENS)
+    fill = float(np.mean([batch["weights"].mean() for batch in sample]))
+    yield Result("packed, fill", f"{rows.fill:.3%}", f"Grain (128 bins): {fill:.3%}")
+
+
+def buckets(folder: Path, rounds: int) -> Iterator[Result]:
+    corpora, size = data.sentence_pairs(folder), 64
+    ours = js.bucketed(*corpora, batch_size=size, seed=0).repeat()
+    pairs = peers.Pairs([(np.load(data.file_of(c, "tokens")), np.load(data.file_of(c, "offsets"))) for c in corpora])
+    _check(ours[0], peers.collate_pairs([pairs[index] for index in ours[0]["index"]]))
+    sampler = peers.LengthGrouped(pairs.lengths, size)
+    rival = best("PyTorch", peers.torch_settings(pairs, batch_sampler=sampler, collate_fn=peers.collate_pairs))
+    yield from _versus("buckets", ours, [(rival, ">= 10")], rounds, ("k pairs/s", size / 1e3))
+
+
+def mixture(folder: Path, rounds: int) -> Iterator[Result]:
+    corpora = [data.web(folder, 12_500_000, seed) for seed in range(32)]
+    weights = [1 / (rank + 1) for rank in range(32)]
+    sources = {f"s{i}": js.windows(corpus, LENGTH).shuffle(i).repeat() for i, corpus in enumerate(corpora)}
+    ours = js.mix(sources, dict(zip(sources, weights, strict=True))).batch(BATCH)
+    theirs = peers.grain_mixture([peers.Windows(data.file_of(corpus, "tokens")) for corpus in corpora], weights)
+    if theirs[0].keys() != ours[0].keys() - {"mask"}:
+        raise AssertionError("Grain's mixed fields differ from ours")
+    yield from _versus("mixture of 32", ours, [(best("Grain", peers.grain_settings(theirs)), ">= 8")], rounds, TOKENS)
+
+
+def records(folder: Path, rounds: int) -> Iterator[Result]:
+    np.save(path := folder / "images.npy", np.random.default_rng(0).integers(0, 256, (50_000, 32, 32, 3), np.uint8))
+    rows = js.records({"image": np.load(path, mmap_mode="r"), "label": np.arange(50_000) % 10})
+    source = peers.Images(path)
+    _check(rows[77], source[77])
+    rivals = [
+        (best("Grain", peers.grain_settings(peers.shuffled(source).batch(256))), ">= 10"),
+        (best("PyTorch", peers.torch_settings(source, batch_size=256, shuffle=True)), ">= 5"),
+    ]
+    yield from _versus("array records", rows.shuffle(0).repeat().batch(256), rivals, rounds, ("M records/s", 256e-6))
+
+
+def sampler(folder: Path, rounds: int) -> Iterator[Result]:
+    ours, theirs, chunk = js.RandomSampler(10**8), peers.shuffled(range(10**8)), 4096
+    streams: dict[str, Stream] = {
+        "ours": lambda: (ours.at(np.arange(at, at + chunk)) for at in itertools.count(0, chunk)),
+        "Grain": lambda: ([theirs[i] for i in range(at, at + chunk)] for at in itertools.count(0, chunk)),
+    }
+    yield compare("shuffled indices", race(streams, rounds), "ours", "Grain", "M/s", chunk / 1e6, ">= 30")
