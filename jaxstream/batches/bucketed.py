@@ -122,8 +122,12 @@ def _recipe(
     corpora = [as_corpus("source", source), *([] if target is None else [as_corpus("target", target)])]
     checks.integer("the number of records", len(source), 0, checks.MAX_ID)
     if target is not None:
-        if len(source) != len(target):
-            raise ValueError(f"the source has {len(source)} lines and the target {len(target)}; they must pair up")
+        counts = [(len(source), len(target))]
+        if source._part is not None and target._part is not None:  # Parts of unequal files may be equal by chance.
+            counts.append((source._documents.count, target._documents.count))
+        for sources, targets in counts:
+            if sources != targets:
+                raise ValueError(f"the source has {sources} lines and the target {targets}; they must pair up")
         for corpus in corpora:
             if corpus._notes["skipped_empty"]:
                 raise ValueError(f"{corpus!r} was prepared without its empty lines, which may shift the pairing")

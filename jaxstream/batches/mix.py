@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -22,17 +22,18 @@ from jaxstream.rows.plan import Fields, Origins, Spec, wanted
 MAX_SOURCES = 4096
 
 Weights = Mapping[str, float]
+Kind = TypeVar("Kind", Rows, Batches)
 
 
 def mix(
-    sources: Mapping[str, Any],
+    sources: Mapping[str, Kind],
     weights: Weights,
     *,
     stop: str = "first",
     seed: int | None = None,
     schedule: Mapping[int, Weights] | None = None,
     batch_size: int | Mapping[int, int] | None = None,
-) -> Any:
+) -> Kind:
     """`Rows` or `Batches` that draw on each source in its own order, within 2 of its exact share at all times.
 
     `stop="first"` ends when a source would run out, and "all" goes on with the rest. A `seed` shuffles the
@@ -53,20 +54,25 @@ def mix(
             raise TypeError(f"source {name!r} is a {type(source).__name__}, not rows or batches")
         if not isinstance(source, kind):
             raise TypeError(f"sources {first!r} and {name!r} must both be rows or both be batches")
-    stages = {0: weights, **{checks.integer("a stage's first step", k): v for k, v in (schedule or {}).items()}}
+    stages = {
+        0: weights,
+        **{checks.integer("a later stage's first step", k, 1): v for k, v in (schedule or {}).items()},
+    }
     shares = {step: _shares(sources, stage) for step, stage in stages.items()}
     for name in sources:
-        if not any(name in stage for stage in (weights, *stages.values())):
+        if not any(name in stage for stage in stages.values()):
             raise ValueError(f"source {name!r} has no weight; give it one, or 0 to leave it out")
     stop = checks.choice("stop", stop, ("first", "all"))
     seed = None if seed is None else checks.random_seed(seed)
+    checked: Any = sources
     if kind is Batches:
         if batch_size is not None:
             raise ValueError("batch_size is for mixtures of rows; these sources are batched already")
-        return MixedBatches(sources, shares, stop, seed)
+        return cast(Kind, MixedBatches(checked, shares, stop, seed))
     if schedule and batch_size is None:
         raise ValueError("a schedule's stages are steps, so mix() needs the batch_size; pass 1 to count in rows")
-    return MixedRows(sources, shares, stop, seed, None if batch_size in (None, 1) else Ramp(batch_size or 0))
+    sizes = None if batch_size is None or batch_size == 1 else Ramp(batch_size)
+    return cast(Kind, MixedRows(checked, shares, stop, seed, sizes))
 
 
 def _shares(sources: Mapping[str, Rows | Batches], weights: Weights) -> list[Fraction]:

@@ -147,7 +147,7 @@ class PairsPlan(Plan):
         shifted[1:] = targets.reshape(-1)
         # Each EOS becomes padding. One that has moved on into the next row is covered by that row's BOS.
         shifted[np.arange(1, len(shifted), width) + lengths] = recipe.pad_id
-        shifted[::width] = recipe.bos_id
+        shifted[::width].fill(recipe.bos_id)
         inputs = shifted[:-1].reshape(targets.shape)
         weights = _stencils(width, 0, 0).weights[self._spare[1][first:stop]]
         if (mask := recipe.sides[1].corpus._loss_mask) is not None:

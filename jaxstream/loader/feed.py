@@ -17,6 +17,7 @@ from jaxstream.loader.workers import Workers
 from jaxstream.storage import job
 
 _IDLE = 1.0  # A thread with nothing to do for this long ends, so a loop that breaks out leaves none behind.
+_POLL = 0.002  # The thread looks for room by itself: waking it would cost the training loop time at every step.
 _PATIENCE = 2.0
 
 log = logging.getLogger("jaxstream")
@@ -79,7 +80,9 @@ class Feed:
         job.current.set(self._job)
         while True:
             with self._changed:
-                self._changed.wait_for(self._has_work, _IDLE)
+                idle = time.monotonic() + _IDLE
+                while not self._has_work() and time.monotonic() < idle:
+                    self._changed.wait(_POLL)
                 if self._job.cancelled.is_set() or len(self._ready) >= self._depth or self._next >= self._end:
                     self._thread = None
                     return
@@ -94,7 +97,8 @@ class Feed:
             del made
 
     def _wake(self) -> None:
-        self._changed.notify_all()
+        if not self._ready:
+            self._changed.notify_all()
         if self._thread is None and self._next < self._end:
             self._thread = threading.Thread(target=self._run, name="jaxstream-prefetch", daemon=True)
             self._thread.start()

@@ -1,6 +1,7 @@
 """The saved state: a step, and all that decided the steps before it."""
 
 import json
+import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -56,7 +57,7 @@ def step_from(batches: Batches, state: Mapping[str, Any]) -> int:
     if changes:
         raise ValueError(
             f"cannot restore step {step}, because the steps before it would differ: {changes}. "
-            f"To go on all the same, pass start_step={step}"
+            f"Make the change begin at step {step} or later, or to go on all the same, pass start_step={step}"
         )
     return step
 
@@ -84,7 +85,7 @@ def _differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[tuple[st
 
 def _described(old: Any, new: Any, was: str, now: str) -> str:
     def shown(value: Any) -> str:
-        return "none" if value is None else f"{json.dumps(value):.200}"
+        return "none" if value is None else textwrap.shorten(json.dumps(value), 120, placeholder=" ...")
 
     changes = [
         f"{path or 'the data'} {was} {shown(a)} and {now} {shown(b)}" for path, a, b in _differences(old, new, ())

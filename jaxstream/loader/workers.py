@@ -7,6 +7,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,9 +34,11 @@ class _Steps:
         self._reader = Reader(rows.__getitem__, ahead=True, stride=workers)
 
     def __len__(self) -> int:
-        return (LIMIT if self._batches._size is None else self._batches._size) - self._first
+        return LIMIT  # Grain stops a worker that runs out, which would look like one that died.
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        if self._batches._size is not None and self._first + index >= self._batches._size:
+            return {}
         reading = job.current.get()
         before = reading.bytes_read
         try:
@@ -102,12 +105,16 @@ class Workers:
         # On another thread, so that this one can notice a cancelled loader or a worker that died quietly.
         return self._pool.submit(self._iterator.__next__, "a worker process")
 
+    def _exit_codes(self) -> list[int]:
+        return [process.exitcode for process in self._processes if process.exitcode is not None]
+
     def _start(self) -> Any:
         with _starting, _environment(_NO_ACCELERATOR):
             others = set(multiprocessing.active_children())
             self._iterator = iter(self._dataset)
             task = self._next()
-            while len(self._processes) < self._count and not task.wait(0.005):
+            while len(self._processes) < self._count and not task.failed and not self._exit_codes():
+                time.sleep(0.005)
                 started = set(multiprocessing.active_children()) - others - set(self._processes)
                 self._processes += [process for process in started if process.name.startswith("grain")]
         return task
@@ -118,7 +125,7 @@ class Workers:
         task = self._start() if self._iterator is None else self._next()
         while not task.wait(0.05):
             reading.check()
-            if codes := [process.exitcode for process in self._processes if process.exitcode is not None]:
+            if codes := self._exit_codes():
                 raise RuntimeError(
                     f"a worker process died with exit code {codes[0]} before step {step}. If it died on starting, "
                     "put the script's work under `if __name__ == '__main__':`"

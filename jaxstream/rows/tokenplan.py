@@ -16,6 +16,8 @@ from jaxstream.rows.tokens import TokenRows
 from jaxstream.sources.shard import Delimiter
 from jaxstream.storage.tape import Tape
 
+_FILLED = {"inputs", "targets", "weights"}
+
 
 @dataclass(frozen=True, eq=False)
 class TokenPlan(Plan):
@@ -46,7 +48,7 @@ class TokenPlan(Plan):
         padding = layout.padding(first, stop)
         idle = layout.idle(first, stop, padding)
         segmented, edges = "segment_ids" in spec or "positions" in spec, layout.edges_of(first, stop)
-        out = {name: aligned(shape, spec[name].dtype) for name in ("inputs", "targets", "weights") if name in spec}
+        out = {name: aligned(shape, spec[name].dtype) for name in spec.keys() & _FILLED}
         if "subword_weights" in spec:
             out["weights"] = aligned(shape, np.float32)
         ids = {}

@@ -59,7 +59,10 @@ class FileList:
     def __len__(self) -> int:
         return len(self.names)
 
-    def __getitem__(self, index: int) -> str:
+    def __getitem__(self, index: int | slice) -> Any:
+        """A path, or for a slice, a list."""
+        if isinstance(index, slice):
+            return self._taken(range(len(self))[index])
         return f"{self.root}/{self.names[index]}"
 
     def __iter__(self) -> Iterator[str]:
@@ -70,12 +73,16 @@ class FileList:
         labels = None if self.labels is None else tuple(self.labels[i] for i in chosen)
         return replace(self, names=tuple(self.names[i] for i in chosen), labels=labels)
 
+    def where(self, keep: Callable[[str], bool]) -> "FileList":
+        """The files for whose path `keep` is true."""
+        return self._taken(i for i, path in enumerate(self) if keep(path))
+
     def with_extensions(self, *extensions: str) -> "FileList":
         """The files that end in one of these, such as "jpg" or ".jsonl.gz", in any letter case."""
         if not extensions:
             raise ValueError("give at least one extension")
         endings = tuple("." + extension.lower().lstrip(".") for extension in extensions)
-        return self._taken(i for i, name in enumerate(self.names) if name.lower().endswith(endings))
+        return self.where(lambda path: path.lower().endswith(endings))
 
     def sample(self, count: int | None = None, *, seed: int = 0) -> "FileList":
         """Shuffles the files, then keeps the first `count`."""

@@ -66,7 +66,7 @@ def open_unchecked(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | N
     given = [as_url(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     marker = ids["bos_id"] if ids["eos_id"] is None else ids["eos_id"]
     delimiter = None if marker is None else Delimiter(marker, leads=ids["eos_id"] is None)
-    hints = Hints(dtype, delimiter, lambda url: find_file(url, store))
+    hints = Hints(dtype, delimiter, lambda url: find_file(url, store, guess=True))
     remote = any("://" in url for url in given)
     found = [entry for entries in each(lambda url: _find(url, store), given, concurrent=remote) for entry in entries]
 

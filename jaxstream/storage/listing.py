@@ -32,8 +32,11 @@ def declared(url: str, size: int, checksums: Checksums, store: Store) -> File:
     return RemoteFile(store, url, size, None, checksums) if is_remote(url) else LocalFile(url, size, None, checksums)
 
 
-def find_file(url: str, store: Store) -> File | None:
-    """The file at exactly this place, if there is one."""
+def find_file(url: str, store: Store, *, guess: bool = False) -> File | None:
+    """The file at exactly this place, if there is one.
+
+    A bucket behind a web address answers 403 for what it lacks, so for a `guess` that counts as no file.
+    """
     try:
         if not is_remote(url):
             status = os.stat(url)
@@ -41,6 +44,10 @@ def find_file(url: str, store: Store) -> File | None:
         info = store._request(url, "info", url)
     except (FileNotFoundError, NotADirectoryError):
         return None
+    except PermissionError:
+        if guess and is_http(url):
+            return None
+        raise
     return RemoteFile(store, url, *remote_stat(url, info)) if info["type"] == "file" else None
 
 
@@ -65,7 +72,7 @@ def _expand(url: str, store: Store, index: str | None) -> tuple[str, list[File]]
     wild = re.search(r"[*{]" if is_http(url) else r"[*?\[{]", url)
     if not (wild and remote):  # A local name that exists is taken as it is, brackets and all.
         for candidate in ([f"{url}/{index}"] if index and "?" not in url else []) + [url]:
-            if file := find_file(candidate, store):
+            if file := find_file(candidate, store, guess=candidate != url):
                 return candidate.rpartition("/")[0], [file]
         if (files := _under(url, store)) or (not remote and os.path.isdir(url)):
             return url, files

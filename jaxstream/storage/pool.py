@@ -32,6 +32,10 @@ class Task(Generic[T]):
             self._error = error
         self._done.set()
 
+    @property
+    def failed(self) -> bool:
+        return self._error is not None
+
     def wait(self, seconds: float) -> bool:
         return self._done.wait(seconds)
 

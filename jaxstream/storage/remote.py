@@ -92,11 +92,12 @@ class Store:
             except Exception as error:
                 # fsspec's HTTP client reports any failed look-up as FileNotFoundError, with the cause attached.
                 cause = error.__cause__ if isinstance(error, FileNotFoundError) else None
-                status = getattr(cause or error, "status", None)
+                status = _status(cause or error)
                 if isinstance(error, FileNotFoundError) and (status == 404 or not (cause and is_http(url))):
                     raise FileNotFoundError(f"{url} does not exist") from error
-                final = isinstance(error, PermissionError) or status in (400, 401, 403, 405, 410, 416)
-                if final or attempt == self.attempts or time.monotonic() > deadline:
+                if isinstance(error, PermissionError) or status in (401, 403):
+                    raise PermissionError(f"access to {url} is denied: {cause or error}") from error
+                if status in (400, 405, 410, 416) or attempt == self.attempts or time.monotonic() > deadline:
                     reason = repr(cause or error)
                     raise OSError(f"a request for {url} failed ({attempt} attempts): {reason}") from error
             watcher.cancelled.wait(min(0.05 * 2**attempt, 5) * _jitter.uniform(0.5, 1))
@@ -112,6 +113,11 @@ class Store:
 
 _first_use = [threading.Lock() for _ in range(256)]
 _jitter = random.Random()  # Its own generator: the user's seeded one must not move.
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status, where aiohttp or the Hugging Face client keeps it."""
+    return getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
 
 
 def is_http(url: str) -> bool:

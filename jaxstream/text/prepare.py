@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -112,26 +113,25 @@ def _run(job: Job, tasks: list[list[Piece]], workers: int, executor: Executor | 
     receipts = {task: receipt for task, receipt in enumerate(earlier) if receipt is not None}
     todo = {task: pieces for task, pieces in enumerate(tasks) if task not in receipts}
     sizes = [sum(piece.size for piece in pieces) for pieces in tasks]
-    done, tokens = sum(sizes[task] for task in receipts), 0
+    done = sum(sizes[task] for task in receipts)
     with contextlib.ExitStack() as stack:
         bar = stack.enter_context(tqdm(total=sum(sizes), initial=done, unit="B", unit_scale=True, disable=not progress))
 
-        def tick(count: int) -> None:
-            nonlocal tokens
-            tokens += count
-            bar.set_postfix_str(f"{tokens:,} tokens")
+        def tick(task: int, characters: int) -> None:
+            bar.update(min(characters, done + sizes[task] - bar.n))
 
         own = executor is None and min(workers, len(todo)) > 1
         if own:
             executor = stack.enter_context(Processes(min(workers, len(todo))))
         finished = (
-            ((task, job.run(task, pieces, tick)) for task, pieces in todo.items())
+            ((task, job.run(task, pieces, partial(tick, task))) for task, pieces in todo.items())
             if executor is None
             else _farmed_out(executor.submit, _packed(job), todo, own and len(todo) >= workers)
         )
         for task, receipt in finished:
             receipts[task] = receipt
-            bar.update(sizes[task])
+            done += sizes[task]
+            bar.update(done - bar.n)
     return [receipts[task] for task in range(len(tasks))]
 
 

@@ -47,7 +47,10 @@ class Job:
         return receipt if files <= names else None
 
     def run(self, task: int, pieces: list[Piece], tick: Callable[[int], Any] | None = None) -> Receipt:
-        """Running a task twice, even at once, writes the same bytes under the same names."""
+        """Running a task twice, even at once, writes the same bytes under the same names.
+
+        `tick` is told how many more characters are done.
+        """
         empty = 0
 
         def chunks() -> Iterator[Chunk]:
@@ -57,9 +60,9 @@ class Job:
                 empty += sum(blank)
                 if self.skip_empty:
                     texts = [[text for text, skip in zip(column, blank, strict=True) if not skip] for column in texts]
-                yield (chunk := self._encode(texts))
+                yield self._encode(texts)
                 if tick is not None:
-                    tick(len(chunk.tokens))
+                    tick(sum(sum(map(len, column)) for column in texts))
 
         shards = list(write_shards(self.folder, task, chunks(), self.eos_id))
         receipt = {"shards": shards, "empty": empty}

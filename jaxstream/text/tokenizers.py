@@ -93,12 +93,14 @@ class HuggingFace(Tokenizer):
     def __init__(self, name: str, tokenizer: Any) -> None:
         self.name, text = name, tokenizer.to_str().encode()
         self.saved = f"tokenizer-{digest(text)[:12]}.json", text
-        added = {token["content"]: token["id"] for token in json.loads(text).get("added_tokens") or ()}
+        described = json.loads(text)
+        added = {token["content"]: token["id"] for token in described.get("added_tokens") or ()}
         self.eos_id, self.bos_id, self.pad_id = (
             next((added[token] for token in tokens if token in added), None)
             for tokens in (self._ENDS, self._BEGINNINGS, ("<pad>", "[PAD]"))
         )
-        self.vocab_size = self._ready.get_vocab_size()
+        known = described["model"]["vocab"]  # A dict of ids, or for Unigram, a list in the order of its ids.
+        self.vocab_size = max([*(known.values() if isinstance(known, dict) else [len(known) - 1]), *added.values()]) + 1
 
     @cached_property
     def _ready(self) -> Any:

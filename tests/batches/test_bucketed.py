@@ -124,6 +124,8 @@ def test_parallel_files_keep_their_pairing(tmp_path):
     assert set(rows) == {(ord("a"), ord("x")), (256, ord("y")), (ord("c"), 256)}
     with pytest.raises(ValueError, match="source has 3 lines and the target 2"):
         js.bucketed(source, prepared("short", "x\ny\n"), batch_size=1)
+    with pytest.raises(ValueError, match="source has 3 lines and the target 4"):
+        js.bucketed(source.split([1, 1])[0], prepared("long", "w\nx\ny\nz\n").split([1, 1])[0], batch_size=1)
     with pytest.raises(ValueError, match="may shift the pairing"):
         js.bucketed(source, prepared("skipped", "x\n\ny\nz\n", skip_empty=True), batch_size=1)
 

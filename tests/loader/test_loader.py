@@ -238,8 +238,10 @@ def test_every_way_out_leaves_no_thread():
 
 def test_workers_give_the_same_batches_and_see_no_accelerator(monkeypatch):
     def costly(row, rng):
+        time.sleep(0.5 * (row["x"] == last))  # Meanwhile, the other workers come to the end of the data.
         return {"x": row["x"], "noise": rng.integers(99, size=3), "none": np.empty(0), "name": f"n{row['x']}"}
 
+    last = js.RandomSampler(30).at(29, epoch=1)
     batches = numbers(30).shuffle(0).random_map(costly, 1).repeat(2).batch(4)
     for workers in (1, 3):
         with js.Loader(batches, workers=workers, start_step=2) as loader:

@@ -50,6 +50,7 @@ def test_listing_is_sorted_and_passes_over_hidden_files(tmp_path):
     (tmp_path / "b/loop").symlink_to(tmp_path)
     assert js.FileList.find(tmp_path) == files
     assert files.names == ("a/x[1].txt", "a.jpg", "b/10.txt", "b/2.TXT")
+    assert files[2:] == files.where(lambda path: "/b/" in path)
     assert files.with_extensions("txt").names == ("a/x[1].txt", "b/10.txt", "b/2.TXT")
     assert js.FileList.find([tmp_path / "b/*.txt", tmp_path / "a/x[1].txt"]).names == ("a/x[1].txt", "b/10.txt")
     with pytest.raises(FileNotFoundError, match="no file matches"):

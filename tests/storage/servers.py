@@ -21,7 +21,7 @@ class Handler(BaseHTTPRequestHandler):
     def from_folder(self):
         path = Path(self.server.source, self.path.partition("?")[0].lstrip("/"))
         if not path.is_file():
-            return 404, {"Content-Length": 0}, b""
+            return self.server.absent, {"Content-Length": 0}, b""
         data, status = path.read_bytes(), 200
         if (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))) and self.server.ranges:
             data, status = data[int(asked[1]) : int(asked[2]) + 1], 206
@@ -77,7 +77,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.source, self.url = source, f"http://127.0.0.1:{self.server_port}"
         self.lock, self.stopping = threading.Lock(), threading.Event()
-        self.delay, self.fault, self.ranges = 0, lambda path: None, True
+        self.delay, self.fault, self.ranges, self.absent = 0, lambda path: None, True, 404
         self.requests = self.sent = self.busy = self.most_busy = 0
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 

@@ -182,6 +182,15 @@ def test_a_server_that_ignores_ranges_is_refused(tmp_path, web):
         js.open_tokens(f"{web.url}/nothing")
 
 
+def test_a_server_that_says_forbidden_for_what_it_lacks(tmp_path, web):
+    np.arange(5, dtype="<u2").tofile(tmp_path / "a.bin")
+    web.absent = 403
+    for url in (f"{web.url}/a.bin", f"{web.url}/a.bin?signature=x.y"):
+        assert js.open_tokens(url, dtype="uint16")[0].tolist() == [0, 1, 2, 3, 4]
+    with pytest.raises(PermissionError, match=r"b\.bin is denied"):
+        js.open_tokens(f"{web.url}/b.bin", dtype="uint16")
+
+
 def cached_sum(url, folder, cap=1 << 30):
     corpus = js.open_tokens(url, dtype="uint16", store=js.Store(cache_dir=folder, cache_bytes=cap))
     return sum(int(batch["targets"].sum()) for batch in js.windows(corpus, 50_000).batch(4))
