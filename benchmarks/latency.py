@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -35,26 +36,36 @@ def stall(folder: Path, rounds: int) -> Iterator[Result]:
 
     @partial(jax.jit, static_argnums=2)
     def step(state: Any, batch: Any, turns: int) -> Any:
-        # Small products keep to one core, and leave the other to the host, as an accelerator would.
+        # Small products keep to one core, and leave the other to the loader.
         state += 1e-9 * sum(batch[name][:32, :32] for name in batch if name != "mask")
         return jax.lax.fori_loop(0, turns, lambda _, x: jnp.tanh(x @ x.T / 32 + 0.5), state)
 
-    def loop(batches: Iterator[Any], turns: int, count: int) -> None:
+    def computing(batches: Iterator[Any], count: int = 128) -> None:
         state = jnp.ones((32, 32))
         for batch in itertools.islice(batches, count):
             state = step(state, batch, turns).block_until_ready()
 
+    def waiting(batches: Iterator[Any], count: int = 128) -> None:
+        """As the host sees a step on an accelerator: a dispatch, and then a wait that takes no processor."""
+        state = jnp.ones((32, 32))
+        for batch in itertools.islice(batches, count):
+            end = time.perf_counter() + 0.005
+            state = step(state, batch, 1)
+            time.sleep(max(end - time.perf_counter(), 0))
+            state.block_until_ready()
+
     with js.Loader(_kinds(folder)["windows"](BATCH)) as loader:
         ready, turns = itertools.cycle(list(itertools.islice(loader, 8))), 500
         for _ in range(3):
-            loop(ready, turns, 2)
-            turns = max(round(turns * 0.005 * 50 / seconds(partial(loop, ready, turns, 50))), 1)
-        loop(loader, turns, 200)
+            computing(ready, 2)
+            turns = max(round(turns * 0.005 * 128 / seconds(partial(computing, ready))), 1)
         feeds = {"ours": loader, "batches already on the device": ready}
-        samples = take_turns(
-            {name: partial(seconds, partial(loop, feed, turns, 128)) for name, feed in feeds.items()}, 5 * rounds
-        )
-    yield compare("a jitted step fed by the loader", samples, *feeds, "ms", 1e3 / 128, "<= 1.03")
+        for label, loop in (("that computes on the CPU", computing), ("that the host only waits for", waiting)):
+            loop(loader)
+            samples = take_turns(
+                {name: partial(seconds, partial(loop, feed)) for name, feed in feeds.items()}, 3 * rounds
+            )
+            yield compare(f"a 5 ms step {label}", samples, *feeds, "ms", 1e3 / 128, "<= 1.03")
 
 
 def restart(folder: Path, rounds: int) -> Iterator[Result]:
