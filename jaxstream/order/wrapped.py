@@ -78,17 +78,24 @@ class _ByIndex(_Foreign):
     def _endless(self) -> bool:
         return not hasattr(self.order, "__len__") or len(self.order) > checks.LIMIT
 
+    @property
+    def _shard(self) -> tuple[int, int]:
+        """(index, count). Grain's loader takes every count-th entry of the stream, and so must we."""
+        options = getattr(self.order, "_shard_options", None)
+        return getattr(options, "shard_index", 0), getattr(options, "shard_count", 1)
+
     def _prepare(self) -> int:
         if not self._endless:
-            return self._capped(len(self.order))
+            return self._capped(len(range(self._shard[0], len(self.order), self._shard[1])))
         if self.num_samples is None:
             raise ValueError("the Grain sampler is endless; give its epoch length: Sampler.wrap(..., num_samples=)")
         return self.num_samples
 
     @property
     def _per_host(self) -> bool:
-        return getattr(getattr(self.order, "_shard_options", None), "shard_count", 1) > 1
+        return self._shard[1] > 1
 
     def _draw(self, positions: Array, epochs: Array) -> Array:
         stream = positions + epochs * len(self) if self._endless else positions
-        return self._checked([self.order[index].record_key for index in stream.tolist()])
+        shard, shards = self._shard
+        return self._checked([self.order[shard + index * shards].record_key for index in stream.tolist()])

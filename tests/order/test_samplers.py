@@ -1,6 +1,7 @@
 import itertools
 import pickle
 from collections import Counter
+from functools import partial
 
 import grain
 import numpy as np
@@ -207,6 +208,15 @@ def test_a_grain_sampler_can_be_wrapped(epochs):
     theirs = grain.samplers.IndexSampler(7, shuffle=True, seed=1, num_epochs=epochs)
     ours = js.Sampler.wrap(theirs, 7, num_samples=None if epochs else 7)
     assert column(numbers(7).sample(ours).repeat().batch(7), steps=2) == [theirs[i].record_key for i in range(14)]
+
+
+@pytest.mark.parametrize("shard", range(3))
+@pytest.mark.parametrize("make", [grain.samplers.SequentialSampler, partial(grain.samplers.IndexSampler, num_epochs=1)])
+def test_a_sharded_grain_sampler_gives_what_grains_loader_does(make, shard):
+    options = grain.sharding.ShardOptions(shard, 3)
+    theirs = make(10, options)
+    expected = list(grain.DataLoader(data_source=list(range(10)), sampler=theirs, shard_options=options))
+    assert list(js.Sampler.wrap(theirs, 10)) == expected
 
 
 def test_our_samplers_drive_grains_loader_and_restore_in_it():
