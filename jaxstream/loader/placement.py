@@ -134,7 +134,8 @@ class _Field:
 
     def put(self, rows: Array) -> Any:
         if self.sharding is None:
-            whole = np.empty((self._grid.size, *rows.shape[1:]), object)  # None in other hosts' rows.
+            # Other hosts' rows hold None, which is NaT among dates.
+            whole = np.full((self._grid.size, *rows.shape[1:]), None, rows.dtype if rows.dtype.kind in "Mm" else object)
             whole[self._read] = rows
             return self._delivered(whole, self._grid.shape)
         if not self._pieces:

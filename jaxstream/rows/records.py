@@ -13,7 +13,7 @@ from jaxstream.checks import Array
 from jaxstream.rows.base import Rows
 from jaxstream.rows.node import Census, Hits, Places, Query
 from jaxstream.rows.plan import Fields, Origins, Plan, Spec
-from jaxstream.rows.stacking import spec_of, stack
+from jaxstream.rows.stacking import leaves_of, spec_of, stack
 from jaxstream.sources.filelist import FileList
 from jaxstream.sources.parquet import Parquet
 from jaxstream.sources.records import ARRAY_RECORD, ArrayRecords, Arrays, Files, Objects, RecordSource
@@ -48,6 +48,13 @@ def _is_array_record(path: Any) -> bool:
     return isinstance(path, str | os.PathLike) and ARRAY_RECORD.search(str(path)) is not None
 
 
+def _looks_like_fields(source: Any) -> bool:
+    """Whether this is (images, labels) or the like: arrays of one length that cannot be stacked."""
+    if not isinstance(source, tuple) or not all(isinstance(part, np.ndarray) for part in source):
+        return False
+    return len({part.shape[:1] for part in source}) == 1 < len({(part.shape, part.dtype) for part in source})
+
+
 def _open(source: Any, columns: Sequence[str] | None, store: Store, cache_bytes: int) -> RecordSource:
     listed = isinstance(source, list | tuple | FileList) and len(source) > 0
     if isinstance(source, str | os.PathLike) or (listed and all(_is_parquet(p) or _is_array_record(p) for p in source)):
@@ -63,7 +70,9 @@ def _open(source: Any, columns: Sequence[str] | None, store: Store, cache_bytes:
     if isinstance(source, FileList):
         return Files(source)
     if isinstance(source, Mapping | np.ndarray):
-        return Arrays(source)
+        return Arrays(leaves_of(source) if isinstance(source, Mapping) else source)
+    if _looks_like_fields(source):
+        raise TypeError(f'this tuple would be {len(source)} records; give fields as a dict, such as {{"x": x, "y": y}}')
     if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
         raise TypeError(f"records need __len__ and __getitem__, which {type(source).__name__} lacks")
     if len(source) > checks.LIMIT:

@@ -1,6 +1,5 @@
 """Records from Parquet files, decoded a row group at a time."""
 
-import copy
 import logging
 import threading
 from collections import OrderedDict
@@ -164,8 +163,7 @@ class Parquet(RecordSource):
         return None if self._nested else self._rows(indices, fields)
 
     def items(self, indices: Array) -> list[Any]:
-        items = unstack(self._rows(indices, None))
-        return copy.deepcopy(items) if self._nested else items  # A user's function may edit a list in place.
+        return unstack(self._rows(indices, None))
 
     def file_of(self, index: int) -> str:
         return self._files[self._groups[self._group_of(np.array([index]))[0]][0]].url

@@ -1,9 +1,13 @@
 """Random-access sources of records, behind one interface."""
 
 import mmap
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import fields, is_dataclass
+from datetime import date
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
@@ -47,8 +51,22 @@ class RecordSource(ABC):
         return None
 
 
+_CONTAINERS = frozenset((dict, list, tuple, np.ndarray, np.memmap))
+
+
+def _detached(value: Any) -> Any:
+    """A copy of plain containers and arrays. A user's function may edit them, and a source may use them again."""
+    kind = type(value)
+    if kind is dict:
+        return {name: _detached(part) for name, part in value.items()}
+    if kind is list or kind is tuple:
+        return kind(value if _CONTAINERS.isdisjoint(map(type, value)) else map(_detached, value))
+    return np.array(value) if kind in _CONTAINERS else value
+
+
 def unstack(columns: Mapping[str, Array]) -> list[Any]:
-    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    cells = (map(_detached, column) if column.dtype == object else column for column in columns.values())
+    return [dict(zip(columns, values, strict=True)) for values in zip(*cells, strict=True)]
 
 
 def _evenly(size: int, count: int) -> Array:
@@ -68,6 +86,10 @@ def _content(value: Any) -> Iterable[Array | bytes | str]:
             yield from _content(part)
     elif isinstance(value, int | float):
         yield repr(value if type(value) in (int, bool) else float(value))
+    elif isinstance(value, os.PathLike | date | Enum):
+        yield str(value)
+    elif is_dataclass(value):
+        yield from _content({field.name: getattr(value, field.name) for field in fields(value)})
     elif hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         array = np.asarray(value)
         yield from _content(array.tolist()) if array.dtype.kind in "OSTU" else [array]
@@ -105,7 +127,7 @@ class Arrays(RecordSource):
 
     def items(self, indices: Array) -> list[Any]:
         columns = self.columns(indices, None)
-        return list(columns["data"]) if self._lone else unstack(columns)
+        return [item["data"] for item in unstack(columns)] if self._lone else unstack(columns)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -120,9 +142,7 @@ class Arrays(RecordSource):
         return {**self.__dict__, "_arrays": {name: _by_path(array) for name, array in self._arrays.items()}}
 
 
-def _as_column(name: Any, value: Any) -> Array:
-    if not isinstance(name, str):
-        raise TypeError(f"field names must be strings, not {name!r}")
+def _as_column(name: str, value: Any) -> Array:
     if isinstance(value, list | tuple) and value and isinstance(value[0], str | bytes):
         return np.fromiter(value, object, len(value))
     try:
@@ -169,7 +189,7 @@ class Objects(RecordSource):
     def _one(self, index: int) -> Any:
         job.current.get().check()
         try:
-            return self._source[index]
+            return _detached(self._source[index])
         except Exception as error:
             error.add_note(f"jaxstream was reading record {index}")
             raise
@@ -180,7 +200,7 @@ class Objects(RecordSource):
         if batched is None or not wanted:
             return [self._one(index) for index in wanted]
         try:
-            items = list(batched(wanted))
+            items = list(map(_detached, batched(wanted)))
         except Exception as error:
             for index in wanted:  # Finds the record at fault, whose own error then takes over.
                 self._one(index)
@@ -200,7 +220,9 @@ class Objects(RecordSource):
             table = source.with_format("arrow")[_evenly(len(self), _HASHED_RECORDS).tolist()]
             return digest(*_content(table.to_pylist()))
         if isinstance(source, list | tuple | range):
-            return digest(*_content(self.items(_evenly(len(self), 16 * _HASHED_RECORDS))))
+            return digest(*_content([source[i] for i in _evenly(len(self), 16 * _HASHED_RECORDS).tolist()]))
+        if hasattr(source, "__array__"):  # JAX, PyTorch, HDF5 and Zarr arrays.
+            return digest(*(digest(*_content(source[i])) for i in _evenly(len(self), _HASHED_RECORDS).tolist()))
         return "unknown"
 
 

@@ -1,7 +1,10 @@
 import pickle
+from dataclasses import dataclass
+from pathlib import Path
 
 import datasets
 import grain
+import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -81,7 +84,59 @@ def test_an_odd_record_is_named(odd, message):
             rows.sample([0, 8, 5]).batch(3)[0]
 
 
+def test_a_function_that_edits_its_row_leaves_the_source_alone():
+    def edit(row):
+        row["ids"].append(0)
+        row["x"] += 1
+        return row
+
+    lists = np.fromiter(([i] for i in range(2)), object)
+    for source in ([{"ids": [i], "x": np.zeros(1)} for i in range(2)], {"ids": lists, "x": np.zeros((2, 1))}):
+        batches = js.records(source).map(edit).batch(2)
+        assert plain(batches[0]) == plain(batches[0]) == {"ids": [[0, 0], [1, 0]], "x": [[1], [1]], "mask": [1, 1]}
+
+
+def test_a_source_may_use_one_buffer_for_every_record():
+    class Reusing(Logged):
+        buffer = np.zeros(1, int)
+
+        def __getitem__(self, index):
+            self.buffer[0] = index
+            return {"x": self.buffer}
+
+    assert column(js.records(Reusing(3)).batch(3)) == [[0], [1], [2]]
+
+
+@dataclass
+class Example:
+    value: int
+
+
+@pytest.mark.parametrize(
+    "make", [lambda n: [Path("a"), Path(str(n))], lambda n: [Example(0), Example(n)], lambda n: jnp.array([0, n])]
+)
+def test_changed_content_is_refused_on_restore(make):
+    def batches(n):
+        return js.records(make(n)).map(lambda record: len(str(record))).batch(1)
+
+    assert restored(batches(1), state_after(batches(1), 2)).step == 2
+    with pytest.raises(ValueError, match="fingerprint"):
+        restored(batches(2), state_after(batches(1), 2))
+
+
+def test_nested_fields_and_dates():
+    days = np.array(["2020-01-01", "2020-01-02"] * 2, "datetime64[ns]")
+    with js.Loader(js.records({"a": {"b": np.arange(4)}, "day": days}).batch(4)) as loader:
+        batch = next(loader)
+    assert batch["a/b"].tolist() == [0, 1, 2, 3]
+    assert batch["day"].dtype == days.dtype and (batch["day"] == days).all()
+
+
 def test_bad_sources_are_refused():
+    with pytest.raises(TypeError, match="give fields as a dict"):
+        js.records((np.zeros((5, 3)), np.zeros(5)))
+    with pytest.raises(ValueError, match="field 'x' of the first record is not an array"):
+        js.records([{"x": [[1], [2, 3]]}]).batch(1)
     with pytest.raises(ValueError, match="'a': 2, 'b': 3"):
         js.records({"a": [1, 2], "b": [1, 2, 3]})
     with pytest.raises(TypeError, match="__len__ and __getitem__"):
