@@ -1,7 +1,6 @@
 """`open_tokens`: finds the files, and lets each format claim its own."""
 
 import logging
-import os
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,9 @@ from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.formats import datatrove, headerless, llmc, megatron, native, npy
 from jaxstream.sources.shard import Delimiter, Hints, Shard
 from jaxstream.storage.files import DataError, File
-from jaxstream.storage.listing import Paths, as_url, find_file, list_files
+from jaxstream.storage.listing import Paths, as_urls, find_file, list_files
 from jaxstream.storage.pool import each
-from jaxstream.storage.remote import Store
+from jaxstream.storage.remote import Store, is_http
 
 _FORMATS = (megatron, datatrove, npy, llmc, headerless)  # By name first, then by header, then whatever is left.
 _TOKEN_SUFFIXES = (".bin", ".npy", ".ds")
@@ -63,10 +62,13 @@ def open_unchecked(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | N
     ids = {"eos_id": checks.token_id("eos_id", eos_id), "bos_id": checks.token_id("bos_id", bos_id), "pad_id": None}
     if dtype is not None and ((dtype := np.dtype(dtype)).kind not in "iu" or not dtype.isnative):
         raise ValueError(f"dtype is {dtype}; tokens must be little-endian integers, such as 'uint16'")
-    given = [as_url(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    given = _without_companions(as_urls(paths))
     marker = ids["bos_id"] if ids["eos_id"] is None else ids["eos_id"]
     delimiter = None if marker is None else Delimiter(marker, leads=ids["eos_id"] is None)
-    hints = Hints(dtype, delimiter, lambda url: find_file(url, store, guess=True))
+    # A web address with a query, as a signed one has, names one object: nothing lies beside it.
+    hints = Hints(
+        dtype, delimiter, lambda url: None if is_http(url) and "?" in url else find_file(url, store, guess=True)
+    )
     remote = any("://" in url for url in given)
     found = [entry for entries in each(lambda url: _find(url, store), given, concurrent=remote) for entry in entries]
 
@@ -90,6 +92,16 @@ def open_unchecked(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | N
     }
     notes["skipped_empty"] = any(manifest.get("prepared", {}).get("skipped_empty") for _, manifest in manifests)
     return Corpus(name, shards, ids, notes)
+
+
+def _stem(url: str, suffixes: tuple[str, ...]) -> str | None:
+    return next((url[: -len(suffix)] for suffix in suffixes if url.lower().endswith(suffix)), None)
+
+
+def _without_companions(urls: list[str]) -> list[str]:
+    """A shell's glob lists each index beside its tokens, and the pair must count once."""
+    stems = {_stem(url, _TOKEN_SUFFIXES) for url in urls} - {None}
+    return [url for url in urls if _stem(url, _COMPANION_SUFFIXES) not in stems]
 
 
 def _check_delimiter(shard: Shard) -> None:
@@ -125,6 +137,7 @@ def _find(url: str, store: Store) -> list[tuple[File, dict[str, Any] | None]]:
     usual = root == url or any(file.url.lower().endswith(_TOKEN_SUFFIXES) for file in files)
     urls = {file.url for file in files}
     found: list[tuple[File, dict[str, Any] | None]] = []
+    passed = []
     for file in files:
         folder, _, name = file.url.rpartition("/")
         if manifests.get(folder):
@@ -137,10 +150,16 @@ def _find(url: str, store: Store) -> list[tuple[File, dict[str, Any] | None]]:
         elif name.lower().endswith(".idx") and root == url and file.url[:-3] + "bin" not in urls:
             if not find_file(file.url[:-3] + "BIN", store):
                 raise DataError(f"{file.url[:-3]}bin is missing")
-        elif name.lower().endswith(_TOKEN_SUFFIXES) or not (usual or name.endswith(_COMPANION_SUFFIXES)):
+        elif name.lower().endswith(_COMPANION_SUFFIXES):
+            continue
+        elif name.lower().endswith(_TOKEN_SUFFIXES) or not usual:
             found.append((file, None))
+        else:
+            passed.append(file.url)
     if not found:
         raise DataError(f"{url} holds no corpus: no {native.MANIFEST}, and no .bin, .npy or .ds file")
+    if passed:
+        log.warning("passed over %d file(s) not named .bin, .npy or .ds, such as %r", len(passed), passed[0])
     if {"train.bin", "val.bin"} <= {file.url.rpartition("/")[2] for file, _ in found}:
         log.warning("%s holds both train.bin and val.bin, and both are opened; name one to keep them apart", url)
     return found

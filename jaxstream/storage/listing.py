@@ -27,6 +27,13 @@ def as_url(path: str | os.PathLike[str]) -> str:
     return text.rstrip("/") if is_remote(text) else os.path.abspath(os.path.expanduser(text))
 
 
+def as_urls(paths: Paths) -> list[str]:
+    urls = [as_url(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    if not urls:
+        raise ValueError("no path was given")
+    return urls
+
+
 def declared(url: str, size: int, checksums: Checksums, store: Store) -> File:
     """A file that a manifest lists. Nothing is looked up until it is used."""
     return RemoteFile(store, url, size, None, checksums) if is_remote(url) else LocalFile(url, size, None, checksums)
@@ -56,9 +63,7 @@ def list_files(paths: Paths, store: Store, *, index: str | None = None) -> list[
 
     If a folder holds a file named `index`, that file stands for the folder, which saves a listing.
     """
-    given = [as_url(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    if not given:
-        raise ValueError("no path was given")
+    given = as_urls(paths)
     return each(lambda url: _expand(url, store, index), given, concurrent=any(map(is_remote, given)))
 
 

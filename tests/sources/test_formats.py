@@ -166,6 +166,20 @@ def test_datatroves_own_bytes_and_loss_file(tmp_path):
     assert js.windows(corpus, 4)[0]["weights"].tolist() == [1, 1, 0, 1]
 
 
+@pytest.mark.parametrize("write", [megatron, datatrove])
+def test_a_list_of_every_file_counts_each_once(tmp_path, write):
+    write(tmp_path, 0, [[5, 6], [7]])
+    assert listed(js.open_tokens(sorted(tmp_path.iterdir()))) == [[5, 6], [7]]
+    with pytest.raises(ValueError, match="no path"):
+        js.open_tokens([])
+
+
+def test_files_that_are_passed_over_are_reported(tmp_path, caplog):
+    put(tmp_path, {"a.bin": FIVE, "a.bin.1": FIVE})
+    assert js.open_tokens(tmp_path / "a.*", dtype="uint16").num_tokens == 5
+    assert "passed over 1 file" in caplog.text and "a.bin.1" in caplog.text
+
+
 def test_headerless_files(tmp_path):
     put(tmp_path, {"train.bin": FIVE})
     assert listed(js.open_tokens(tmp_path, dtype=np.uint16)) == [[1, 2, 3, 4, 5]]
