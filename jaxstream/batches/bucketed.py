@@ -14,6 +14,7 @@ from jaxstream.order.buckets import BucketOrder, least_padding
 from jaxstream.order.ramp import MAX_BATCH
 from jaxstream.rows.tokens import MAX_SEQ_LEN
 from jaxstream.sources.corpus import Corpus, as_corpus
+from jaxstream.sources.shard import Delimiter
 from jaxstream.storage.indexcache import SortedIndex
 from jaxstream.text.alignments import Alignments
 from jaxstream.text.vocabulary import Morphemes
@@ -57,7 +58,7 @@ def bucketed(
     if boundaries is None and overlong != "error":
         raise ValueError(f"overlong={overlong!r} needs boundaries: without them the last bucket fits every record")
     recipe = _recipe(source, target, bos_id, eos_id, pad_id, alignments, morphemes)
-    key = " ".join(f"{side.corpus._cache_key()} {side.eos_id}" for side in recipe.sides)
+    key = " ".join(f"{side.corpus._cache_key()} {side.eos_id} {side.opened}" for side in recipe.sides)
     index = SortedIndex(f"widths {key}", Widths(recipe.sides))
     if boundaries is None:
         count = checks.integer("num_buckets", num_buckets, 1, 1024)
@@ -135,9 +136,13 @@ def _recipe(
         raise ValueError("alignments need a target")
     if not isinstance(morphemes, Morphemes | None):
         raise TypeError(f"morphemes must come from Vocabulary.morphemes(), not be {morphemes!r}")
-    sides = tuple(Side(corpus, own("eos_id", eos_id, corpus)) for corpus in corpora)
+    sides: tuple[Side, ...] = (Side(source, own("eos_id", eos_id, source)),)
+    begin = None
+    if target is not None:
+        end, begin = own("eos_id", eos_id, target), own("bos_id", bos_id, target)
+        sides += (Side(target, end, opened=target._delimiter == Delimiter(begin, leads=True)),)
     links = None
     if alignments is not None:
         links = Alignments(alignments, *(side.lengths(np.arange(len(source))) for side in sides))
     pad_id = checks.integer("pad_id", pad_id, -checks.MAX_ID - 1, checks.MAX_ID)
-    return Recipe(sides, None if target is None else own("bos_id", bos_id, target), pad_id, links, morphemes)
+    return Recipe(sides, begin, pad_id, links, morphemes)

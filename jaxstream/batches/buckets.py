@@ -59,7 +59,7 @@ class Bucketed(Batches):
         return (census.tokens or 0) / (census.slots or 1)
 
     def _side(self, side: int, entries: Array, widths: Array) -> tuple[Array, Array]:
-        starts, stops = self._recipe.sides[side].corpus._bounds(entries >> 2)
+        starts, stops = self._recipe.sides[side].bounds(entries >> 2)
         return starts, np.minimum(stops - starts - (entries >> side & 1), widths - 1)
 
     def _entries(self, steps: Array, epochs: Array) -> tuple[Array, Array, Array]:

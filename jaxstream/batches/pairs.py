@@ -25,6 +25,22 @@ class Side:
 
     corpus: Corpus
     eos_id: int
+    opened: bool = False
+    """Whether BOS delimits the documents. It is then left off them, as the decoder's input gets its own."""
+
+    def past_bos(self, starts: Array, stops: Array) -> Array:
+        if not self.opened:
+            return starts
+        return starts + ((starts < stops) & ((starts > 0) | self._first_has_bos))
+
+    @cached_property
+    def _first_has_bos(self) -> bool:
+        tape, mark = self.corpus._tape, self.corpus._delimiter
+        return mark is not None and tape.count > 0 and tape.array(0, 1)[0] == mark.id
+
+    def bounds(self, documents: Array) -> tuple[Array, Array]:
+        starts, stops = self.corpus._bounds(documents)
+        return self.past_bos(starts, stops), stops
 
     def closed(self, starts: Array, stops: Array) -> Array:
         """Whether each of these documents ends with EOS."""
@@ -36,7 +52,7 @@ class Side:
         return closed
 
     def lengths(self, documents: Array) -> Array:
-        starts, stops = self.corpus._bounds(documents)
+        starts, stops = self.bounds(documents)
         return stops - starts - self.closed(starts, stops)
 
 
@@ -52,8 +68,9 @@ class Widths:
             widths, entries = np.zeros(count, np.int64), (first + np.arange(count)) << 2
             tokens = 0
             for bit, (side, (_, offsets)) in enumerate(zip(self.sides, chunks, strict=True)):
-                closed = side.closed(offsets[:-1], offsets[1:])
-                needed = np.diff(offsets) - closed + 1
+                starts, stops = side.past_bos(offsets[:-1], offsets[1:]), offsets[1:]
+                closed = side.closed(starts, stops)
+                needed = stops - starts - closed + 1
                 widths, tokens = np.maximum(widths, needed), tokens + int(needed.sum())
                 entries |= closed.astype(np.int64) << bit
             yield widths, entries, [tokens]
@@ -158,7 +175,8 @@ class PairsPlan(Plan):
     def origins(self, first: int, stop: int) -> list[Origins]:
         part, rows = slice(first, stop), np.arange(stop - first)
         index = self.index[part].astype(np.int64)
-        return [
-            Origins(side.corpus, rows, self.epochs[part], index, (np.zeros_like(rows), lengths[part]))
-            for side, lengths in zip(self.recipe.sides, self.lengths, strict=True)
-        ]
+        tables = []
+        for side, starts, lengths in zip(self.recipe.sides, self.starts, self.lengths, strict=True):
+            skipped = starts[part] - side.corpus._bounds(index)[0] if side.opened else np.zeros_like(rows)
+            tables.append(Origins(side.corpus, rows, self.epochs[part], index, (skipped, skipped + lengths[part])))
+        return tables

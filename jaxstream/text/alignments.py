@@ -26,8 +26,10 @@ class Alignments:
     def __init__(self, given: Any, source_lengths: Array, target_lengths: Array) -> None:
         from_file = isinstance(given, str | os.PathLike)
         pairs, count, values = len(source_lengths), 0, array("i")
-        for count, (where, links) in enumerate(_parsed(given) if from_file else _listed(given), 1):
-            if count > pairs:
+        for line, (where, links) in enumerate(_parsed(given) if from_file else _listed(given), 1):
+            if line <= pairs or links or not from_file:  # Empty lines after the last pair's are an editor's.
+                count = line
+            if line > pairs:
                 continue
             sources, targets = int(source_lengths[count - 1]), int(target_lengths[count - 1])
             aligned = [-1] * targets

@@ -91,6 +91,8 @@ def _json(lines: Lines, fields: tuple[str, ...]) -> Texts:
             text = record.get(name) if isinstance(record, dict) else None
             if not isinstance(text, str):
                 found = f"the fields {list(record)}" if isinstance(record, dict) else f"a {type(record).__name__}"
+                if isinstance(record, dict) and name in record:
+                    found = f"{json.dumps(text):.40} there"
                 raise DataError(f"{lines.where(number)} has no string field {name!r}; it has {found}")
             if not text.isascii():
                 try:

@@ -140,14 +140,28 @@ def test_link_files(tmp_path):
     expected = [[1, -1, 3, 4, -1], [-1, -1, 3, -1, -1], [1, 1, 2, -1, -1]]
     assert aligned("2-0 3-2 1-0\n\n1-1 1-0\n", boundaries=[5]) == expected
     assert aligned("\ufeff2-0\t3p2 1-0 \r\n\r\n1-1 1-0", boundaries=[5]) == expected
+    assert aligned("2-0 3-2 1-0\n\n1-1 1-0\n\n\n", boundaries=[5]) == expected
     assert aligned("3-0 1-1\n\n\n", boundaries=[3], overlong="truncate")[-1] == [-1, 1, 2]
     for text, message in [
         ("\n\n", "2 lines of alignments for 3"),
+        ("\n\n\n\n0-0\n", "5 lines of alignments for 3"),
         ("\n0-2\n\n", "line 2 has the link 0-2"),
         ("0:1\n", "line 1 has '0:1'"),
     ]:
         with pytest.raises(js.DataError, match=message):
             aligned(text)
+
+
+@pytest.mark.parametrize("first", [[], [1]])
+def test_a_bos_that_delimits_the_targets_is_not_doubled(tmp_path, first):
+    np.save(tmp_path / "target.npy", np.array([*first, 5, 6, 1, 7, 1], np.uint16))
+    target = js.open_tokens(tmp_path / "target.npy", bos_id=1)
+    batches = js.bucketed(corpus_in(tmp_path, [[9]] * 3), target, batch_size=3, boundaries=[3], eos_id=2)
+    batch = batches[0]
+    rows = np.argsort(batch["index"])
+    assert batch["decoder_inputs"][rows].tolist() == [[1, 5, 6], [1, 7, 0], [1, 0, 0]]
+    assert batch["targets"][rows].tolist() == [[5, 6, 2], [7, 2, 0], [2, 0, 0]]
+    assert [batches.explain(0)[row].spans[1].tokens().tolist() for row in rows] == [[5, 6], [7], []]
 
 
 def test_morphemes(tmp_path):
