@@ -95,8 +95,8 @@ class Batches(Node):
     def mask_documents(self, documents: Iterable[int], *, from_step: int, source: str | None = None) -> "Batches":
         """Takes these documents out of the loss from `from_step` on. No row moves.
 
-        In windows and packed rows, a slot weighs 0 if its input or its target is theirs. A record or a sentence
-        pair loses its whole row: `mask` is false and `weights` are 0.
+        In windows and packed rows, a slot weighs 0 if its input or its target is theirs. A record, a sentence
+        pair or a row that went through `map` is lost whole: `mask` is false and `weights` are 0.
         """
         from jaxstream.batches.edited import Masked
 

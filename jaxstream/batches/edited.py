@@ -55,6 +55,9 @@ class _SelectedPart(WrappedPart):
 
 
 class Skipped(Batches):
+    parent: Batches
+    _runs: Array
+
     def __init__(self, parent: Batches, steps: range | Iterable[int | range]) -> None:
         if not isinstance(steps, Iterable):
             raise TypeError(f"skip takes a list or a range of steps, such as [{steps}] or range({steps})")
@@ -64,8 +67,12 @@ class Skipped(Batches):
                 runs += [(entry.start, entry[-1])] if entry else []
             else:
                 runs += [(step, step) for step in (entry if isinstance(entry, range) else [entry])]
+        spans = [[checks.position("step", step, parent._size) for step in run] for run in runs]
+        if isinstance(parent, Skipped):  # As one skip, so that a state restores however the skips were written.
+            spans = [*parent._original(np.array(spans, np.int64)).tolist(), *(parent._runs - [0, 1]).tolist()]
+            parent = parent.parent
         merged: list[list[int]] = []
-        for first, last in sorted([checks.position("step", step, parent._size) for step in run] for run in runs):
+        for first, last in sorted(spans):
             if merged and first <= merged[-1][1]:
                 merged[-1][1] = max(merged[-1][1], last + 1)
             else:
@@ -88,7 +95,7 @@ class Skipped(Batches):
         epochs, last = divmod(count - 1, self._size) if self._size else (0, count - 1)
         inner = self.parent._history(min(epochs * (self.parent._size or 0) + int(self._original(last)) + 1, LIMIT))
         runs = self._runs if epochs else self._runs[self._seams <= last]
-        return {"skipped steps": _listed(runs), "of": inner} if len(runs) else inner
+        return {"skipped steps": _listed(runs), **self._wrapped(count), "of": inner} if len(runs) else inner
 
     def _usage(self, count: int) -> Usage:
         def within(steps: int) -> Usage:

@@ -54,6 +54,9 @@ def mix(
             raise TypeError(f"source {name!r} is a {type(source).__name__}, not rows or batches")
         if not isinstance(source, kind):
             raise TypeError(f"sources {first!r} and {name!r} must both be rows or both be batches")
+        specs = source.specs if isinstance(source, Batches) else [source._spec]
+        if any("source_id" in spec for spec in specs) and not any(isinstance(n, Mixing) for n in source._walk()):
+            raise ValueError(f"source {name!r} has a field 'source_id', the name that mix gives its own; rename it")
     stages = {
         0: weights,
         **{checks.integer("a later stage's first step", k, 1): v for k, v in (schedule or {}).items()},

@@ -63,12 +63,12 @@ class Chained(Batches):
         if count <= self.at:
             return self.first._history(count)
         epochs, last = divmod(count - 1, self._size) if self._size else (0, count - 1)
-        history = {
+        return {
             "next stage from step": self.at,
             "first stage": self.first._history(max(epochs * (self.first._size or 0) + self.at, 1)),
             "next stage": self.later._history(max(epochs * (self.later._size or 0) + last + 1 - self.at, 1)),
+            **self._wrapped(count, first=self.first._size),
         }
-        return {**history, "length": self._size} if epochs else history
 
     def _usage(self, count: int) -> Usage:
         def within(steps: int) -> Usage:

@@ -1,7 +1,7 @@
 """Users' functions over rows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -52,7 +52,8 @@ class Mapped(Rows):
         return getattr(fn, "__name__", type(fn).__name__)
 
     def _history(self, count: int) -> dict[str, Any]:
-        return {"map": self._name, "seed": self.seed, "of": self.parent._history(count)}
+        wrapped = {} if self.seed is None else self._wrapped(count)
+        return {"map": self._name, "seed": self.seed, **wrapped, "of": self.parent._history(count)}
 
     def __repr__(self) -> str:
         call = f"map({self._name})" if self.seed is None else f"random_map({self._name}, seed={self.seed})"
@@ -84,4 +85,5 @@ class _MappedPlan(Plan):
         self.inner.fetch(first, stop)
 
     def origins(self, first: int, stop: int) -> list[Origins]:
-        return self.inner.origins(first, stop)
+        # The function may have moved tokens within the row, so their columns are no longer known.
+        return [replace(origins, slots=None) for origins in self.inner.origins(first, stop)]

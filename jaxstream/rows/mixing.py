@@ -70,15 +70,17 @@ class Mixing(Node):
     def _history(self, count: int) -> dict[str, Any]:
         epochs, rest = divmod(count - 1, self._size) if self._size else (0, count - 1)
         counts = self._order.counts(rest + 1).tolist()
-        sources = {}
+        sources: dict[str, dict[str, Any]] = {}
         for number, (name, source) in enumerate(zip(self.names, self.sources, strict=True)):
             total = int(self._order.totals[number])
             if counts[number] or (epochs and total):
                 reached = min(epochs * (source._size or total) + counts[number], LIMIT)
                 sources[name] = {"source_id": number, "of": source._history(reached)}
                 sources[name].update({"length": source._size} if epochs else {})
-        history = {"mixture": self._order.history(count, self.names), "seed": self._seed, "sources": sources}
-        return {**history, "length": self._size} if epochs else history
+        if list(sources) == self.names[:1] and not epochs:  # So a run on one source can become a mixture later.
+            return sources[self.names[0]]["of"]
+        stages = self._order.history(count, self.names)
+        return {"mixture": stages, "seed": self._seed, "sources": sources, **self._wrapped(count)}
 
     def _usage(self, count: int) -> Usage:
         epochs, rest = divmod(count, self._size) if self._size else (0, count)

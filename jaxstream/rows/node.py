@@ -105,6 +105,10 @@ class Node(ABC):
         """As JSON, all that decides the first `count` positions and nothing else. Saved states compare this."""
         return self._parents[0]._history(count)
 
+    def _wrapped(self, count: int, **lengths: int | None) -> dict[str, Any]:
+        """For a history: lengths that matter only once `count` has run on into a second epoch."""
+        return {"length": self._size, **lengths} if self._size and count > self._size else {}
+
     def _usage(self, count: int) -> Usage:
         """How much the first `count` positions draw from each (source name, source)."""
         return self._parents[0]._usage(count) if self._parents else Counter({("", self): count})

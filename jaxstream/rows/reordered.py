@@ -92,7 +92,8 @@ class Part(Rows):
         return self.parent._plan(Places(places.position + self.span.start, places.epoch, np.zeros_like(places.epoch)))
 
     def _history(self, count: int) -> dict[str, Any]:
-        return {"part": f"rows {self.span.start} to {self.span.stop}", "of": self.parent._history(self.span.stop)}
+        part, wrapped = f"rows {self.span.start} to {self.span.stop}", self._wrapped(count, whole=self.parent._size)
+        return {"part": part, **wrapped, "of": self.parent._history(self.span.stop)}
 
     def _usage(self, count: int) -> Usage:
         usage = self.parent._usage(self.span.stop) - self.parent._usage(self.span.start)

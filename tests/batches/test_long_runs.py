@@ -17,6 +17,16 @@ def test_skipped_steps_leave_the_rest_in_order(skips):
     assert [plain(batch) for batch in batches.skip(skips)] == expected
 
 
+@given(st.sets(st.integers(0, 19), max_size=8), st.sets(st.integers(0, 11), max_size=8))
+def test_a_second_skip_counts_the_steps_that_the_first_left(first, second):
+    batches = numbers(20).batch(1)
+    left = [step for step in range(20) if step not in first]
+    left = [step for place, step in enumerate(left) if place not in second]
+    twice, once = batches.skip(first).skip(second), batches.skip(set(range(20)) - set(left))
+    assert column(twice) == left
+    assert restored(twice, state_after(once, len(left))).step == len(left)
+
+
 def test_a_huge_skip_costs_nothing():
     batches = numbers(40).shuffle(0).repeat().batch(2)
     assert plain(batches.skip(range(3, 10**15))[3]) == plain(batches[10**15])
@@ -33,6 +43,13 @@ def test_masking_removes_a_documents_pairs_and_nothing_else(tmp_path, make):
         assert plain(masked[step]) == plain(expected)
     step, row = masked.find(17)[-1]
     assert {span.document for span in masked.explain(step)[row].spans if span.masked} - {4} == {17}
+
+
+def test_after_a_map_a_masked_document_takes_its_whole_row(tmp_path):
+    rows = js.packed(corpus_in(tmp_path, [[1, 2, 3], [4, 5], [6, 7, 8, 9]]), 3)
+    backwards = rows.map(lambda row: {name: array[::-1] for name, array in row.items()})
+    batch = backwards.batch(2).mask_documents([1], from_step=0)[0]
+    assert batch["targets"][batch["weights"] > 0].tolist() == [9, 8, 7]
 
 
 def test_a_masked_record_or_pair_loses_its_row(tmp_path):
@@ -158,3 +175,35 @@ def test_more_epochs_and_fewer_fields_are_accepted():
         assert restored(batches, state).step == 10
     with pytest.raises(ValueError, match="last batch"):
         restored(ROWS.repeat().batch(7), state_after(ROWS.batch(7), 6))
+
+
+def noisy(row, rng):
+    return {"x": rng.integers(10**6)}
+
+
+@pytest.mark.parametrize(
+    "define",
+    [
+        lambda n: ROWS.batch(4).repeat(n).skip([2]).repeat(),
+        lambda n: ROWS.repeat(n).random_map(noisy, 0).repeat().batch(4),
+        lambda n: ROWS.random_map(noisy, 0).repeat(n).split([1, n - 1])[0].repeat().batch(4),
+        lambda n: ROWS.batch(4).repeat(n).then(numbers(4).batch(4), at=10).repeat(),
+    ],
+)
+def test_moving_epochs_from_one_repeat_to_another_is_refused_once_it_shows(define):
+    before, after = define(1), define(2)
+    first = next(step for step in range(40) if plain(before[step]) != plain(after[step]))
+    assert restored(after, state_after(before, 9)).step == 9
+    with pytest.raises(ValueError, match="would differ"):
+        restored(after, state_after(before, first + 1))
+
+
+def test_a_run_on_one_source_can_become_a_mixture():
+    def mixed(step):
+        sources = {"old": ROWS.repeat(), "new": numbers(9, 100).repeat()}
+        return js.mix(sources, {"old": 1}, seed=0, schedule={step: {"new": 1}}, batch_size=4).batch(4)
+
+    assert column(mixed(5), steps=5) == column(BATCHES, steps=5)
+    assert restored(mixed(5), state_after(BATCHES, 5)).step == 5
+    with pytest.raises(ValueError, match="would differ"):
+        restored(mixed(4), state_after(BATCHES, 5))

@@ -161,3 +161,8 @@ def test_token_sources_are_read_together_without_change(tmp_path):
     for number, source in enumerate(sources.values()):
         for name, alone in source.batch(len(source))[0].items():
             assert batch[name][batch["source_id"] == number].tolist() == alone.tolist()
+
+
+def test_a_users_own_source_id_is_not_overwritten():
+    with pytest.raises(ValueError, match="source 'a' has a field 'source_id'"):
+        js.mix({"a": js.records({"source_id": [7]})}, {"a": 1})
