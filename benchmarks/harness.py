@@ -66,8 +66,9 @@ def race(streams: Mapping[str, Stream], rounds: int) -> Samples:
 
 
 def best(name: str, settings: Mapping[str, Stream]) -> dict[str, Stream]:
-    """The peer at whichever of its settings is fastest in a trial."""
-    setting = max(settings, key=lambda setting: rate(settings[setting], 1.5))
+    """The peer at whichever of its settings is fastest in any of three trials."""
+    trials = race(settings, 3)
+    setting = max(trials, key=lambda setting: max(trials[setting]))
     return {f"{name} ({setting})": settings[setting]}
 
 

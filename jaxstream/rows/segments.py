@@ -11,20 +11,23 @@ from jaxstream.sources.shard import Delimiter
 _REMEMBERED = 1 << 13
 
 
-def with_delimiters(edges: Array, inputs: Array, delimiter: Delimiter) -> Array:
+def with_delimiters(edges: Array, inputs: Array, width: int, delimiter: Delimiter) -> Array:
     """Adds the slots at which documents start. Any that fall in padding do no harm: padding is zeroed last."""
-    found = (inputs == delimiter.id).reshape(-1).nonzero()[0]
-    found += not delimiter.leads
-    edges = np.concatenate([edges, found[found % inputs.shape[1] != 0]])
+    packed = np.packbits(inputs == delimiter.id)  # Delimiters are rare, so search eight slots at a time.
+    holding = packed.view(bool).nonzero()[0]
+    bits = np.unpackbits(packed[holding]).view(bool).nonzero()[0]
+    row, column = np.divmod(holding[bits >> 3] * 8 + (bits & 7), inputs.shape[1])
+    column += not delimiter.leads
+    edges = np.concatenate([edges, (row * width + column)[(column > 0) & (column < width)]])
     edges.sort(kind="stable")
     return edges
 
 
 @functools.lru_cache(maxsize=8)
-def _runs(width: int) -> tuple[memoryview, list[memoryview]]:
+def _runs(width: int) -> tuple[memoryview, Array]:
     """0, 1, 2, ... and its first prefixes. Joining such views is faster than any array arithmetic."""
     ramp = np.arange(width, dtype=np.int32).data
-    return ramp, [ramp[:length] for length in range(min(width + 1, _REMEMBERED))]
+    return ramp, np.fromiter((ramp[:length] for length in range(min(width + 1, _REMEMBERED))), object)
 
 
 class Segments:
@@ -37,7 +40,9 @@ class Segments:
         count = np.arange(len(edges), dtype=np.int32)
         self._numbers = count + 1 - np.maximum.accumulate(count * (edges % shape[1] == 0))
         ramp, prefixes = _runs(shape[1])
-        self._runs = [prefixes[n] if n < _REMEMBERED else ramp[:n] for n in self._lengths.tolist()]
+        self._runs = prefixes.take(self._lengths, mode="clip").tolist()
+        for run in np.flatnonzero(self._lengths >= _REMEMBERED).tolist() if shape[1] >= _REMEMBERED else ():
+            self._runs[run] = ramp[: self._lengths[run]]
 
     def fields(self, names: Collection[str]) -> dict[str, Array]:
         out = {}

@@ -67,12 +67,15 @@ class Layout:
         return self._edges[self._first_edge[first] : self._first_edge[stop]] - first * self._width
 
     def lay(self, ranges: Ranges, first: int, stop: int) -> tuple[Array, Array]:
-        """[rows, width] of the value at each slot's input, and at its target. Unused slots hold anything."""
+        """[rows, width] of the value at each slot's input, and at its target. Unused slots hold anything.
+
+        The inputs are contiguous, and may have one column too many.
+        """
         spans, width = self.spans_of(first, stop), self._width
         whole = self._spare_before[first] == self._spare_before[stop] and spans.stop - spans.start == stop - first
         if whole and not (self._any_end and self._ends[spans].any()):
             grid = ranges.grid(spans.start, spans.stop, width + 1)
-            return grid[:, :-1], grid[:, 1:]
+            return grid, grid[:, 1:]
         views, dtype = ranges.views(spans.start, spans.stop), ranges.tape.dtype
         parts: list[Any] = [view[:-1] for view in views]
         for span in np.flatnonzero(self._ends[spans]).tolist():

@@ -53,9 +53,10 @@ class TokenPlan(Plan):
             out["weights"] = aligned(shape, np.float32)
         ids = {}
         if "inputs" in spec or "targets" in spec or (segmented and self.delimiter):
-            ids["inputs"], ids["targets"] = layout.lay(layout.tokens, first, stop)
+            inputs, targets = layout.lay(layout.tokens, first, stop)
+            ids = {"inputs": inputs[:, : shape[1]], "targets": targets}
             if segmented and self.delimiter:
-                edges = with_delimiters(edges, ids["inputs"], self.delimiter)
+                edges = with_delimiters(edges, inputs, shape[1], self.delimiter)
         segments = Segments(edges, shape) if segmented else None
         for name in ids.keys() & spec.keys():
             layout.tokens.check_ids(ids[name], spans.start, spans.stop)

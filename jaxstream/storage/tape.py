@@ -165,15 +165,28 @@ class Ranges:
                     column = self.tape.columns[number]
                     column.file.advise(column.byte(starts[i]), column.byte(stops[i]))
 
-    def _count(self, first: int, stop: int) -> None:
+    @cached_property
+    def _ends(self) -> tuple[Array, Array] | None:
+        """For long ranges of one mapped file: its values, and the places of each range's first and last."""
+        long = self._bytes_before[-1] > 256 * len(self._starts)
+        view = self.tape.columns[0].view if long and len(self.tape.columns) == 1 else None
+        values = np.frombuffer(view or b"", self.tape.dtype)
+        if not len(values) or not values.flags.aligned:  # `take` would copy all of an unaligned array.
+            return None
+        return values, np.column_stack([self._starts, self._starts + self._counts - 1])
+
+    def _begin_read(self, first: int, stop: int) -> None:
         job.current.get().bytes_read += self._bytes_before.item(stop) - self._bytes_before.item(first)
+        if self._ends is not None:
+            # The processor finds all these pages at once. Copying range after range, it would wait for each.
+            self._ends[0].take(self._ends[1][first:stop], mode="clip")
 
     def views(self, first: int, stop: int) -> list[memoryview]:
         if self.tape.remote:
             if not self._merged:
                 self._merge(first, stop)
             self._begin(first, stop)
-        self._count(first, stop)
+        self._begin_read(first, stop)
         holders, starts, stops = self._located
         part = slice(first, stop)
         return [holder[a:b] for holder, a, b in zip(holders[part], starts[part], stops[part], strict=True)]
@@ -183,7 +196,7 @@ class Ranges:
         tape, starts = self.tape, self._starts[first:stop]
         view = tape.columns[0].view if len(tape.columns) == 1 else None
         if view is not None and (self._last_start + width <= tape.count or starts.max() + width <= tape.count):
-            self._count(first, stop)  # One mapped file: a single gather, with no Python for each range.
+            self._begin_read(first, stop)  # One mapped file: a single gather, with no Python for each range.
             if width not in self._sliding:
                 self._sliding[width] = Sliding(np.frombuffer(view, tape.dtype), width)
             return self._sliding[width][starts]
