@@ -148,3 +148,11 @@ def test_every_word_weighs_one_wherever_rows_cut_it(tmp_path, lines, width):
     np.testing.assert_allclose(flat[flat > 0], np.concatenate(shares)[1:], rtol=1e-6)
     flat = np.ravel(column(subword_rows(tmp_path, text, width, js.packed).batch(7), "subword_weights"))
     np.testing.assert_allclose(np.sort(flat[flat > 0]), sorted(w for line in shares for w in line[1:]), rtol=1e-6)
+
+
+@pytest.mark.parametrize("length", [8191, 8192, 8193, 19_000])
+def test_positions_count_on_through_a_very_long_document(tmp_path, length):
+    corpus = corpus_in(tmp_path, [[5, 2], [7] * (length - 1) + [2], [9] * 20_000], eos_id=2)
+    row = js.windows(corpus, 20_000)[0]
+    assert row["positions"].tolist() == [0, 1, *range(length), *range(19_998 - length)]
+    assert row["segment_ids"].tolist() == [1, 1] + [2] * length + [3] * (19_998 - length)
