@@ -136,9 +136,9 @@ class Masked(Batches):
         return [_MaskedPart(part, self) if masked else part for part, masked in planned]
 
     def _history(self, count: int) -> dict[str, Any]:
-        """Lists only the documents that have come up, each with the step at which it was first masked."""
+        """Lists only the documents that have come up, each with the first step and the times it was masked."""
         inner = self.parent._history(count)
-        if count <= self.from_step or not len(self.documents):
+        if count <= self.from_step or not len(self.documents) or not self:
             return inner
         stream = self.parent if self._size is None or count <= self._size else self.parent.repeat()
         try:
@@ -147,13 +147,13 @@ class Masked(Batches):
             hits = stream._find(Query(self.documents, may_scan=False), self.source, _EPOCH_0, self.from_step, count)
             hits = hits.between(self.from_step, count)
             hits = hits.where(np.argsort(hits.position, kind="stable"))
-            documents, first = np.unique(hits.document, return_index=True)
-            masked = np.column_stack([documents, hits.position[first]])
+            documents, first, times = np.unique(hits.document, return_index=True, return_counts=True)
+            masked = np.column_stack([documents, hits.position[first], times])
         except NoInverse:  # A scan at every save would be too slow, so all of them count as having come up.
             masked = np.column_stack([self.documents, np.full(len(self.documents), self.from_step)])
         if not len(masked):
             return inner
-        return {"masked [document, step]": _listed(masked), "masked source": self.source, "of": inner}
+        return {"masked [document, step, times]": _listed(masked), "masked source": self.source, "of": inner}
 
     def __repr__(self) -> str:
         return f"{self.parent!r}.mask_documents(<{len(self.documents)} documents>, from_step={self.from_step})"
