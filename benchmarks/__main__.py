@@ -37,7 +37,7 @@ def chart(results: list[Result], path: str) -> None:
     marks = axes.scatter(
         [float(r.target.split()[1]) for r in shown], range(len(shown)), marker="D", color="C1", zorder=3
     )
-    axes.legend([bars, marks], ["median and range", "target"])
+    axes.legend([bars, marks], ["median and quartiles", "target"])
     axes.set(xscale="log", xlim=(1, None), xlabel="times the peer's rate at its best setting")
     axes.xaxis.set_major_formatter("{x:g}")
     figure.savefig(path, dpi=110)
@@ -46,7 +46,7 @@ def chart(results: list[Result], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)} (default: all)")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--data", type=Path, help="keep the 4 GB of generated data in this folder, to use again")
     parser.add_argument("--chart", help="draw the ratios to the peers in this image")
     arguments = parser.parse_args()
@@ -55,7 +55,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     libraries = ", ".join(f"{name} {version(name)}" for name in ("numpy", "jax", "grain"))
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {libraries}\n")
-    print("| workload | jaxstream | beside | ratio (range) | target |\n|---|---|---|---|---|")
+    print("| workload | jaxstream | beside | ratio (spread) | target |\n|---|---|---|---|---|")
     results = []
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.data or Path(scratch)).absolute()

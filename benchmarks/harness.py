@@ -75,9 +75,9 @@ def best(name: str, settings: Mapping[str, Stream]) -> dict[str, Stream]:
 def compare(
     workload: str, samples: Samples, ours: str, other: str, unit: str, scale: float, target: str = ""
 ) -> Result:
-    """Medians, and the median and range of the round-by-round ratios."""
+    """Medians, and the median and spread of the round-by-round ratios."""
     ratios = [a / b for a, b in zip(samples[ours], samples[other], strict=True)]
-    if len(ratios) > 10:  # With many short rounds, the quartiles say more than the extremes.
+    if len(ratios) > 10:  # With many rounds, the quartiles say more than the extremes.
         low, _, high = statistics.quantiles(ratios)
     else:
         low, high = min(ratios), max(ratios)
