@@ -13,12 +13,17 @@ _REMEMBERED = 1 << 13
 
 def with_delimiters(edges: Array, inputs: Array, width: int, delimiter: Delimiter) -> Array:
     """Adds the slots at which documents start. Any that fall in padding do no harm: padding is zeroed last."""
-    packed = np.packbits(inputs == delimiter.id)  # Delimiters are rare, so search eight slots at a time.
+    found = inputs == delimiter.id
+    found[:, width - (not delimiter.leads) :] = False  # These start a document in the next row.
+    if delimiter.leads:
+        found[:, 0] = False  # A row's start is an edge already.
+    packed = np.packbits(found)  # Delimiters are rare, so search eight slots at a time.
     holding = packed.view(bool).nonzero()[0]
-    bits = np.unpackbits(packed[holding]).view(bool).nonzero()[0]
-    row, column = np.divmod(holding[bits >> 3] * 8 + (bits & 7), inputs.shape[1])
-    column += not delimiter.leads
-    edges = np.concatenate([edges, (row * width + column)[(column > 0) & (column < width)]])
+    bits = np.unpackbits(packed.take(holding)).view(bool).nonzero()[0]
+    slots = holding.take(bits >> 3) << 3 | bits & 7
+    if inputs.shape[1] > width:
+        slots -= slots // inputs.shape[1]
+    edges = np.concatenate([edges, slots if delimiter.leads else slots + 1])
     edges.sort(kind="stable")
     return edges
 
@@ -31,14 +36,14 @@ def _runs(width: int) -> tuple[memoryview, Array]:
 
 
 class Segments:
-    """Every row starts with an edge."""
+    """Every row starts with exactly one edge."""
 
     def __init__(self, edges: Array, shape: tuple[int, int]) -> None:
         self._shape, self._lengths = shape, np.empty_like(edges)
         self._lengths[:-1], self._lengths[-1] = edges[1:], shape[0] * shape[1]
         self._lengths -= edges
-        count = np.arange(len(edges), dtype=np.int32)
-        self._numbers = count + 1 - np.maximum.accumulate(count * (edges % shape[1] == 0))
+        row = edges // shape[1]
+        self._numbers = (np.arange(1, len(edges) + 1) - row.searchsorted(row)).astype(np.int32)
         ramp, prefixes = _runs(shape[1])
         self._runs = prefixes.take(self._lengths, mode="clip").tolist()
         for run in np.flatnonzero(self._lengths >= _REMEMBERED).tolist() if shape[1] >= _REMEMBERED else ():

@@ -28,21 +28,20 @@ class Layout:
     """Where a plan's spans, padding and known segment edges fall when its rows lie end to end."""
 
     def __init__(self, spans: Spans, cuts: tuple[Array, Array], width: int, tape: Tape, loss_mask: Tape | None) -> None:
-        count = int(spans.row[-1]) + 1
         self._ends, self._width = spans.ends, width
         self._any_end, self.any_unscored = bool(spans.ends.any()), bool(spans.unscored.any())
-        first_span = np.searchsorted(spans.row, np.arange(count + 1))
-        self._first_span: list[int] = first_span.tolist()
+        first_span = offsets_of(np.bincount(spans.row))
+        self._first_span = first_span.data  # A memoryview gives plain integers, at no cost for the rows not asked for.
         before = offsets_of(spans.pairs + spans.ends)
         self.slot = spans.row * width + before[:-1] - before[first_span[spans.row]]
         self._last_slot = self.slot + spans.pairs + spans.ends - 1
         self._spare = width - np.diff(before[first_span])
-        self._spare_before: list[int] = offsets_of(self._spare).tolist()
+        self._spare_before = offsets_of(self._spare).data
         self._gaps = np.zeros(len(spans.row), np.int64)
         self._gaps[first_span[1:] - 1] = self._spare
         self._edges = np.concatenate([self.slot, cuts[0] * width + cuts[1]])
         self._edges.sort(kind="stable")
-        self._first_edge: list[int] = np.searchsorted(self._edges, np.arange(count + 1) * width).tolist()
+        self._first_edge = offsets_of(np.bincount(self._edges // width)).data
         self.tokens = Ranges(tape, spans.start, spans.pairs + 1)
         self.loss_mask = None if loss_mask is None else Ranges(loss_mask, spans.start, spans.pairs + 1)
 
