@@ -28,7 +28,7 @@ def prepare(folder: Path, rounds: int) -> Iterator[Result]:
     ]
     source = "".join(path.read_text("utf-8", "replace") for path in paths)
     texts = [source[at : at + 4000] for at in range(0, len(source), 4000)]
-    texts *= max((500_000_000 if compiled else 60_000_000) // len(source), 1)
+    texts *= max((500_000_000 if compiled else 130_000_000) // len(source), 1)
     with open(folder / "text.jsonl", "w") as lines:
         lines.writelines(json.dumps({"text": text}) + "\n" for text in texts)
 
