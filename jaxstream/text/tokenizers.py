@@ -1,5 +1,6 @@
 """The kinds of tokenizer that `prepare` takes, behind one interface."""
 
+import array
 import json
 import marshal
 import os
@@ -8,7 +9,6 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,10 @@ class Tokenizer(ABC):
 def _joined(parts: list[Any]) -> tuple[Array, Array]:
     lengths = np.fromiter(map(len, parts), np.int64, len(parts))
     if parts and isinstance(parts[0], list):
-        return np.fromiter(chain.from_iterable(parts), np.int32, int(lengths.sum())), lengths
+        ids = array.array("I")  # It takes in a list four times as fast as NumPy does.
+        for part in parts:
+            ids.fromlist(part)
+        return np.frombuffer(ids, np.uint32), lengths
     return np.concatenate([np.empty(0, np.int32), *parts], dtype=np.int32, casting="unsafe"), lengths
 
 
