@@ -43,7 +43,7 @@ def prepare(folder: Path, rounds: int) -> Iterator[Result]:
                 [np.from_dlpack(each.ids_dlpack) if compiled else each.ids for each in encoded]
 
     runs = {"ours": ours, "encode_batch alone": partial(alone, False), "encode_batch and its ids": partial(alone, True)}
-    times = take_turns({name: partial(seconds, run) for name, run in runs.items()}, min(rounds, 3))
+    times = take_turns({name: partial(seconds, run) for name, run in runs.items()}, rounds)
     rates = {name: [sum(map(len, texts)) / time for time in taken] for name, taken in times.items()}
     for other in list(runs)[1:]:
         yield compare(f"prepare, tokenizers {tokenizers.__version__}", rates, "ours", other, "MB/s", 1e-6, ">= 0.8")
