@@ -1,8 +1,13 @@
 """One definition of every kind of rows and batches. The contract and golden tests run over all of them."""
 
+from pathlib import Path
+
+import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from array_record.python.array_record_module import ArrayRecordWriter
+from datatrove.pipeline.tokens.megatron_tokenizer import MegatronTokenizedFile
 
 import jaxstream as js
 from tests.support import corpus_in, numbers
@@ -39,6 +44,24 @@ def doubled(row):
 
 def jittered(row, rng):
     return {"x": row["x"], "noise": rng.bit_generator.random_raw(2).astype(np.uint8)}
+
+
+def parsed(record):
+    return {"x": int(record)}
+
+
+def named(row):
+    return {"x": int(Path(row["path"]).stem), "label": row["label"]}
+
+
+class Rotating:
+    """A sampler in PyTorch's style."""
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return ((3 * i + self.epoch) % 11 for i in range(11))
 
 
 @kind
@@ -104,6 +127,15 @@ def headerless(folder):
 
 
 @kind
+def megatron(folder):
+    writer = MegatronTokenizedFile(str(folder), "part", token_size=4)
+    for document in text(folder, eos=2):
+        writer.write(document.tolist())
+    writer.close()
+    return js.packed(js.open_tokens(folder / "part"), 12).repeat().batch(4)
+
+
+@kind
 def records(folder):
     return js.records({"x": np.arange(50), "image": np.arange(300.0).reshape(50, 2, 3)}).shuffle(4).batch(8)
 
@@ -129,6 +161,31 @@ def parquet(folder):
         pa.table({"x": range(40), "s": [f"s{i}" for i in range(40)]}), folder / "a.parquet", row_group_size=7
     )
     return js.records(folder / "a.parquet").shuffle_blocks(1, streams=4).repeat(2).batch(4)
+
+
+@kind
+def array_records(folder):
+    writer = ArrayRecordWriter(str(folder / "a.array_record"), "group_size:1")
+    for i in range(18):
+        writer.write(str(i).encode())
+    writer.close()
+    return js.records(folder / "a.array_record").shuffle(0).map(parsed).batch(4)
+
+
+@kind
+def hugging_face(folder):
+    return js.records(datasets.Dataset.from_dict({"x": range(18), "s": list("abc") * 6})).shuffle(2).batch(4)
+
+
+@kind
+def file_list(folder):
+    files = js.FileList("/data", tuple(f"{'abc'[i // 6]}/{i:02d}.txt" for i in range(18))).labelled()
+    return js.records(files).shuffle(3).map(named).batch(4)
+
+
+@kind
+def wrapped_sampler(folder):
+    return numbers(11).sample(Rotating()).repeat().batch(4)
 
 
 @kind
@@ -196,6 +253,16 @@ def shuffled_buckets(folder):
 @kind
 def drawn_buckets(folder):
     return js.bucketed(pairs(folder)[0], batch_size=4, num_buckets=2, seed=2, replacement=True)
+
+
+@kind
+def annotated_buckets(folder):
+    source, target = text(folder, 40, 12), text(folder, 40, 14, start=1001, masked=True)
+    links = [[(j * 5 + 1) % (len(s) + 1) - 1 for j in range(len(t))] for s, t in zip(source, target, strict=True)]
+    morphemes = js.Vocabulary({"|".join(str(i)): i for i in range(4, 600)}).morphemes("|")
+    return js.bucketed(
+        source, target, batch_size=4, num_buckets=3, seed=3, bos_id=1, eos_id=2, alignments=links, morphemes=morphemes
+    ).repeat(2)
 
 
 @kind

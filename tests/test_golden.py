@@ -68,7 +68,7 @@ def test_samplers(name):
 def test_batches_and_saved_states(kind, tmp_path):
     batches, saved = KINDS[kind](tmp_path), stored("order.json")[kind]
     assert content_hash(batches) == saved["batches"]
-    if "state" in saved:  # Parquet has none: its fingerprint follows the bytes that this version of Arrow writes.
+    if "state" in saved:  # Parquet and ArrayRecord have none: their bytes depend on the writer's version.
         assert restored(batches, saved["state"]).step == 3 and state_after(batches, 3) == saved["state"]
 
 
