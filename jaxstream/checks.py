@@ -41,6 +41,11 @@ def token_id(name: str, value: Any) -> int | None:
     return None if value is None else integer(name, value, 0, MAX_ID)
 
 
+def pad_id(value: Any) -> int:
+    """Any int32, so that padding can be marked with an id that no token has."""
+    return integer("pad_id", value, -MAX_ID - 1, MAX_ID)
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}")

@@ -62,7 +62,7 @@ class Batches(Node):
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
         reader = Reader(np.arange, ahead=True)
-        for step in range(LIMIT if self._size is None else self._size):
+        for step in range(self._end):
             yield reader.read(self, step)[1]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -118,8 +118,7 @@ class Batches(Node):
             raise ValueError("these batches are endless; say where to look, as in steps=range(100_000)")
         if not isinstance(steps, range | None) or (steps and (steps.step != 1 or steps.start < 0)):
             raise ValueError(f"steps must be a range of consecutive steps, not {steps!r}")
-        end = LIMIT if self._size is None else self._size
-        start, stop = (0, end) if steps is None else (min(steps.start, end), min(steps.stop, end))
+        start, stop = (0, self._end) if steps is None else (min(steps.start, self._end), min(steps.stop, self._end))
         query, name = Query(np.array([checks.integer("document", document)])), self._source(source)
         self._check_documents(query.documents, name)
         found = Found()

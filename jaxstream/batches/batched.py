@@ -19,7 +19,7 @@ class Batched(Batches):
         self._row_spec, self._filler = rows._spec, rows._filler
         if "mask" in self._row_spec:
             raise ValueError("the rows have a field 'mask', the name that marks filler rows; rename it")
-        self._rows = LIMIT if rows._size is None else rows._size
+        self._rows = rows._end
         self._steps = sizes.steps_for(self._rows, whole=drop_remainder or rows._size is None)
         self._used = min(self._rows, sizes.position(self._steps))
 

@@ -144,5 +144,4 @@ def _recipe(
     links = None
     if alignments is not None:
         links = Alignments(alignments, *(side.lengths(np.arange(len(source))) for side in sides))
-    pad_id = checks.integer("pad_id", pad_id, -checks.MAX_ID - 1, checks.MAX_ID)
-    return Recipe(sides, begin, pad_id, links, morphemes)
+    return Recipe(sides, begin, checks.pad_id(pad_id), links, morphemes)

@@ -92,7 +92,7 @@ class Skipped(Batches):
         return self.parent._plan(steps.moved(self._original(steps.position)), choice)
 
     def _history(self, count: int) -> dict[str, Any]:
-        epochs, last = divmod(count - 1, self._size) if self._size else (0, count - 1)
+        epochs, last = self._in_epochs(count - 1)
         inner = self.parent._history(min(epochs * (self.parent._size or 0) + int(self._original(last)) + 1, LIMIT))
         runs = self._runs if epochs else self._runs[self._seams <= last]
         return {"skipped steps": _listed(runs), **self._wrapped(count), "of": inner} if len(runs) else inner
@@ -104,7 +104,7 @@ class Skipped(Batches):
                 usage -= self.parent._usage(stop) - self.parent._usage(first)
             return usage
 
-        epochs, rest = divmod(count, self._size) if self._size else (0, count)
+        epochs, rest = self._in_epochs(count)
         return within(rest) + (scaled(within(len(self)), epochs) if epochs else Counter())
 
     def _find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxstream.batches.part import Part, RowChoice
-from jaxstream.checks import LIMIT, Array
+from jaxstream.checks import Array
 from jaxstream.rows.node import Places
 
 if TYPE_CHECKING:
@@ -31,8 +31,7 @@ class Reader:
 
     def _extend(self, batches: "Batches", count: int) -> None:
         first = self._next + len(self._parts) * self._stride
-        end = LIMIT if batches._size is None else batches._size
-        steps = np.arange(first, min(first + count * self._stride, end), self._stride)
+        steps = np.arange(first, min(first + count * self._stride, batches._end), self._stride)
         if len(steps):
             self._parts.extend(batches._plan(Places.first_epoch(steps), self._choice))
             size = self._parts[-1].size

@@ -9,7 +9,7 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.batches.base import Batches
 from jaxstream.batches.part import Part, RowChoice
-from jaxstream.checks import LIMIT, Array
+from jaxstream.checks import Array
 from jaxstream.rows.mixing import check_agree
 from jaxstream.rows.node import Hits, Node, Places, Query, Usage, scaled
 from jaxstream.rows.plan import Spec
@@ -32,9 +32,7 @@ class Chained(Batches):
         if at is None and first._size is None:
             raise ValueError("the first stage is endless; give the step at which the next begins, as at=")
         self.first, self.later = first, later
-        self.at = (
-            len(first) if at is None else checks.integer("at", at, 0, LIMIT if first._size is None else len(first))
-        )
+        self.at = len(first) if at is None else checks.integer("at", at, 0, first._end)
         if first.specs and later.specs:
             check_agree({"first": first.specs[0], "next": later.specs[0]}, shapes=False, what="stage")
 
@@ -62,7 +60,7 @@ class Chained(Batches):
     def _history(self, count: int) -> dict[str, Any]:
         if count <= self.at:
             return self.first._history(count)
-        epochs, last = divmod(count - 1, self._size) if self._size else (0, count - 1)
+        epochs, last = self._in_epochs(count - 1)
         return {
             "next stage from step": self.at,
             "first stage": self.first._history(max(epochs * (self.first._size or 0) + self.at, 1)),
@@ -74,7 +72,7 @@ class Chained(Batches):
         def within(steps: int) -> Usage:
             return self.first._usage(min(steps, self.at)) + self.later._usage(max(steps - self.at, 0))
 
-        epochs, rest = divmod(count, self._size) if self._size else (0, count)
+        epochs, rest = self._in_epochs(count)
         return within(rest) + (scaled(within(len(self)), epochs) if epochs else Counter())
 
     def _find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:

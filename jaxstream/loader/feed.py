@@ -11,7 +11,6 @@ import jax
 
 from jaxstream.batches.base import Batches
 from jaxstream.batches.reader import Reader
-from jaxstream.checks import LIMIT
 from jaxstream.loader.placement import Placement
 from jaxstream.loader.workers import Workers
 from jaxstream.storage import job
@@ -44,7 +43,7 @@ class Feed:
         self, batches: Batches, placement: Placement, first: int, depth: int, workers: int, stats: Stats
     ) -> None:
         self._batches, self._placement, self._depth, self._stats = batches, placement, depth, stats
-        self._next, self._end = first, LIMIT if batches._size is None else batches._size
+        self._next, self._end = first, batches._end
         self._reader = Reader(placement.rows.__getitem__, ahead=depth > 0)
         self._workers = Workers(batches, placement.rows, first, workers) if workers else None
         self._job, self._doing = job.Job(bytes_read=stats.bytes_read), "its rows to be read"

@@ -42,7 +42,7 @@ class Loader:
         if not isinstance(batches, Batches):
             raise TypeError(f"a Loader takes batches, not {type(batches).__name__}; call batch(size) on rows first")
         self._batches = batches
-        self._end = checks.LIMIT if batches.num_steps is None else batches.num_steps
+        self._end = batches._end
         self._step = checks.integer("start_step", start_step, 0, self._end)
         self._prefetch = checks.integer("prefetch", prefetch, 0, 4096)
         self._workers = checks.integer("workers", workers, 0, 1024)

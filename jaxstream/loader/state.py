@@ -94,8 +94,7 @@ def _described(old: Any, new: Any, was: str, now: str) -> str:
 
 
 def check_hosts(batches: Batches, step: int) -> None:
-    steps = batches.num_steps
-    view = {"step": step, "num_steps": steps, "of": _definition(batches, checks.LIMIT if steps is None else steps)}
+    view = {"step": step, "num_steps": batches.num_steps, "of": _definition(batches, batches._end)}
     data = np.frombuffer(json.dumps({**view, "specs": repr(batches.specs)}, sort_keys=True).encode(), np.uint8)
     longest = int(multihost_utils.process_allgather(np.int32(len(data))).max())
     padded = np.pad(data, (0, longest - len(data)), constant_values=ord(" "))

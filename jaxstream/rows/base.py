@@ -119,9 +119,8 @@ class Rows(Node):
         return self._plan(places).items(0, 1)[0]
 
     def __iter__(self) -> Iterator[Any]:
-        size = checks.LIMIT if self._size is None else self._size
-        for first in range(0, size, 256):
-            positions = np.arange(first, min(first + 256, size))
+        for first in range(0, self._end, 256):
+            positions = np.arange(first, min(first + 256, self._end))
             plan = self._plan(Places.first_epoch(positions))
             for row in range(len(positions)):
                 yield from plan.items(row, row + 1)

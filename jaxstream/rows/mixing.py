@@ -68,7 +68,7 @@ class Mixing(Node):
             yield number, members, inner
 
     def _history(self, count: int) -> dict[str, Any]:
-        epochs, rest = divmod(count - 1, self._size) if self._size else (0, count - 1)
+        epochs, rest = self._in_epochs(count - 1)
         counts = self._order.counts(rest + 1).tolist()
         sources: dict[str, dict[str, Any]] = {}
         for number, (name, source) in enumerate(zip(self.names, self.sources, strict=True)):
@@ -83,7 +83,7 @@ class Mixing(Node):
         return {"mixture": stages, "seed": self._seed, "sources": sources, **self._wrapped(count)}
 
     def _usage(self, count: int) -> Usage:
-        epochs, rest = divmod(count, self._size) if self._size else (0, count)
+        epochs, rest = self._in_epochs(count)
         usage: Usage = Counter()
         parts = zip(
             self.names, self.sources, self._order.totals.tolist(), self._order.counts(rest).tolist(), strict=True

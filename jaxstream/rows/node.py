@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxstream.checks import Array
+from jaxstream.checks import LIMIT, Array
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +95,15 @@ class Node(ABC):
     @abstractmethod
     def _size(self) -> int | None:
         """The positions in an epoch; None if endless."""
+
+    @property
+    def _end(self) -> int:
+        """The first position that cannot be read, endless or not."""
+        return LIMIT if self._size is None else self._size
+
+    def _in_epochs(self, count: int) -> tuple[int, int]:
+        """The whole epochs in `count` positions, and the positions left over."""
+        return divmod(count, self._size) if self._size else (0, count)
 
     @property
     def _parents(self) -> Sequence["Node"]:

@@ -29,7 +29,7 @@ def with_delimiters(edges: Array, inputs: Array, width: int, delimiter: Delimite
 
 
 @functools.lru_cache(maxsize=8)
-def _runs(width: int) -> tuple[memoryview, Array]:
+def _ramps(width: int) -> tuple[memoryview, Array]:
     """0, 1, 2, ... and its first prefixes. Joining such views is faster than any array arithmetic."""
     ramp = np.arange(width, dtype=np.int32).data
     return ramp, np.fromiter((ramp[:length] for length in range(min(width + 1, _REMEMBERED))), object)
@@ -44,7 +44,7 @@ class Segments:
         self._lengths -= edges
         row = edges // shape[1]
         self._numbers = (np.arange(1, len(edges) + 1) - row.searchsorted(row)).astype(np.int32)
-        ramp, prefixes = _runs(shape[1])
+        ramp, prefixes = _ramps(shape[1])
         self._runs = prefixes.take(self._lengths, mode="clip").tolist()
         for run in np.flatnonzero(self._lengths >= _REMEMBERED).tolist() if shape[1] >= _REMEMBERED else ():
             self._runs[run] = ramp[: self._lengths[run]]

@@ -19,7 +19,7 @@ class TokenRows(Rows):
     def __init__(self, corpus: Corpus, seq_len: int, pad_id: int, subwords: Vocabulary | None) -> None:
         self.corpus = as_corpus("corpus", corpus)
         self.seq_len = checks.integer("seq_len", seq_len, 1, MAX_SEQ_LEN)
-        self.pad_id = checks.integer("pad_id", pad_id, -checks.MAX_ID - 1, checks.MAX_ID)
+        self.pad_id = checks.pad_id(pad_id)
         if not isinstance(subwords, Vocabulary | None):
             raise TypeError(f"subwords must be the corpus's Vocabulary, not {subwords!r}")
         self._continues = None if subwords is None else subwords._continues

@@ -13,7 +13,7 @@ from jaxstream.order.arrays import digest
 from jaxstream.order.shares import split_ranges
 from jaxstream.sources.documents import Documents, Indexed, Scanned
 from jaxstream.sources.shard import CHUNK, Even, Shard
-from jaxstream.storage.files import DataError, File
+from jaxstream.storage.files import DataError, File, sample_pieces
 from jaxstream.storage.pool import each
 from jaxstream.storage.tape import Tape
 
@@ -28,7 +28,7 @@ class Content:
     @cached_property
     def fingerprint(self) -> str:
         """From the manifest's checksums where there are some, and otherwise from samples of each file."""
-        pieces = max(2, 256 // max(len(self.files), 1))
+        pieces = sample_pieces(len(self.files))
 
         def summary(file: File) -> str:
             return file.checksums.sha256 if file.checksums else file.sample(pieces)

@@ -9,8 +9,8 @@ from jaxstream import checks
 from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.formats import datatrove, headerless, llmc, megatron, native, npy
 from jaxstream.sources.shard import Delimiter, Hints, Shard
-from jaxstream.storage.files import DataError, File
-from jaxstream.storage.listing import Paths, as_urls, find_file, list_files
+from jaxstream.storage.files import CHECKED_WHOLE, DataError, File
+from jaxstream.storage.listing import Paths, as_urls, find_file, is_remote, list_files
 from jaxstream.storage.pool import each
 from jaxstream.storage.remote import Store, is_http
 
@@ -39,7 +39,7 @@ def open_tokens(
         if file.checksums and not file.remote:
             file.check_size()
     first = files[:_CHECKED_FILES]
-    spent = np.cumsum([0 if file.remote else min(file.size, 4 << 20) for file in first])
+    spent = np.cumsum([0 if file.remote else min(file.size, CHECKED_WHOLE) for file in first])
     each(lambda file: file.check(), first[: np.searchsorted(spent, _CHECKED_BYTES)], concurrent=remote)
     foreign = [shard for shard in corpus._shards if shard.format in ("Megatron", "datatrove")]
     each(_check_ends, foreign, concurrent=remote)
@@ -69,7 +69,7 @@ def open_unchecked(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | N
     hints = Hints(
         dtype, delimiter, lambda url: None if is_http(url) and "?" in url else find_file(url, store, guess=True)
     )
-    remote = any("://" in url for url in given)
+    remote = any(map(is_remote, given))
     found = [entry for entries in each(lambda url: _find(url, store), given, concurrent=remote) for entry in entries]
 
     def shards_of(entry: tuple[File, dict[str, Any] | None]) -> list[Shard]:

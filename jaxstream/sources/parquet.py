@@ -14,7 +14,7 @@ from jaxstream.checks import Array
 from jaxstream.order.arrays import digest, groups, offsets_of
 from jaxstream.sources.records import RecordSource, unstack
 from jaxstream.storage import job
-from jaxstream.storage.files import DataError, File
+from jaxstream.storage.files import DataError, File, sample_pieces
 from jaxstream.storage.pool import Pool, Task, each
 
 log = logging.getLogger("jaxstream")
@@ -170,6 +170,6 @@ class Parquet(RecordSource):
 
     @cached_property
     def fingerprint(self) -> str:
-        pieces = max(2, 256 // len(self._files))
+        pieces = sample_pieces(len(self._files))
         remote = any(file.remote for file in self._files)
         return digest(*each(lambda file: file.sample(pieces), self._files, concurrent=remote), *sorted(self._cells))

@@ -17,7 +17,7 @@ from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
 from jaxstream.sources.filelist import FileList
 from jaxstream.storage import job
-from jaxstream.storage.files import File
+from jaxstream.storage.files import File, sample_pieces
 
 ARRAY_RECORD = re.compile(r"\.(array_?record|riegeli)s?(-\d+-of-\d+)?$", re.IGNORECASE)
 
@@ -246,7 +246,7 @@ class ArrayRecords(Objects):
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(*(file.sample(max(2, 256 // len(self._files))) for file in self._files))
+        return digest(*(file.sample(sample_pieces(len(self._files))) for file in self._files))
 
 
 class Files(Arrays):

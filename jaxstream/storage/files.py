@@ -21,7 +21,8 @@ HEAD = 1024
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
-_CHECKED_WHOLE = 4 << 20
+CHECKED_WHOLE = 4 << 20
+"""A local file up to this size has its whole checksum checked on first use."""
 
 # Each map holds a descriptor. Files past this share of the limit are opened for each read instead.
 _maps = threading.Semaphore(min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**32 // 4, 16384))
@@ -84,7 +85,7 @@ class File(ABC):
         if self.version is None:
             self.check_size()
         if self.checksums is not None:
-            if self.size <= _CHECKED_WHOLE and not self.remote:
+            if self.size <= CHECKED_WHOLE and not self.remote:
                 self.check_content()
             elif digest(self._read(0, min(HEAD, self.size))) != self.checksums.head:
                 raise self._replaced()
@@ -119,6 +120,11 @@ class File(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
+
+
+def sample_pieces(files: int) -> int:
+    """How many pieces of each file a fingerprint of that many files samples. Saved states depend on it."""
+    return max(2, 256 // max(files, 1))
 
 
 def local_stat(status: os.stat_result) -> tuple[int, str]:

@@ -15,7 +15,7 @@ from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.opening import open_tokens
 from jaxstream.sources.writing import commit, current_manifest
 from jaxstream.storage.folder import Folder
-from jaxstream.storage.listing import Paths, as_url
+from jaxstream.storage.listing import Paths, as_url, is_remote
 from jaxstream.storage.pool import each
 from jaxstream.storage.remote import Store
 from jaxstream.text.inputs import FORMATS, Piece, format_of, pieces_of
@@ -109,7 +109,7 @@ def _run(job: Job, tasks: list[list[Piece]], workers: int, executor: Executor | 
     from tqdm import tqdm
 
     names = set(job.folder.names())
-    earlier = each(lambda task: job.receipt(task, names), range(len(tasks)), concurrent="://" in job.folder.url)
+    earlier = each(lambda task: job.receipt(task, names), range(len(tasks)), concurrent=is_remote(job.folder.url))
     receipts = {task: receipt for task, receipt in enumerate(earlier) if receipt is not None}
     todo = {task: pieces for task, pieces in enumerate(tasks) if task not in receipts}
     sizes = [sum(piece.size for piece in pieces) for pieces in tasks]
