@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from array_record.python.array_record_module import ArrayRecordWriter
-from datatrove.pipeline.tokens.megatron_tokenizer import MegatronTokenizedFile
 
 import jaxstream as js
+from tests.sources.test_formats import megatron as write_megatron
 from tests.support import corpus_in, numbers
 
 KINDS = {}
@@ -128,11 +128,8 @@ def headerless(folder):
 
 @kind
 def megatron(folder):
-    writer = MegatronTokenizedFile(str(folder), "part", token_size=4)
-    for document in text(folder, eos=2):
-        writer.write(document.tolist())
-    writer.close()
-    return js.packed(js.open_tokens(folder / "part"), 12).repeat().batch(4)
+    write_megatron(folder, 0, [document.tolist() for document in text(folder, eos=2)], width=4)
+    return js.packed(js.open_tokens(folder / "p0"), 12).repeat().batch(4)
 
 
 @kind
