@@ -1,0 +1,40 @@
+"""The working tree beside the first release. JAXSTREAM_DEFINITIONS sets how many definitions they are run on."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from tests.differential.observe import digests, observe
+from tests.support import ROOT, finish, start_python
+
+RELEASED = "ae763ff"
+COUNT = int(os.environ.get("JAXSTREAM_DEFINITIONS", "20"))
+GOLDEN = json.loads((ROOT / "tests/golden/definitions.json").read_text())
+
+
+@pytest.mark.parametrize("seed", GOLDEN)
+def test_a_definition_gives_what_it_gave_in_the_first_release(seed, tmp_path):
+    assert digests(observe(int(seed), tmp_path)) == GOLDEN[seed]
+
+
+@pytest.mark.timeout(600 + COUNT)
+def test_the_releases_agree_and_restore_each_others_states(tmp_path):
+    archive = subprocess.run(["git", "archive", RELEASED, "jaxstream"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this copy of the project has no commit {RELEASED}")
+    subprocess.run(["tar", "x"], cwd=tmp_path, input=archive.stdout, check=True)
+
+    def run(package, first, stop, name, *other):
+        files = [tmp_path / f"{each}.json" for each in (name, *other)]
+        path = {"PYTHONPATH": f"{package}{os.pathsep}{ROOT}"}
+        finish(start_python(ROOT / "tests/differential/observe.py", first, stop, *files, env=path))
+        result = json.loads(files[0].read_text())
+        assert result["package"].startswith(str(package))
+        return result["seeds"]
+
+    for first in range(len(GOLDEN), len(GOLDEN) + COUNT, 500):
+        seeds = first, min(first + 500, len(GOLDEN) + COUNT)
+        old = run(tmp_path, *seeds, "old")
+        assert run(ROOT, *seeds, "new", "old") == old == run(tmp_path, *seeds, "again", "new")
