@@ -149,7 +149,7 @@ class PairsPlan(Plan):
             out["encoder_inputs"] = ids = self._closed(0, first, stop, width)
             if recipe.morphemes is not None:
                 used = np.arange(width) < out["encoder_lengths"][:, None]
-                out["morphemes"], out["morpheme_weights"] = recipe.morphemes._of(ids, used, recipe.pad_id)
+                out["morphemes"], out["morpheme_weights"] = recipe.morphemes.of(ids, used, recipe.pad_id)
         if len(recipe.sides) > 1 and (fields is None or not _TARGET_FIELDS.isdisjoint(fields)):
             out.update(self._decoder(first, stop, width))
         if recipe.alignments is not None and wanted("alignments", fields):

@@ -10,7 +10,7 @@ from jaxstream.order.arrays import digest
 from jaxstream.rows.base import Rows
 from jaxstream.rows.plan import Spec
 from jaxstream.sources.corpus import Corpus, as_corpus
-from jaxstream.text.vocabulary import Vocabulary
+from jaxstream.text.vocabulary import Vocabulary, word_continues
 
 MAX_SEQ_LEN = 2**24
 
@@ -22,7 +22,7 @@ class TokenRows(Rows):
         self.pad_id = checks.pad_id(pad_id)
         if not isinstance(subwords, Vocabulary | None):
             raise TypeError(f"subwords must be the corpus's Vocabulary, not {subwords!r}")
-        self._continues = None if subwords is None else subwords._continues
+        self._continues = None if subwords is None else word_continues(subwords)
 
     @cached_property
     def _spec(self) -> dict[str, Spec]:

@@ -15,7 +15,7 @@ from jaxstream.order.arrays import digest, groups, offsets_of
 from jaxstream.sources.records import RecordSource, unstack
 from jaxstream.storage import job
 from jaxstream.storage.files import DataError, File, sample_pieces
-from jaxstream.storage.pool import Pool, Task, each
+from jaxstream.storage.pool import Pending, Pool, each
 
 log = logging.getLogger("jaxstream")
 
@@ -82,7 +82,7 @@ class Parquet(RecordSource):
     def _start(self) -> None:
         self._lock, self._pool = threading.Lock(), Pool(8)
         self._decoded: OrderedDict[int, tuple[dict[str, Array], int]] = OrderedDict()
-        self._coming: dict[int, tuple[job.Job, Task[dict[str, Array]]]] = {}
+        self._coming: dict[int, tuple[job.Job, Pending[dict[str, Array]]]] = {}
         self._held, self._warned = 0, False
 
     def __getstate__(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jaxstream.storage.files import NO_ROOM
 from jaxstream.storage.listing import find_file, is_remote
-from jaxstream.storage.remote import Store
+from jaxstream.storage.remote import Store, client_of
 
 SCRATCH = ".jaxstream-"
 
@@ -28,7 +28,7 @@ class Folder:
         try:
             if not is_remote(self.url):
                 return sorted(os.listdir(self.url))
-            listed = self.store._request(self.url, "ls", self.url, detail=False)
+            listed = client_of(self.store).request(self.url, "ls", self.url, detail=False)
         except FileNotFoundError:
             return []
         return sorted(name.rpartition("/")[2] for name in listed if not name.endswith("/"))
@@ -43,7 +43,7 @@ class Folder:
 
     def publish(self, scratch: Path, name: str) -> None:
         if is_remote(self.url):
-            self.store._request(self.path(name), "put_file", str(scratch), self.path(name))
+            client_of(self.store).request(self.path(name), "put_file", str(scratch), self.path(name))
             scratch.unlink()
         else:
             _sync(scratch)
@@ -61,7 +61,7 @@ class Folder:
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             if is_remote(self.url):
-                self.store._request(self.path(name), "rm_file", self.path(name))
+                client_of(self.store).request(self.path(name), "rm_file", self.path(name))
             else:
                 os.unlink(self.path(name))
 

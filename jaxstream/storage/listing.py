@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxstream.storage.files import Checksums, File, LocalFile, local_stat
 from jaxstream.storage.pool import each
-from jaxstream.storage.remote import RemoteFile, Store, is_http, remote_stat
+from jaxstream.storage.remote import RemoteFile, Store, client_of, is_http, remote_stat
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -48,7 +48,7 @@ def find_file(url: str, store: Store, *, guess: bool = False) -> File | None:
         if not is_remote(url):
             status = os.stat(url)
             return LocalFile(url, *local_stat(status)) if stat.S_ISREG(status.st_mode) else None
-        info = store._request(url, "info", url)
+        info = client_of(store).request(url, "info", url)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except PermissionError:
@@ -93,7 +93,7 @@ def _expand(url: str, store: Store, index: str | None) -> tuple[str, list[File]]
         found = each(lambda name: _expand(name, store, index)[1], names, concurrent=remote)
         return root, [file for files in found for file in files]
     if remote:
-        matches = store._request(url, "glob", url, detail=True)
+        matches = client_of(store).request(url, "glob", url, detail=True)
         files = list(_listed(url, matches, store))
         for name, info in matches.items():
             files += _under(_with_protocol(url, name), store) if info["type"] != "file" else []
@@ -116,7 +116,7 @@ def _under(folder: str, store: Store) -> list[File]:
     if is_http(folder):
         return []
     if is_remote(folder):
-        found = _listed(folder, store._request(folder, "find", folder, detail=True), store)
+        found = _listed(folder, client_of(store).request(folder, "find", folder, detail=True), store)
         files = [file for file in found if "/." not in file.url[len(folder) :]]
         return sorted(files, key=lambda file: name_order(file.url))
     if not os.path.isdir(folder):

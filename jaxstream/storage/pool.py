@@ -13,7 +13,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class Task(Generic[T]):
+class Pending(Generic[T]):
     """A call that runs on a pool, once. It is skipped if nobody holds it any more when its turn comes."""
 
     _value: T
@@ -56,11 +56,11 @@ class Pool:
 
     def __init__(self, size: int) -> None:
         self._size, self._running = size, 0
-        self._queue: deque[weakref.ref[Task]] = deque()
+        self._queue: deque[weakref.ref[Pending]] = deque()
         self._lock = threading.Lock()
 
-    def submit(self, call: Callable[[], T], label: str) -> Task[T]:
-        task = Task(call, label)
+    def submit(self, call: Callable[[], T], label: str) -> Pending[T]:
+        task = Pending(call, label)
         with self._lock:
             self._queue.append(weakref.ref(task))
             wanted = self._running < self._size

@@ -14,7 +14,7 @@ from jaxstream import checks
 from jaxstream.storage import job
 from jaxstream.storage.files import Checksums, DataError, File
 from jaxstream.storage.pagecache import PAGE, PageCache
-from jaxstream.storage.pool import Pool, Task
+from jaxstream.storage.pool import Pending, Pool
 
 T = TypeVar("T")
 
@@ -45,44 +45,55 @@ class Store:
             raise ValueError(f"timeout is {self.timeout}; it must be a positive number of seconds")
 
     @cached_property
-    def _pool(self) -> Pool:
-        return Pool(self.concurrency)
+    def _client(self) -> "Client":
+        return Client(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {option.name: getattr(self, option.name) for option in fields(self)}
+
+
+def client_of(store: Store) -> "Client":
+    return store._client
+
+
+class Client:
+    """A store's connections, threads and cache in this process."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self.pool = store, Pool(store.concurrency)
+        self._systems: dict[str, Any] = {}
 
     @cached_property
-    def _cache(self) -> PageCache | None:
-        return None if self.cache_dir is None else PageCache(self.cache_dir, self.cache_bytes)
-
-    @cached_property
-    def _systems(self) -> dict[str, Any]:
-        return {}
+    def cache(self) -> PageCache | None:
+        return None if self._store.cache_dir is None else PageCache(self._store.cache_dir, self._store.cache_bytes)
 
     def _system(self, url: str) -> Any:
         protocol = url.partition("://")[0]
         if protocol not in self._systems:
             needed = _EXTRAS.get(protocol, "remote")
-            options = {"use_listings_cache": False, **self.options}
+            options = {"use_listings_cache": False, **self._store.options}
             if needed == "s3":  # The client's default of 10 connections would cap the concurrency.
-                given = self.options.get("config_kwargs", {})
-                options["config_kwargs"] = {"max_pool_connections": self.concurrency, **given}
+                given = self._store.options.get("config_kwargs", {})
+                options["config_kwargs"] = {"max_pool_connections": self._store.concurrency, **given}
             try:
                 self._systems[protocol] = checks.extra("fsspec", needed).filesystem(protocol, **options)
             except ImportError as error:
                 raise checks.missing_extra(f"the client for {protocol}://", needed) from error
         return self._systems[protocol]
 
-    def _call(self, url: str, method: str, *args: Any, **options: Any) -> Any:
+    def call(self, url: str, method: str, *args: Any, **options: Any) -> Any:
         system = self._system(url)
         if system.async_impl and method in ("cat_file", "info"):
-            options["timeout"] = self.timeout
+            options["timeout"] = self._store.timeout
         return getattr(system, method)(*args, **options)
 
-    def _retried(self, url: str, request: Callable[[], T]) -> T:
+    def retried(self, url: str, request: Callable[[], T]) -> T:
         """Repeats a request that failed for a passing reason.
 
         The S3 and GCS clients retry time-outs, resets, 429 and 5xx themselves, so no new attempt starts once
         `timeout` x `attempts` has passed, and theirs count towards it.
         """
-        deadline, watcher = time.monotonic() + self.timeout * self.attempts, job.current.get()
+        deadline, watcher = time.monotonic() + self._store.timeout * self._store.attempts, job.current.get()
         attempt = 1
         while True:
             try:
@@ -97,18 +108,15 @@ class Store:
                     raise FileNotFoundError(f"{url} does not exist") from error
                 if isinstance(error, PermissionError) or status in (401, 403):
                     raise PermissionError(f"access to {url} is denied: {cause or error}") from error
-                if status in (400, 405, 410, 416) or attempt == self.attempts or time.monotonic() > deadline:
+                if status in (400, 405, 410, 416) or attempt == self._store.attempts or time.monotonic() > deadline:
                     reason = repr(cause or error)
                     raise OSError(f"a request for {url} failed ({attempt} attempts): {reason}") from error
             watcher.cancelled.wait(min(0.05 * 2**attempt, 5) * _jitter.uniform(0.5, 1))
             watcher.check()
             attempt += 1
 
-    def _request(self, url: str, method: str, *args: Any, **options: Any) -> Any:
-        return self._retried(url, lambda: self._call(url, method, *args, **options))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {option.name: getattr(self, option.name) for option in fields(self)}
+    def request(self, url: str, method: str, *args: Any, **options: Any) -> Any:
+        return self.retried(url, lambda: self.call(url, method, *args, **options))
 
 
 _first_use = [threading.Lock() for _ in range(256)]
@@ -147,18 +155,18 @@ class RemoteFile(File):
                 super().check()
 
     def _stat(self) -> tuple[int, str]:
-        return remote_stat(self.url, self.store._request(self.url, "info", self.url))
+        return remote_stat(self.url, client_of(self.store).request(self.url, "info", self.url))
 
     def open(self, buffer: int = 1 << 16) -> BinaryIO:
         return io.BufferedReader(_Stream(self), buffer)
 
-    def start(self, start: int, stop: int) -> Task[bytes]:
+    def start(self, start: int, stop: int) -> Pending[bytes]:
         """Begins a read in the background."""
-        return self.store._pool.submit(partial(self.read, start, stop), self.url)
+        return client_of(self.store).pool.submit(partial(self.read, start, stop), self.url)
 
     def _fetch(self, start: int, stop: int) -> bytes:
         def request() -> bytes:
-            data = self.store._call(self.url, "cat_file", self.url, start=start, end=stop)
+            data = client_of(self.store).call(self.url, "cat_file", self.url, start=start, end=stop)
             if len(data) > stop - start:
                 raise DataError(f"the server of {self.url} ignores byte ranges; copy the file to one that does not")
             if len(data) < stop - start:
@@ -167,12 +175,12 @@ class RemoteFile(File):
             return data
 
         try:
-            return self.store._retried(self.url, request)
+            return client_of(self.store).retried(self.url, request)
         except FileNotFoundError:
             raise DataError(f"{self.url} is missing") from None
 
     def _read(self, start: int, stop: int) -> bytes:
-        cache = self.store._cache
+        cache = client_of(self.store).cache
         if cache is None or not self.version:  # With no version, a stale page could not be told from a good one.
             return self._fetch(start, stop)
         name = f"{self.url} {self.size} {self.version}"

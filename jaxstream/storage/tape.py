@@ -13,7 +13,7 @@ from jaxstream.order.arrays import Sliding, groups, offsets_of
 from jaxstream.storage import job
 from jaxstream.storage.column import Column
 from jaxstream.storage.files import DataError
-from jaxstream.storage.pool import Task, each
+from jaxstream.storage.pool import Pending, each
 from jaxstream.storage.remote import RemoteFile
 
 _MERGED_GAP = 256  # Bytes between two ranges that are cheaper to fetch than to step over.
@@ -73,9 +73,9 @@ class _Request:
 
     def __init__(self, column: Column, start: int, stop: int) -> None:
         self.column, self.start, self.stop = column, start, stop
-        self._task: Task[bytes] | None = None
+        self._task: Pending[bytes] | None = None
 
-    def begin(self) -> Task[bytes]:
+    def begin(self) -> Pending[bytes]:
         if self._task is None:
             assert isinstance(self.column.file, RemoteFile)
             self._task = self.column.file.start(self.column.byte(self.start), self.column.byte(self.stop))

@@ -1,9 +1,11 @@
-"""Documents out of text, JSON Lines and Parquet files, in pieces that workers can read apart."""
+"""Documents out of text, JSON Lines and Parquet files, in extents that workers can read apart."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+
+import orjson
 
 from jaxstream.sources.parquet import column_types, read_footer, read_group
 from jaxstream.storage.files import DataError, File
@@ -18,7 +20,7 @@ Texts = list[list[str]]
 
 
 @dataclass(frozen=True)
-class Piece:
+class Extent:
     """Part of a file: bytes [start, stop), or for Parquet, those row groups. `size` is about its bytes."""
 
     file: File
@@ -36,24 +38,24 @@ def format_of(file: File) -> str:
     return "parquet" if name.endswith(".parquet") else "lines"
 
 
-def pieces_of(file: File, format: str, size: int) -> list[Piece]:
-    """Cuts a file into pieces of about `size` bytes. A compressed stream cannot be cut."""
+def extents_of(file: File, format: str, size: int) -> list[Extent]:
+    """Cuts a file into extents of about `size` bytes. A compressed stream cannot be cut."""
     if format == "parquet":
         count = read_footer(file).num_row_groups
         step = max(size * count // file.size, 1)
         runs = (range(first, min(first + step, count)) for first in range(0, count, step))
-        return [Piece(file, format, run.start, run.stop, file.size * len(run) // count) for run in runs]
+        return [Extent(file, format, run.start, run.stop, file.size * len(run) // count) for run in runs]
     if format == "files" or ending(file).endswith(COMPRESSED):
-        return [Piece(file, format, 0, None, file.size)]
-    return [Piece(file, format, at, at + size, min(size, file.size - at)) for at in range(0, file.size, size)]
+        return [Extent(file, format, 0, None, file.size)]
+    return [Extent(file, format, at, at + size, min(size, file.size - at)) for at in range(0, file.size, size)]
 
 
-def read_texts(pieces: list[Piece], fields: tuple[str, ...]) -> Iterator[Texts]:
-    """The pieces' documents, about a megabyte at a time, however small the files are."""
+def read_texts(extents: list[Extent], fields: tuple[str, ...]) -> Iterator[Texts]:
+    """The extents' documents, about a megabyte at a time, however small the files are."""
     held: Texts = [[] for _ in fields]
     size = 0
-    for piece in pieces:
-        for texts in _read(piece, fields):
+    for extent in extents:
+        for texts in _read(extent, fields):
             for column, more in zip(held, texts, strict=True):
                 column += more
                 size += sum(map(len, more)) + len(more)
@@ -64,17 +66,24 @@ def read_texts(pieces: list[Piece], fields: tuple[str, ...]) -> Iterator[Texts]:
         yield held
 
 
-def _read(piece: Piece, fields: tuple[str, ...]) -> Iterator[Texts]:
-    if piece.format == "parquet":
-        yield from _parquet(piece, fields)
-    elif piece.format == "jsonl":
-        yield from (_json(lines, fields) for lines in read_lines(piece.file, piece.start, piece.stop))
+def _read(extent: Extent, fields: tuple[str, ...]) -> Iterator[Texts]:
+    if extent.format == "parquet":
+        yield from _parquet(extent, fields)
+    elif extent.format == "jsonl":
+        yield from (_json(lines, fields) for lines in read_lines(extent.file, extent.start, extent.stop))
     elif len(fields) > 1:
-        raise DataError(f"{piece.file.url} is plain text, which has no field {fields[0]!r}")
-    elif piece.format == "files":
-        yield [[read_whole(piece.file)]]
+        raise DataError(f"{extent.file.url} is plain text, which has no field {fields[0]!r}")
+    elif extent.format == "files":
+        yield [[read_whole(extent.file)]]
     else:
-        yield from ([lines.texts] for lines in read_lines(piece.file, piece.start, piece.stop))
+        yield from ([lines.texts] for lines in read_lines(extent.file, extent.start, extent.stop))
+
+
+def _parsed(line: str) -> Any:
+    try:
+        return orjson.loads(line)
+    except orjson.JSONDecodeError:
+        return json.loads(line)  # Python's own writer puts NaN in its files, and only its own reader takes that.
 
 
 def _json(lines: Lines, fields: tuple[str, ...]) -> Texts:
@@ -83,7 +92,7 @@ def _json(lines: Lines, fields: tuple[str, ...]) -> Texts:
         if not line or line.isspace():
             continue
         try:
-            record: Any = json.loads(line)
+            record = _parsed(line)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)
             raise DataError(f"{lines.where(number)} is not JSON ({reason}); each line needs one whole object") from None
@@ -103,11 +112,11 @@ def _json(lines: Lines, fields: tuple[str, ...]) -> Texts:
     return texts
 
 
-def _parquet(piece: Piece, fields: tuple[str, ...]) -> Iterator[Texts]:
-    footer = read_footer(piece.file)
-    column_types(piece.file, footer, fields)
-    for group in range(piece.start, piece.stop or 0):
-        table = read_group(piece.file, footer, group, fields)
+def _parquet(extent: Extent, fields: tuple[str, ...]) -> Iterator[Texts]:
+    footer = read_footer(extent.file)
+    column_types(extent.file, footer, fields)
+    for group in range(extent.start, extent.stop or 0):
+        table = read_group(extent.file, footer, group, fields)
         step = max(len(table) * _BATCH // max(table.nbytes, 1), 1)
         for first in range(0, len(table), step):
             texts = [table[name][first : first + step].to_pylist() for name in fields]
@@ -115,7 +124,7 @@ def _parquet(piece: Piece, fields: tuple[str, ...]) -> Iterator[Texts]:
                 if set(map(type, column)) != {str}:
                     row = first + next(i for i, text in enumerate(column) if not isinstance(text, str))
                     row += sum(footer.row_group(earlier).num_rows for earlier in range(group))
-                    raise DataError(f"{piece.file.url}, row {row}, has no string in column {name!r}")
+                    raise DataError(f"{extent.file.url}, row {row}, has no string in column {name!r}")
             yield texts
 
 

@@ -18,10 +18,10 @@ from jaxstream.storage.folder import Folder
 from jaxstream.storage.listing import Paths, as_url, is_remote
 from jaxstream.storage.pool import each
 from jaxstream.storage.remote import Store
-from jaxstream.text.inputs import FORMATS, Piece, format_of, pieces_of
+from jaxstream.text.inputs import FORMATS, Extent, extents_of, format_of
 from jaxstream.text.lines import text_files
 from jaxstream.text.processes import Processes
-from jaxstream.text.tasks import Job, Receipt, group_into_tasks, run_packed
+from jaxstream.text.tasks import Preparation, Receipt, group_into_tasks, run_packed
 from jaxstream.text.tokenizers import HuggingFace, as_tokenizer
 
 _IN_FLIGHT = 512
@@ -72,17 +72,17 @@ def prepare(
     if shard_bytes is None:  # Enough tasks to keep a large machine busy, and few enough files to map them all.
         shard_bytes = min(max(1 << (sum(file.size for file in files) // 512).bit_length(), 16 << 20), 1 << 30)
     size = checks.integer("shard_bytes", shard_bytes, 1)
-    cut = each(lambda file: pieces_of(file, format or format_of(file), size), files, concurrent=files[0].remote)
-    pieces = [piece for some in cut for piece in some]
-    tasks = [pieces] if max_lines else group_into_tasks(pieces, size)
+    cut = each(lambda file: extents_of(file, format or format_of(file), size), files, concurrent=files[0].remote)
+    extents = [extent for some in cut for extent in some]
+    tasks = [extents] if max_lines else group_into_tasks(extents, size)
     fields = (field,) if prompt_field is None else (prompt_field, field)
     options = repr((format, fields, eos_id, skip_empty, max_lines, size))
     key = digest(options, coder.identity(), *(f"{file.url} {file.size} {file.version}" for file in files))
-    job = Job(folder, key, coder, eos_id, fields, skip_empty, max_lines)
+    preparation = Preparation(folder, key, coder, eos_id, fields, skip_empty, max_lines)
     with folder.claimed():
         if current_manifest(folder) is not None and not overwrite:
             raise FileExistsError(f"{folder.url} is a corpus already; to replace it, pass overwrite")
-        receipts = _run(job, tasks, workers, executor, progress)
+        receipts = _run(preparation, tasks, workers, executor, progress)
         if coder.saved:
             folder.write(*coder.saved)
         empty = sum(receipt["empty"] for receipt in receipts)
@@ -105,14 +105,18 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _run(job: Job, tasks: list[list[Piece]], workers: int, executor: Executor | None, progress: bool) -> list[Receipt]:
+def _run(
+    preparation: Preparation, tasks: list[list[Extent]], workers: int, executor: Executor | None, progress: bool
+) -> list[Receipt]:
     from tqdm import tqdm
 
-    names = set(job.folder.names())
-    earlier = each(lambda task: job.receipt(task, names), range(len(tasks)), concurrent=is_remote(job.folder.url))
+    names = set(preparation.folder.names())
+    earlier = each(
+        lambda task: preparation.receipt(task, names), range(len(tasks)), concurrent=is_remote(preparation.folder.url)
+    )
     receipts = {task: receipt for task, receipt in enumerate(earlier) if receipt is not None}
-    todo = {task: pieces for task, pieces in enumerate(tasks) if task not in receipts}
-    sizes = [sum(piece.size for piece in pieces) for pieces in tasks]
+    todo = {task: extents for task, extents in enumerate(tasks) if task not in receipts}
+    sizes = [sum(extent.size for extent in extents) for extents in tasks]
     done = sum(sizes[task] for task in receipts)
     with contextlib.ExitStack() as stack:
         bar = stack.enter_context(tqdm(total=sum(sizes), initial=done, unit="B", unit_scale=True, disable=not progress))
@@ -124,9 +128,9 @@ def _run(job: Job, tasks: list[list[Piece]], workers: int, executor: Executor | 
         if own:
             executor = stack.enter_context(Processes(min(workers, len(todo))))
         finished = (
-            ((task, job.run(task, pieces, partial(tick, task))) for task, pieces in todo.items())
+            ((task, preparation.run(task, extents, partial(tick, task))) for task, extents in todo.items())
             if executor is None
-            else _farmed_out(executor.submit, _packed(job), todo, own and len(todo) >= workers)
+            else _farmed_out(executor.submit, _packed(preparation), todo, own and len(todo) >= workers)
         )
         for task, receipt in finished:
             receipts[task] = receipt
@@ -135,22 +139,22 @@ def _run(job: Job, tasks: list[list[Piece]], workers: int, executor: Executor | 
     return [receipts[task] for task in range(len(tasks))]
 
 
-def _packed(job: Job) -> bytes:
+def _packed(preparation: Preparation) -> bytes:
     try:
-        return job.packed()
+        return preparation.packed()
     except Exception as error:
         raise ValueError(f"the tokenizer cannot be sent to other processes ({error}); pass workers=1") from error
 
 
 def _farmed_out(
-    submit: Callable[..., Future], job: bytes, todo: dict[int, list[Piece]], one_thread: bool
+    submit: Callable[..., Future], preparation: bytes, todo: dict[int, list[Extent]], one_thread: bool
 ) -> Iterator[tuple[int, Receipt]]:
     waiting = iter(todo.items())
     running: dict[Future, int] = {}
     try:
         while True:
-            for task, pieces in islice(waiting, _IN_FLIGHT - len(running)):
-                running[submit(run_packed, job, task, pieces, one_thread)] = task
+            for task, extents in islice(waiting, _IN_FLIGHT - len(running)):
+                running[submit(run_packed, preparation, task, extents, one_thread)] = task
             if not running:
                 return
             for future in wait(running, return_when=FIRST_COMPLETED).done:

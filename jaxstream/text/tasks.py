@@ -1,4 +1,4 @@
-"""The unit of `prepare`'s work: some pieces of input in, shards and a receipt out."""
+"""The unit of `prepare`'s work: some extents of input in, shards and a receipt out."""
 
 import functools
 import json
@@ -14,14 +14,14 @@ from jaxstream.checks import Array
 from jaxstream.order.arrays import spread
 from jaxstream.sources.shardwriter import Chunk, write_shards
 from jaxstream.storage.folder import SCRATCH, Folder
-from jaxstream.text.inputs import Piece, Texts, first_documents, read_texts
+from jaxstream.text.inputs import Extent, Texts, first_documents, read_texts
 from jaxstream.text.tokenizers import Tokenizer
 
 Receipt = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Job:
+class Preparation:
     """What all the tasks of a run share. `key` names the inputs and the options."""
 
     folder: Folder
@@ -46,7 +46,7 @@ class Job:
             return None
         return receipt if files <= names else None
 
-    def run(self, task: int, pieces: list[Piece], tick: Callable[[int], Any] | None = None) -> Receipt:
+    def run(self, task: int, extents: list[Extent], tick: Callable[[int], Any] | None = None) -> Receipt:
         """Running a task twice, even at once, writes the same bytes under the same names.
 
         `tick` is told how many more characters are done.
@@ -55,7 +55,7 @@ class Job:
 
         def chunks() -> Iterator[Chunk]:
             nonlocal empty
-            for texts in first_documents(read_texts(pieces, self.fields), self.max_lines):
+            for texts in first_documents(read_texts(extents, self.fields), self.max_lines):
                 blank = [not text or text.isspace() for text in texts[-1]]
                 empty += sum(blank)
                 if self.skip_empty:
@@ -91,26 +91,26 @@ class Job:
 
 
 @functools.lru_cache(maxsize=1)
-def _unpacked(job: bytes) -> Job:
-    return pickle.loads(zlib.decompress(job))
+def _unpacked(preparation: bytes) -> Preparation:
+    return pickle.loads(zlib.decompress(preparation))
 
 
-def run_packed(job: bytes, task: int, pieces: list[Piece], one_thread: bool) -> Receipt:
-    """What a worker runs. The job travels as bytes, so any executor can carry a lambda, and it is built once."""
-    unpacked = _unpacked(job)
+def run_packed(preparation: bytes, task: int, extents: list[Extent], one_thread: bool) -> Receipt:
+    """What a worker runs. The preparation travels as bytes, so any executor can carry a lambda. It is built once."""
+    unpacked = _unpacked(preparation)
     if one_thread:
         unpacked.tokenizer.use_one_thread()
-    return unpacked.run(task, pieces)
+    return unpacked.run(task, extents)
 
 
-def group_into_tasks(pieces: list[Piece], size: int) -> list[list[Piece]]:
-    """Runs of pieces of about `size` bytes. They depend on the inputs alone, never on the number of workers."""
-    tasks: list[list[Piece]] = []
+def group_into_tasks(extents: list[Extent], size: int) -> list[list[Extent]]:
+    """Runs of extents of about `size` bytes. They depend on the inputs alone, never on the number of workers."""
+    tasks: list[list[Extent]] = []
     held = size
-    for piece in pieces:
-        if held + piece.size // 2 >= size:
+    for extent in extents:
+        if held + extent.size // 2 >= size:
             tasks.append([])
             held = 0
-        tasks[-1].append(piece)
-        held += piece.size
+        tasks[-1].append(extent)
+        held += extent.size
     return tasks

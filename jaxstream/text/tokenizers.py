@@ -20,7 +20,7 @@ from jaxstream.order.arrays import digest
 from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.writing import as_ids
 from jaxstream.storage.folder import Folder
-from jaxstream.text.vocabulary import Vocabulary
+from jaxstream.text.vocabulary import Vocabulary, saved_form
 
 
 class Tokenizer(ABC):
@@ -75,7 +75,7 @@ class Words(Tokenizer):
     name = "vocabulary"
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary, self.vocab_size, text = vocabulary, len(vocabulary), vocabulary._text()
+        self._vocabulary, self.vocab_size, text = vocabulary, len(vocabulary), saved_form(vocabulary)
         self.eos_id, self.bos_id, self.pad_id = vocabulary.eos_id, vocabulary.bos_id, vocabulary.pad_id
         self.saved = f"vocabulary-{digest(text)[:12]}.tsv", text
 

@@ -15,7 +15,7 @@ from jaxstream.storage.files import DataError
 from jaxstream.storage.folder import Folder
 from jaxstream.storage.listing import Paths, as_url
 from jaxstream.storage.remote import Store
-from jaxstream.text.inputs import FORMATS, first_documents, format_of, pieces_of, read_texts
+from jaxstream.text.inputs import FORMATS, extents_of, first_documents, format_of, read_texts
 from jaxstream.text.lines import numbered_lines, text_files
 
 MAX_VOCABULARY = 2**26
@@ -76,9 +76,9 @@ class Vocabulary:
         max_lines = None if max_lines is None else checks.integer("max_lines", max_lines, 1)
         format = format and checks.choice("format", format, FORMATS)
         files = text_files(paths, store or Store())
-        pieces = [piece for file in files for piece in pieces_of(file, format or format_of(file), checks.LIMIT)]
+        extents = [extent for file in files for extent in extents_of(file, format or format_of(file), checks.LIMIT)]
         counts: Counter[str] = Counter()
-        for texts in first_documents(read_texts(pieces, fields), max_lines):
+        for texts in first_documents(read_texts(extents, fields), max_lines):
             for column in texts:
                 counts.update(" ".join(column).split())
         return cls._from_counts(counts, min_count, max_size)
@@ -111,13 +111,10 @@ class Vocabulary:
             raise DataError(f"{path} lists no tokens")
         return cls(ids, special=special)
 
-    def _text(self) -> bytes:
-        return "".join(f"{token}\t{i}\n" for i, token in self._tokens.items()).encode()
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes `token<TAB>id` lines. The file appears whole or not at all."""
         folder, _, name = as_url(path).rpartition("/")
-        Folder(folder, Store()).write(name, self._text())
+        Folder(folder, Store()).write(name, saved_form(self))
 
     def __len__(self) -> int:
         """One more than the largest id: the size of an embedding table."""
@@ -139,13 +136,6 @@ class Vocabulary:
         except KeyError as error:
             raise ValueError(f"the vocabulary has no id {error}") from None
 
-    @cached_property
-    def _continues(self) -> Array:
-        """For each id, whether its word goes on in the next piece."""
-        continues = np.zeros(len(self), bool)
-        continues[[i for token, i in self._ordinary.items() if token.endswith("@@")]] = True
-        return continues
-
     def morphemes(self, separator: str) -> "Morphemes":
         """Splits every token on `separator`, for `bucketed(..., morphemes=)`."""
         if not separator:
@@ -163,6 +153,17 @@ class Vocabulary:
         return f"Vocabulary({len(self):,} ids)"
 
 
+def saved_form(vocabulary: Vocabulary) -> bytes:
+    return "".join(f"{token}\t{i}\n" for i, token in vocabulary._tokens.items()).encode()
+
+
+def word_continues(vocabulary: Vocabulary) -> Array:
+    """For each id, whether its word goes on in the next token."""
+    continues = np.zeros(len(vocabulary), bool)
+    continues[[i for token, i in vocabulary._ordinary.items() if token.endswith("@@")]] = True
+    return continues
+
+
 @dataclass(frozen=True, eq=False)
 class Morphemes:
     """`vocabulary` numbers the morphemes. Row i of `table` has token i's, then -1s."""
@@ -178,7 +179,7 @@ class Morphemes:
     def fingerprint(self) -> str:
         return digest(self.table)
 
-    def _of(self, ids: Array, used: Array, pad_id: int) -> tuple[Array, Array]:
+    def of(self, ids: Array, used: Array, pad_id: int) -> tuple[Array, Array]:
         """Morpheme ids, and weights that sum to 1 over each used token."""
         ids = np.where(used, ids, 0)
         if ids.max() >= len(self.table):
