@@ -2,23 +2,23 @@
 
 from typing import TYPE_CHECKING, Any
 
-from jaxstream.batches.base import Batches
-from jaxstream.batches.bucketed import bucketed
-from jaxstream.batches.mix import mix
-from jaxstream.order.pk import PKSampler
-from jaxstream.order.sampler import Sampler
-from jaxstream.order.samplers import (
+from jaxstream.pipeline.batches import Batches
+from jaxstream.pipeline.layouts.bucketed import bucketed
+from jaxstream.pipeline.layouts.packed import packed
+from jaxstream.pipeline.layouts.records import records
+from jaxstream.pipeline.layouts.windows import windows
+from jaxstream.pipeline.mix import mix
+from jaxstream.pipeline.rows import Rows
+from jaxstream.samplers.pk import PKSampler
+from jaxstream.samplers.plain import (
     DistributedSampler,
     RandomSampler,
     SequentialSampler,
     SubsetRandomSampler,
     SubsetSampler,
 )
-from jaxstream.order.weighted import WeightedRandomSampler
-from jaxstream.rows.base import Rows
-from jaxstream.rows.packed import packed
-from jaxstream.rows.records import records
-from jaxstream.rows.windows import windows
+from jaxstream.samplers.sampler import Sampler
+from jaxstream.samplers.weighted import WeightedRandomSampler
 from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.filelist import FileList
 from jaxstream.sources.opening import open_tokens

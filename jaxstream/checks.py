@@ -97,8 +97,8 @@ def stored_format(what: str, saved: Any, name: str, version: int) -> None:
     """Checks the `format` and `version` keys with which every stored JSON object starts."""
     if not isinstance(saved, Mapping) or saved.get("format") != name:
         raise ValueError(f"{what} is not in the {name} format")
-    if saved.get("version") != version:
+    if saved.get("version") not in range(1, version + 1):
         raise ValueError(
-            f"{what} has {name} version {saved.get('version')!r}, and this release reads version {version}; "
+            f"{what} has {name} version {saved.get('version')!r}, and this release reads up to {version}; "
             "upgrade jaxstream"
         )

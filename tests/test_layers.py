@@ -1,47 +1,74 @@
-"""Imports point down only."""
+"""The shape of the package: what imports what, and what is public."""
 
 import ast
+import graphlib
 import re
+import sys
+import tomllib
 
 import jaxstream as js
 from tests.support import ROOT, finish, start_python
 
-LAYERS = ["checks", "portable", "order", "storage", "sources", "text", "rows", "batches", "loader", "cli"]
+LAYERS = [
+    *("checks", "processes", "order", "samplers", "storage", "sources", "text", "gather", "pipeline", "loader"),
+    *("__init__", "cli", "__main__"),
+]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
+    for path in (ROOT / "jaxstream").rglob("*.py")
+}
 
-# `rows.batch()` has to name the class that it returns. It does so late, inside the method.
-UPWARD = {("rows/base.py", "batches")}
 
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports(tree):
+    """Those inside functions too. Each is the module, if what is imported is one of ours, or else where it is from."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            for alias in node.names:
+                yield whole if (whole := f"{node.module}.{alias.name}") in MODULES else node.module
 
 
-def test_no_layer_imports_one_above_it():
-    upward = set()
-    for path in (ROOT / "jaxstream").rglob("*.py"):
-        name = path.relative_to(ROOT / "jaxstream")
-        layer = name.parts[0].removesuffix(".py")
-        if layer not in ("__init__", "__main__", "cli"):
-            for package, target, *_ in (f"{module}.__init__".split(".") for module in imports(path)):
-                if package == "jaxstream" and target not in LAYERS[: LAYERS.index(layer) + 1]:
-                    upward.add((str(name), target))
-    assert upward == UPWARD
+def layer(module):
+    return LAYERS.index(f"{module}.__init__".split(".")[1])
 
 
-def test_no_other_packages_private_modules_are_imported():
-    names = [name for path in (ROOT / "jaxstream").rglob("*.py") for name in imports(path)]
-    assert len(names) > 500 and not [name for name in names if "._src" in name]
+def test_imports_point_down_and_make_no_cycle():
+    graph = {name: set(imports(tree)) & MODULES.keys() for name, tree in MODULES.items()}
+    assert [(name, used) for name in graph for used in graph[name] if layer(used) > layer(name)] == []
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
-def test_batches_need_neither_jax_nor_grain_nor_any_extra():
+def test_no_module_reaches_into_anothers_private_names():
+    reached = []
+    for name, tree in MODULES.items():
+        nodes = list(ast.walk(tree))
+        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        own |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+        own |= {"_replace", "_asdict", "_fields", "_exit"}  # Public in the standard library.
+        for node in nodes:
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
+                reached += [(name, node.attr)] if re.match("_[^_]", node.attr) and node.attr not in own else []
+            elif isinstance(node, ast.ImportFrom):
+                reached += [(name, alias.name) for alias in node.names if re.match("_[^_]", alias.name)]
+        reached += [(name, used) for used in imports(tree) if "._src" in used]
+    assert reached == []
+
+
+def test_everything_that_is_imported_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [listed for name, listed in project["optional-dependencies"].items() if name not in ("test", "benchmark")]
+    declared = {re.match(r"[\w-]+", each)[0] for listed in (project["dependencies"], *extras) for each in listed}
+    imported = {name.partition(".")[0] for tree in MODULES.values() for name in imports(tree)}
+    assert imported - sys.stdlib_module_names - {name.replace("-", "_") for name in declared} <= {"jaxstream"}
+
+
+def test_batches_of_records_need_neither_jax_nor_grain_nor_any_extra():
     script = (
         "import sys, jaxstream.cli, jaxstream as js\n"
         "js.records(range(9)).sample(js.DistributedSampler(9, num_shards=2, shard_id=0)).batch(2)[1]\n"
-        "print(sorted({'jax', 'grain', 'fsspec', 'pyarrow', 'tokenizers', 'matplotlib'} & set(sys.modules)))"
+        "print(sorted({'jax', 'grain', 'fsspec', 'pyarrow', 'tokenizers', 'matplotlib', 'numba'} & set(sys.modules)))"
     )
     assert finish(start_python("-c", script)).strip() == "[]"
 
@@ -51,5 +78,7 @@ def test_the_reference_lists_exactly_the_exported_names():
     assert set(re.findall(r"`js\.(\w+)", reference)) == set(js.__all__)
     for name in js.__all__:
         exported = getattr(js, name)
-        public = [attribute for attribute in vars(exported) if not attribute.startswith("_")]
+        public = [
+            attribute for attribute in dir(exported) if attribute[0] != "_" and not hasattr(ValueError, attribute)
+        ]
         assert [attribute for attribute in public if attribute not in reference] == []

@@ -12,6 +12,7 @@ from tqdm import tqdm
 import jaxstream as js
 from jaxstream import checks
 from jaxstream.cli.terminal import say, table
+from jaxstream.sources.corpus import tokens_of
 from jaxstream.sources.documents import Scanned
 from jaxstream.sources.opening import open_unchecked
 from jaxstream.sources.verify import problems
@@ -100,21 +101,22 @@ def prepare(
 
 
 def _summary(corpus: js.Corpus) -> dict[str, Any]:
-    manifest: dict[str, Any] = next((manifest for _, manifest in corpus._notes["manifests"]), {})
+    tokens = tokens_of(corpus)
+    manifest: dict[str, Any] = next((manifest for _, manifest in tokens.notes["manifests"]), {})
     return {
         "corpus": corpus.name,
-        "format": ", ".join(dict.fromkeys(shard.format for shard in corpus._shards)) or "jaxstream",
-        "shards": len(corpus._shards),
+        "format": ", ".join(dict.fromkeys(shard.format for shard in tokens.shards)) or "jaxstream",
+        "shards": len(tokens.shards),
         "tokens": corpus.num_tokens,
         # Counting delimiters would read every token of what may be terabytes.
-        "documents": None if isinstance(corpus._documents, Scanned) and corpus.num_tokens > 10**9 else len(corpus),
+        "documents": None if isinstance(tokens.documents, Scanned) and corpus.num_tokens > 10**9 else len(corpus),
         "dtype": corpus.dtype.name,
         "tokenizer": corpus.tokenizer,
         "vocab_size": corpus.vocab_size,
         "eos_id": corpus.eos_id,
         "bos_id": corpus.bos_id,
         "pad_id": corpus.pad_id,
-        "loss_mask": corpus._loss_mask is not None,
+        "loss_mask": tokens.loss_mask is not None,
         **{name: count for name, count in manifest.get("prepared", {}).items() if name != "files" and count},
         "fingerprint": corpus.fingerprint,
     }
@@ -142,11 +144,11 @@ def info(paths: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @_corpus_arguments
 def verify(paths: tuple[str, ...], **options: Any) -> None:
     """Read all of the corpus at PATHS, check every checksum and offset, and name what is damaged."""
-    corpus = open_unchecked(paths, **options)
-    found = [problem for shard in tqdm(corpus._shards, unit="shard", disable=None) for problem in problems(shard)]
+    tokens = open_unchecked(paths, **options)
+    found = [problem for shard in tqdm(tokens.shards, unit="shard", disable=None) for problem in problems(shard)]
     for problem in found:
         say(problem)
-    files = corpus._content.files
+    files = tokens.content.files
     if found:
         raise click.ClickException(f"{len(found)} of {len(files)} files are damaged")
     unsummed = " (their format has no checksums)" if any(file.checksums is None for file in files) else ""

@@ -6,26 +6,25 @@ from typing import Any
 import numpy as np
 
 from jaxstream import checks
-from jaxstream.batches.base import Batches
-from jaxstream.batches.batched import Batched
-from jaxstream.rows.node import Census
+from jaxstream.pipeline.batch import Batched
+from jaxstream.pipeline.node import Census, Node
 
 _SHOWN = 8
 
 
-def forecast(batches: Batches, steps: int, max_epochs: float) -> dict[str, Any]:
+def forecast(batches: Node, steps: int, max_epochs: float) -> dict[str, Any]:
     """Tokens are exact over whole epochs. Within one, they assume the source's mean fill."""
     warnings = []
-    if batches.num_steps is not None and batches.num_steps < steps:
-        warnings.append(f"the data ends after {batches.num_steps:,} steps, not {steps:,}")
-        steps = batches.num_steps
-    for node in batches._walk():
-        if isinstance(node, Batched) and node._size is not None and node._used < node._rows:
-            warnings.append(f"drop_remainder leaves out {node._rows - node._used:,} rows each epoch")
-    usage, sources = batches._usage(steps), []
-    for name, leaves in batches._sources().items():
+    if batches.size is not None and batches.size < steps:
+        warnings.append(f"the data ends after {batches.size:,} steps, not {steps:,}")
+        steps = batches.size
+    for node in batches.walk():
+        if isinstance(node, Batched) and node.left_out:
+            warnings.append(f"drop_remainder leaves out {node.left_out:,} rows each epoch")
+    usage, sources = batches.usage(steps), []
+    for name, leaves in batches.layouts().items():
         for leaf in dict.fromkeys(leaves):
-            census = leaf._census()
+            census = leaf.census()
             epochs = usage[name, leaf] / max(census.size, 1)
             sources.append(
                 {
@@ -44,9 +43,9 @@ def forecast(batches: Batches, steps: int, max_epochs: float) -> dict[str, Any]:
     return {"steps": steps, "shapes": shapes, "sources": sources, "warnings": warnings}
 
 
-def draw(batches: Batches, steps: int, path: str) -> None:
+def draw(batches: Node, steps: int, path: str) -> None:
     """A length histogram for each packed or bucketed source (the first few), and each source's share by step."""
-    censuses = [(name, leaf._census()) for name, leaves in batches._sources().items() for leaf in leaves]
+    censuses = [(name, leaf.census()) for name, leaves in batches.layouts().items() for leaf in leaves]
     measured = [(name, census) for name, census in censuses if census.lengths is not None and census.size][:3]
     figure = checks.extra("matplotlib.figure", "plot").Figure((5 * (len(measured) + 1), 3.4), layout="constrained")
     *panels, last = figure.subplots(1, len(measured) + 1, squeeze=False)[0]
@@ -71,11 +70,11 @@ def _histogram(axes: Any, name: str, census: Census) -> None:
     axes.set(title=_label(f"{name or census.kind}: lengths and boundaries"), xlabel="tokens", ylabel=what)
 
 
-def _shares(axes: Any, batches: Batches, steps: int) -> None:
+def _shares(axes: Any, batches: Node, steps: int) -> None:
     edges = sorted({steps * point // 100 for point in range(101)})
     totals: list[Any] = [Counter() for _ in edges]
     for total, edge in zip(totals, edges, strict=True):
-        for (name, _), count in batches._usage(edge).items():
+        for (name, _), count in batches.usage(edge).items():
             total[name] += count
     names = sorted(totals[-1], key=totals[-1].get, reverse=True)
     drawn = np.diff(np.array([[total[name] for total in totals] for name in names]).reshape(-1, len(edges)))

@@ -11,9 +11,10 @@ from typing import Any
 import click
 
 import jaxstream as js
-from jaxstream.batches.provenance import Span
 from jaxstream.cli.forecast import draw, forecast
 from jaxstream.cli.terminal import say, table
+from jaxstream.pipeline.definition import node_of
+from jaxstream.pipeline.provenance import Span
 from jaxstream.text.tokenizers import as_tokenizer, tokenizer_of
 
 
@@ -112,9 +113,9 @@ def _steps(batches: js.Batches, steps: int | None) -> int:
 @_as_json
 def plan(batches: js.Batches, steps: int | None, max_epochs: float, plot: str | None, as_json: bool) -> None:
     """Say what a run will see, without reading its tokens."""
-    report = forecast(batches, _steps(batches, steps), max_epochs)
+    report = forecast(node_of(batches), _steps(batches, steps), max_epochs)
     if plot is not None:
-        draw(batches, report["steps"], plot)
+        draw(node_of(batches), report["steps"], plot)
     if as_json:
         click.echo(json.dumps(report, indent=1))
         return

@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 
-from jaxstream.batches.base import Batches
-from jaxstream.batches.reader import Reader
 from jaxstream.loader.placement import Placement
 from jaxstream.loader.workers import Workers
+from jaxstream.pipeline.node import Node
+from jaxstream.pipeline.reader import Reader
 from jaxstream.storage import job
 
 _IDLE = 1.0  # A thread with nothing to do for this long ends, so a loop that breaks out leaves none behind.
@@ -39,12 +39,10 @@ class Stats:
 class Feed:
     """After an error it is of no more use: the loader makes another, from the step that failed."""
 
-    def __init__(
-        self, batches: Batches, placement: Placement, first: int, depth: int, workers: int, stats: Stats
-    ) -> None:
-        self._batches, self._placement, self._depth, self._stats = batches, placement, depth, stats
-        self._next, self._end = first, batches._end
-        self._reader = Reader(placement.rows.__getitem__, ahead=depth > 0)
+    def __init__(self, batches: Node, placement: Placement, first: int, depth: int, workers: int, stats: Stats) -> None:
+        self._placement, self._depth, self._stats = placement, depth, stats
+        self._next, self._end = first, batches.end
+        self._reader = Reader(batches, placement.rows.__getitem__, ahead=depth > 0)
         self._workers = Workers(batches, placement.rows, first, workers) if workers else None
         self._job, self._doing = job.Job(bytes_read=stats.bytes_read), "its rows to be read"
         self._ready: deque[Any] = deque()
@@ -55,7 +53,7 @@ class Feed:
         began = time.perf_counter()
         self._doing = "its rows to be read"
         with jax.profiler.TraceAnnotation("jaxstream read", step=step):
-            size, rows = self._workers.read(step) if self._workers else self._reader.read(self._batches, step)
+            size, rows = (self._workers or self._reader).read(step)
         read = time.perf_counter()
         self._doing = "its transfer to the devices"
         try:
@@ -137,8 +135,8 @@ class Feed:
             self._job.cancelled.set()
             self._changed.notify_all()
             thread = self._thread
+        if self._workers is not None:
+            self._workers.close()  # First, because the thread may be waiting for one.
         if thread is not None and thread is not threading.current_thread():
             thread.join(_PATIENCE)  # A call into a user's code cannot be interrupted; it ends the thread on return.
-        if self._workers is not None:
-            self._workers.close()
         self._ready.clear()

@@ -7,11 +7,13 @@ from dataclasses import replace
 from typing import Any, Self
 
 from jaxstream import checks
-from jaxstream.batches.base import Batches
 from jaxstream.loader import state
 from jaxstream.loader.feed import Feed, Stats
 from jaxstream.loader.placement import Placement, Shardings
-from jaxstream.rows.reordered import Sampled
+from jaxstream.pipeline.batches import Batches
+from jaxstream.pipeline.definition import node_of
+from jaxstream.pipeline.sample import Sampled
+from jaxstream.samplers.sampler import is_one_hosts
 
 
 class Loader:
@@ -41,15 +43,16 @@ class Loader:
     ) -> None:
         if not isinstance(batches, Batches):
             raise TypeError(f"a Loader takes batches, not {type(batches).__name__}; call batch(size) on rows first")
-        self._batches = batches
-        self._end = batches._end
+        self._batches = node_of(batches)
+        self._end = self._batches.end
         self._step = checks.integer("start_step", start_step, 0, self._end)
         self._prefetch = checks.integer("prefetch", prefetch, 0, 4096)
         self._workers = checks.integer("workers", workers, 0, 1024)
         self._warn_after = float(warn_after)
         micro = None if microbatches is None else checks.integer("microbatches", microbatches, 1)
         self._placement = Placement(batches.specs, sharding, micro, checks.flag("time_major", time_major))
-        if self._placement.spans_hosts and any(isinstance(n, Sampled) and n.sampler._per_host for n in batches._walk()):
+        samplers = (node.sampler for node in self._batches.walk() if isinstance(node, Sampled))
+        if self._placement.spans_hosts and any(map(is_one_hosts, samplers)):
             raise ValueError(
                 "these rows are one host's shard already, and the loader would shard them again and lose data; "
                 "drop the distributed sampler and use shuffle(seed), the same on every host"

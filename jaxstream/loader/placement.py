@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxstream.checks import Array
-from jaxstream.rows.plan import Spec
+from jaxstream.sources.fields import Spec
 
 Shardings = Sharding | Mapping[str, Sharding] | None
 

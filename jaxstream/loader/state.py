@@ -11,28 +11,39 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxstream import checks
-from jaxstream.batches.base import Batches
+from jaxstream.loader import masks
 from jaxstream.order import ORDER_VERSION
 from jaxstream.order.arrays import digest
+from jaxstream.pipeline.edits import EditHistory
+from jaxstream.pipeline.node import Node
+from jaxstream.pipeline.repeat import TooManyEpochs
 
-_FORMAT, _VERSION = "jaxstream-loader", 1
+_FORMAT, _VERSION = "jaxstream-loader", 2
 _SHOWN = 6
 
 
-def _definition(batches: Batches, steps: int) -> dict[str, Any]:
+def _definition(batches: Node, steps: int, version: int, quick: bool = False) -> dict[str, Any]:
+    """The versions differ in how they word masks, and in nothing else."""
+
+    def worded(edits: EditHistory) -> Any:
+        return masks.counted(edits, quick) if version == 1 else masks.summarised(edits)
+
     # A state saved before the first batch still vouches for the data, so it describes one step.
-    return json.loads(json.dumps(batches._history(max(steps, 1))))
+    return json.loads(json.dumps(batches.history(max(steps, 1)), default=worded))
 
 
 def _seal(step: int, definition: Any) -> str:
     return digest(str(step), json.dumps(definition, sort_keys=True))[:12]
 
 
-def state_at(batches: Batches, step: int) -> dict[str, Any]:
-    definition = _definition(batches, step)
+def state_at(batches: Node, step: int) -> dict[str, Any]:
+    try:  # Version 1 accepts more harmless changes, and every release restores it.
+        version, definition = 1, _definition(batches, step, 1, quick=True)
+    except TooManyEpochs:
+        version, definition = 2, _definition(batches, step, 2)
     return {
         "format": _FORMAT,
-        "version": _VERSION,
+        "version": version,
         "order": ORDER_VERSION,
         "step": step,
         "definition": definition,
@@ -40,7 +51,7 @@ def state_at(batches: Batches, step: int) -> dict[str, Any]:
     }
 
 
-def step_from(batches: Batches, state: Mapping[str, Any]) -> int:
+def step_from(batches: Node, state: Mapping[str, Any]) -> int:
     """The state's step, if these batches would have given the same steps before it."""
     checks.stored_format("the state", state, _FORMAT, _VERSION)
     if state.get("order") != ORDER_VERSION:
@@ -48,12 +59,11 @@ def step_from(batches: Batches, state: Mapping[str, Any]) -> int:
     step = checks.integer("the state's step", state.get("step"))
     if state.get("checksum") != _seal(step, state.get("definition")):
         raise ValueError("the state is damaged or was edited; to start from a step of your choice, pass start_step")
-    ended = batches.num_steps is not None and batches.num_steps < step
-    changes = _described(
-        state["definition"], _definition(batches, batches.num_steps or 0 if ended else step), "was", "is"
-    )
+    ended = batches.size is not None and batches.size < step
+    now = _definition(batches, min(batches.end, step), state["version"])
+    changes = "" if now == state["definition"] else _described(state["definition"], now, "was", "is")
     if ended:
-        changes = f"these batches end at step {batches.num_steps}" + (f"; {changes}" if changes else "")
+        changes = f"these batches end at step {batches.size}" + (f"; {changes}" if changes else "")
     if changes:
         raise ValueError(
             f"cannot restore step {step}, because the steps before it would differ: {changes}. "
@@ -93,8 +103,8 @@ def _described(old: Any, new: Any, was: str, now: str) -> str:
     return "; ".join(changes[:_SHOWN] + [f"and {len(changes) - _SHOWN} more"] * (len(changes) > _SHOWN))
 
 
-def check_hosts(batches: Batches, step: int) -> None:
-    view = {"step": step, "num_steps": batches.num_steps, "of": _definition(batches, batches._end)}
+def check_hosts(batches: Node, step: int) -> None:
+    view = {"step": step, "num_steps": batches.size, "of": _definition(batches, batches.end, _VERSION)}
     data = np.frombuffer(json.dumps({**view, "specs": repr(batches.specs)}, sort_keys=True).encode(), np.uint8)
     longest = int(multihost_utils.process_allgather(np.int32(len(data))).max())
     padded = np.pad(data, (0, longest - len(data)), constant_values=ord(" "))

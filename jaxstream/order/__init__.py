@@ -1,4 +1,4 @@
-"""Integers only: the keyed hash, the permutation, samplers, and mixture, packing and bucket plans.
+"""Integers only: the keyed hash, the permutation, and mixture, packing and bucket plans.
 
 What this layer computes is a stored format. The same definition gives the same order in every release.
 """

@@ -26,21 +26,6 @@ def spread(starts: Array, counts: Array) -> tuple[Array, Array]:
     return which, np.arange(len(which)) + (starts - offsets_of(counts)[:-1])[which]
 
 
-class Sliding:
-    """`Sliding(values, width)[starts]` is a new array whose row i is values[starts[i]:][:width].
-
-    Each run is seen as one opaque item, which NumPy gathers in two thirds of the time of a row of a matrix.
-    """
-
-    def __init__(self, values: Array, width: int) -> None:
-        self._dtype, self._width = values.dtype, width
-        run = np.dtype((np.void, width * values.itemsize))
-        self._runs: Array = np.ndarray(len(values) - width + 1, run, values, 0, values.strides)
-
-    def __getitem__(self, starts: Array) -> Array:
-        return np.ndarray((len(starts), self._width), self._dtype, self._runs[starts])
-
-
 def groups(labels: Array) -> Iterator[tuple[int, Array]]:
     """Each distinct label, ascending, with the ascending places at which it occurs."""
     if not len(labels):

@@ -1,4 +1,4 @@
-"""Where the documents of a whole corpus start: from its shards' indexes, or from a delimiter."""
+"""Where the documents of a corpus start: from its shards' indexes, from a delimiter, or from those of a larger one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -18,6 +18,17 @@ _SCAN = 1 << 22
 
 
 class Documents(ABC):
+    tokens: int
+    """How many tokens the documents hold."""
+
+    label = ""
+    """What sets a view apart from the whole corpus. It is part of the fingerprint."""
+
+    @property
+    def whole(self) -> "Documents":
+        """The documents of the corpus that these are a view of."""
+        return self
+
     @property
     @abstractmethod
     def count(self) -> int: ...
@@ -29,6 +40,10 @@ class Documents(ABC):
     @abstractmethod
     def locate(self, tokens: Array) -> Array:
         """The document that holds each token."""
+
+    def on_tape(self, starts: Array, counts: Array) -> tuple[Array, Array, Array]:
+        """The stretches of the tape that hold these ranges of tokens: each one's range, start and count."""
+        return np.arange(len(starts)), starts, counts
 
     def bounds(self, documents: Array) -> tuple[Array, Array]:
         both = self.starts(np.column_stack([documents, documents + 1]).ravel())
@@ -49,7 +64,7 @@ class Documents(ABC):
 
 class Indexed(Documents):
     def __init__(self, tape: Tape, indexes: list[Index]) -> None:
-        self._tape, self._indexes = tape, indexes
+        self._tape, self._indexes, self.tokens = tape, indexes, tape.count
 
     @cached_property
     def _firsts(self) -> Array:
@@ -85,7 +100,7 @@ class Scanned(Documents):
     """Documents marked by a delimiter, which may straddle files. The first use scans once and caches."""
 
     def __init__(self, tape: Tape, delimiter: Delimiter, key: Callable[[], str]) -> None:
-        self._tape, self._delimiter, self._key = tape, delimiter, key
+        self._tape, self._delimiter, self._key, self.tokens = tape, delimiter, key, tape.count
 
     @cached_property
     def _offsets(self) -> Array:
@@ -95,7 +110,7 @@ class Scanned(Documents):
         total = self._tape.count
 
         def found(first: int) -> Array:
-            tokens = self._tape.array(first, min(first + _SCAN, total))
+            tokens = self._tape.read(np.array([first]), np.array([min(_SCAN, total - first)]))
             starts = np.flatnonzero(tokens == self._delimiter.id) + first + (not self._delimiter.leads)
             return starts[(starts > 0) & (starts < total)]
 
@@ -118,3 +133,32 @@ class Scanned(Documents):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "_offsets"}
+
+
+class Part(Documents):
+    """Consecutive documents of a corpus."""
+
+    def __init__(self, parent: Documents, documents: range) -> None:
+        before = parent._documents.start if isinstance(parent, Part) else 0
+        self._parent: Documents = parent._parent if isinstance(parent, Part) else parent
+        self._documents: range = range(before + documents.start, before + documents.stop)
+        self._first, stop = self._parent.starts(np.array([self._documents.start, self._documents.stop])).tolist()
+        self.tokens = stop - self._first
+        self.label = f"{self._parent.label}, documents {self._documents.start} to {self._documents.stop}"
+
+    @property
+    def whole(self) -> Documents:
+        return self._parent.whole
+
+    @property
+    def count(self) -> int:
+        return len(self._documents)
+
+    def starts(self, documents: Array) -> Array:
+        return self._parent.starts(documents + self._documents.start) - self._first
+
+    def locate(self, tokens: Array) -> Array:
+        return self._parent.locate(tokens + self._first) - self._documents.start
+
+    def on_tape(self, starts: Array, counts: Array) -> tuple[Array, Array, Array]:
+        return self._parent.on_tape(starts + self._first, counts)

@@ -7,16 +7,17 @@ import numpy as np
 
 from jaxstream import checks
 from jaxstream.sources.corpus import Corpus
-from jaxstream.sources.formats import datatrove, headerless, llmc, megatron, native, npy
+from jaxstream.sources.formats import native, token_formats
 from jaxstream.sources.shard import Delimiter, Hints, Shard
+from jaxstream.sources.tokens import Tokens
 from jaxstream.storage.files import CHECKED_WHOLE, DataError, File
 from jaxstream.storage.listing import Paths, as_urls, find_file, is_remote, list_files
 from jaxstream.storage.pool import each
 from jaxstream.storage.remote import Store, is_http
 
-_FORMATS = (megatron, datatrove, npy, llmc, headerless)  # By name first, then by header, then whatever is left.
-_TOKEN_SUFFIXES = (".bin", ".npy", ".ds")
-_COMPANION_SUFFIXES = (".idx", ".ds.index", ".ds.metadata", ".ds.loss", ".csv.gz", ".json")
+_FORMATS = token_formats()
+_TOKEN_SUFFIXES = tuple(suffix for module in _FORMATS for suffix in module.SUFFIXES)
+_COMPANION_SUFFIXES = (*(suffix for module in _FORMATS for suffix in module.COMPANIONS), ".json")
 
 # Opening checks this much up front, so that its cost has a bound. The rest is checked as it is read.
 _CHECKED_FILES, _CHECKED_BYTES = 64, 16 << 20
@@ -33,21 +34,21 @@ def open_tokens(
     `dtype`. In files with no document index, `eos_id` ends each document, or else `bos_id` starts it; with
     neither, each file is one document. Opening reads headers only.
     """
-    corpus = open_unchecked(paths, dtype, eos_id, bos_id, store or Store())
-    files, remote = corpus._content.files, corpus._tape.remote
+    tokens = open_unchecked(paths, dtype, eos_id, bos_id, store or Store())
+    files, remote = tokens.content.files, tokens.tape.remote
     for file in files:
         if file.checksums and not file.remote:
             file.check_size()
     first = files[:_CHECKED_FILES]
     spent = np.cumsum([0 if file.remote else min(file.size, CHECKED_WHOLE) for file in first])
     each(lambda file: file.check(), first[: np.searchsorted(spent, _CHECKED_BYTES)], concurrent=remote)
-    foreign = [shard for shard in corpus._shards if shard.format in ("Megatron", "datatrove")]
+    foreign = [shard for shard in tokens.shards if shard.format in ("Megatron", "datatrove")]
     each(_check_ends, foreign, concurrent=remote)
     budget = _CHECKED_BYTES
     for index in (shard.index for shard in foreign):
         if index is not None and not remote and (budget := budget - index.file.size - (1 << 16)) > 0:
             index.check_all()
-    return corpus
+    return Corpus(tokens)
 
 
 def _check_ends(shard: Shard) -> None:
@@ -58,7 +59,7 @@ def _check_ends(shard: Shard) -> None:
         raise DataError(f"{error} (or {shard.tokens.file.url} is truncated)") from None
 
 
-def open_unchecked(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | None, store: Store) -> Corpus:
+def open_unchecked(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | None, store: Store) -> Tokens:
     ids = {"eos_id": checks.token_id("eos_id", eos_id), "bos_id": checks.token_id("bos_id", bos_id), "pad_id": None}
     if dtype is not None and ((dtype := np.dtype(dtype)).kind not in "iu" or not dtype.isnative):
         raise ValueError(f"dtype is {dtype}; tokens must be little-endian integers, such as 'uint16'")
@@ -91,7 +92,7 @@ def open_unchecked(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | N
         "store": store,
     }
     notes["skipped_empty"] = any(manifest.get("prepared", {}).get("skipped_empty") for _, manifest in manifests)
-    return Corpus(name, shards, ids, notes)
+    return Tokens(name, shards, ids, notes)
 
 
 def _stem(url: str, suffixes: tuple[str, ...]) -> str | None:

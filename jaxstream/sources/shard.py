@@ -90,7 +90,7 @@ class Ends(Index):
         return self._ends.take(np.maximum(documents - 1, 0)) * (documents > 0)
 
     def locate(self, tokens: Array) -> Array:
-        ends = self._ends.local()
+        ends = self._ends.mapped()
         if ends is None:
             return super().locate(tokens)
         return np.minimum(np.searchsorted(ends, tokens, "right"), self.count - 1)

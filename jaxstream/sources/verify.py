@@ -30,7 +30,7 @@ def problems(shard: Shard) -> Iterator[str]:
 def _check_ids(shard: Shard) -> None:
     tokens = shard.tokens
     for start in range(0, tokens.count, _SLICE):
-        ids = tokens.array(start, min(start + _SLICE, tokens.count))
+        ids = tokens[start : min(start + _SLICE, tokens.count)]
         if int(ids.min()) < 0 or int(ids.max()) > MAX_ID:
             place = int(np.argmax((ids < 0) | (ids > MAX_ID)))
             raise DataError(f"{tokens.file.url} holds the id {ids[place]} at token {start + place}")

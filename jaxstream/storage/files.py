@@ -2,19 +2,15 @@
 
 import errno
 import hashlib
-import mmap
 import os
-import resource
-import threading
-import weakref
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, BinaryIO
 
-import numpy as np
-
 from jaxstream.order.arrays import digest
-from jaxstream.storage.pool import each
+from jaxstream.storage import maps
+from jaxstream.storage.pool import Pending, each
 
 HEAD = 1024
 """How many of a file's first bytes its `head` checksum covers."""
@@ -23,9 +19,6 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 CHECKED_WHOLE = 4 << 20
 """A local file up to this size has its whole checksum checked on first use."""
-
-# Each map holds a descriptor. Files past this share of the limit are opened for each read instead.
-_maps = threading.Semaphore(min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**32 // 4, 16384))
 
 
 class DataError(ValueError):
@@ -111,7 +104,13 @@ class File(ABC):
         parts = each(lambda start: self.read(start, start + 4096), starts, concurrent=self.remote and pieces > 2)
         return digest(str(self.size), *parts)
 
-    def mapped(self) -> memoryview | None:
+    def start(self, start: int, stop: int) -> Pending[bytes]:
+        """Begins a read, in the background where that saves time."""
+        pending = Pending(partial(self.read, start, stop), self.url)
+        pending.run()
+        return pending
+
+    def mapped(self) -> maps.Map | None:
         """The whole file in memory, where that is possible."""
         return None
 
@@ -132,7 +131,7 @@ def local_stat(status: os.stat_result) -> tuple[int, str]:
 
 
 class LocalFile(File):
-    _map: mmap.mmap | None = None
+    _map: maps.Map | None = None
 
     def _stat(self) -> tuple[int, str]:
         return local_stat(os.stat(self.url))
@@ -164,35 +163,18 @@ class LocalFile(File):
     def open(self, buffer: int = 1 << 16) -> BinaryIO:
         return open(self._descriptor(), "rb", buffer)
 
-    def _mapping(self) -> mmap.mmap | None:
-        if self._map is None and self.size and _maps.acquire(blocking=False):
-            try:
-                self.check()
-                with self.open() as stream:
-                    self._map = mmap.mmap(stream.fileno(), self.size, access=mmap.ACCESS_READ)
-            except BaseException:
-                _maps.release()
-                raise
-            weakref.finalize(self._map, _maps.release)
+    def mapped(self) -> maps.Map | None:
+        if self._map is None and self.size and maps.has_room():
+            self.check()
+            with self.open() as stream:
+                if (mapped := maps.map_file(stream.fileno(), self.size)) is not None:
+                    # Of two threads' maps, the first stays: its address may be in use already.
+                    self.__dict__.setdefault("_map", mapped)
         return self._map
 
-    def mapped(self) -> memoryview | None:
-        mapping = self._mapping()
-        return None if mapping is None else memoryview(mapping)
-
-    def map_briefly(self) -> Any:
-        """The whole file as bytes in memory, even past the share of maps. The caller drops it soon."""
-        view = self.mapped()
-        if view is not None:
-            return np.frombuffer(view, np.uint8)
-        self.check()
-        with self.open() as stream:
-            return np.frombuffer(mmap.mmap(stream.fileno(), self.size, access=mmap.ACCESS_READ), np.uint8)
-
     def advise(self, start: int, stop: int) -> None:
-        if self._map is not None and start < stop:
-            start -= start % mmap.PAGESIZE
-            self._map.madvise(mmap.MADV_WILLNEED, start, stop - start)
+        if self._map is not None:
+            self._map.advise(start, stop)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_map": None}
+        return {name: value for name, value in self.__dict__.items() if name != "_map"}

@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from jaxstream.sources.parquet import column_types, read_footer, read_group
+from jaxstream.sources.formats.parquet import column_types, read_footer, read_group
 from jaxstream.storage.files import DataError, File
 from jaxstream.text.lines import COMPRESSED, Lines, ending, read_lines, read_whole
 

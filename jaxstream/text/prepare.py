@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxstream import checks
 from jaxstream.order.arrays import digest
+from jaxstream.processes import Processes
 from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.opening import open_tokens
 from jaxstream.sources.writing import commit, current_manifest
@@ -20,7 +21,6 @@ from jaxstream.storage.pool import each
 from jaxstream.storage.remote import Store
 from jaxstream.text.inputs import FORMATS, Extent, extents_of, format_of
 from jaxstream.text.lines import text_files
-from jaxstream.text.processes import Processes
 from jaxstream.text.tasks import Preparation, Receipt, group_into_tasks, run_packed
 from jaxstream.text.tokenizers import HuggingFace, as_tokenizer
 

@@ -17,7 +17,7 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.checks import MAX_ID, Array
 from jaxstream.order.arrays import digest
-from jaxstream.sources.corpus import Corpus
+from jaxstream.sources.tokens import Tokens
 from jaxstream.sources.writing import as_ids
 from jaxstream.storage.folder import Folder
 from jaxstream.text.vocabulary import Vocabulary, saved_form
@@ -185,10 +185,10 @@ def as_tokenizer(given: Any) -> Tokenizer:
         raise ValueError(f"cannot load the tokenizer {given}: {error}") from error
 
 
-def tokenizer_of(corpus: Corpus) -> Tokenizer | None:
+def tokenizer_of(corpus: Tokens) -> Tokenizer | None:
     """The tokenizer that a prepared corpus keeps with it."""
-    for url, manifest in corpus._notes["manifests"][:1]:
-        folder, name = (Folder(url.rpartition("/")[0], corpus._notes["store"]), manifest.get("tokenizer_file") or "")
+    for url, manifest in corpus.notes["manifests"][:1]:
+        folder, name = (Folder(url.rpartition("/")[0], corpus.notes["store"]), manifest.get("tokenizer_file") or "")
         if manifest["tokenizer"] == "bytes":
             return Bytes()
         if name.endswith(".tsv"):

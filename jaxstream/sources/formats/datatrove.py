@@ -5,6 +5,8 @@ import numpy as np
 from jaxstream.sources.shard import Ends, Hints, Shard, whole_column
 from jaxstream.storage.files import DataError, File
 
+RANK, SUFFIXES, COMPANIONS = 0, (".ds",), (".ds.index", ".ds.metadata", ".ds.loss")
+
 
 def open_shard(file: File, head: bytes, hints: Hints) -> Shard | None:
     if not file.url.lower().endswith(".ds"):

@@ -13,6 +13,8 @@ from jaxstream.sources.shard import Hints, Index, Shard, whole_column
 from jaxstream.storage.files import DataError, File
 from jaxstream.storage.indexcache import cached_integers
 
+RANK, SUFFIXES, COMPANIONS = 2, (".bin", ".npy"), (".csv.gz",)
+
 
 class _Spans(Index):
     """The CSV can only be read from its start, so it is turned into a cached array on first use."""

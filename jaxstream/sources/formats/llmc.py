@@ -7,6 +7,8 @@ import numpy as np
 from jaxstream.sources.shard import Delimiter, Hints, Shard, whole_column
 from jaxstream.storage.files import DataError, File
 
+RANK, SUFFIXES, COMPANIONS = 1, (".bin",), ()
+
 _HEADER = 1024
 _KINDS = {20240520: (1, "<u2", 50256), 20240801: (7, "<u4", 128000)}  # Magic: version, dtype, delimiter.
 

@@ -9,6 +9,8 @@ from jaxstream.sources.shard import CHUNK, Hints, Index, Shard, whole_column
 from jaxstream.storage.column import Column
 from jaxstream.storage.files import DataError, File
 
+RANK, SUFFIXES, COMPANIONS = 0, (".bin",), (".idx",)
+
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
@@ -38,7 +40,7 @@ class _Sequences(Index):
         return self._sequence_starts(self._firsts.take(documents))
 
     def _check_sequences(self, first: int, stop: int) -> None:
-        if (np.diff(self._sequence_starts(np.arange(first, stop + 1))) != self._lengths.array(first, stop)).any():
+        if (np.diff(self._sequence_starts(np.arange(first, stop + 1))) != self._lengths[first:stop]).any():
             raise self.damaged(f"its sequences do not lie end to end over the {self.tokens} tokens of its .bin file")
 
     def check_ends(self) -> None:

@@ -9,6 +9,8 @@ import numpy as np
 from jaxstream.sources.shard import Even, Hints, Shard, whole_column
 from jaxstream.storage.files import DataError, File
 
+RANK, SUFFIXES, COMPANIONS = 1, (".npy",), ()
+
 
 def open_shard(file: File, head: bytes, hints: Hints) -> Shard | None:
     if not head.startswith(b"\x93NUMPY"):

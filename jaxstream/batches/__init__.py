@@ -1,1 +1,0 @@
-"""Step -> rows: fixed and ramped batch sizes, buckets, and the edits that a long run needs."""

@@ -1,0 +1,1 @@
+"""The table of pieces, and the one gather that turns it into arrays."""

@@ -1,0 +1,145 @@
+"""From a table of pieces to arrays."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.gather.origins import described
+from jaxstream.gather.pieces import WHOLE_ROW, Frame, Pieces, Track
+from jaxstream.gather.tokens import TokenGroup
+from jaxstream.order.arrays import groups, offsets_of, stable_order
+from jaxstream.sources.fields import Spec, as_array, leaves_of, stack, unstack
+from jaxstream.sources.tokens import Tokens
+from jaxstream.storage.buffers import new_array
+
+
+class RecordGroup:
+    """The pieces of one track of whole records. `edges[place]` is the first of a place's."""
+
+    def __init__(self, pieces: Pieces, lines: Array, edges: Array) -> None:
+        self._pieces, self._source = pieces, pieces.tracks[pieces.track[0]].source
+        self.lines, self.edges = lines, edges.tolist()
+
+    def fetch(self, first: int, stop: int) -> None:
+        self._source.prefetch(self._pieces.record[self.edges[first] : self.edges[stop]])
+
+    def read(self, place: int, spec: dict[str, Spec]) -> dict[str, Array]:
+        first = self.edges[place]
+        records = self._pieces.record[first : self.edges[place + 1]]
+        columns = self._source.columns(records, spec)
+        if columns is not None:
+            return columns
+        items = self._source.items(records)
+        return stack(items, self._source.spec, spec, lambda i: described(self._pieces[first + i : first + i + 1]))
+
+    def items(self, rows: Array) -> list[Any]:
+        return self._source.items(self._pieces.record[rows])
+
+
+def _kin(track: Track) -> Hashable:
+    """Tracks with equal values of this are read together, so a mixture of corpora is as fast as one."""
+    return (track.canvas, track.source.loss_mask is None) if isinstance(track.source, Tokens) else track
+
+
+class Gather:
+    """Does the integer work for all of a table's places at once. Data is read only when a place is asked for.
+
+    A line is a row's number among those of all the places.
+    """
+
+    def __init__(self, pieces: Pieces, places: int) -> None:
+        self.pieces = pieces
+        firsts = offsets_of([frame.count for frame in pieces.frames]) if pieces.frames else np.arange(places + 1)
+        self._firsts, lines = firsts.tolist(), firsts[pieces.place] + pieces.row
+        self._real = np.zeros(firsts[-1], bool)
+        self._real[lines] = True
+        self._source_ids = np.full(firsts[-1], -1, np.int32)
+        if any(track.source_id >= 0 for track in pieces.tracks):
+            self._source_ids[lines] = np.array([track.source_id for track in pieces.tracks])[pieces.track]
+        self._masks: dict[int, Pieces] = {}
+        if pieces.masked.any():
+            masks, data = pieces[pieces.masked > 0], pieces.masked == 0
+            self._masks = {place: masks[members] for place, members in groups(masks.place)}
+            pieces, lines = pieces[data], lines[data]
+        kins: dict[Hashable, int] = {}
+        kin = np.array([kins.setdefault(_kin(track), len(kins)) for track in pieces.tracks], np.int64)
+        self._groups: list[TokenGroup | RecordGroup] = []
+        for _, members in groups(kin[pieces.track]):
+            own = lines[members]
+            if (own[1:] < own[:-1]).any():
+                members = members[stable_order(own)]
+            elif members[-1] - members[0] == len(members) - 1:
+                members = slice(members[0], members[-1] + 1)  # type: ignore[assignment]
+            table, own = pieces[members], lines[members]
+            kind = RecordGroup if table.tracks[table.track[0]].canvas is None else TokenGroup
+            self._groups.append(kind(table, own, own.searchsorted(firsts)))
+
+    def fetch(self, first: int, stop: int) -> None:
+        """Starts to bring places [first, stop) near, without waiting for them."""
+        for group in self._groups:
+            if group.edges[first] < group.edges[stop]:
+                group.fetch(first, stop)
+
+    def batch(self, place: int) -> dict[str, Array]:
+        """New arrays of a step's chosen rows."""
+        frame, first, out = self.pieces.frames[place], self._firsts[place], {}
+        for group in self._groups:
+            low, high = group.edges[place], group.edges[place + 1]
+            if high - low == frame.count > 0:
+                out.update(group.read(place, frame.spec))
+            elif low < high:
+                rows = group.lines[low:high] - first
+                for name, array in group.read(place, frame.spec).items():
+                    if name not in out:
+                        out[name] = _filled(frame, name)
+                    out[name][rows] = array
+        if "source_id" in frame.spec and (ids := self._source_ids[first : first + frame.count]).max(initial=-1) >= 0:
+            out["source_id"] = np.maximum(ids, frame.filler["source_id"])
+        if "mask" in frame.spec:
+            out["mask"] = self._real[first : first + frame.count].copy()
+        out = {name: out[name] if name in out else _filled(frame, name) for name in frame.spec}
+        if place in self._masks:
+            _take_out(self._masks[place], out)
+        return out
+
+    def items(self, places: Array) -> list[Any]:
+        """These rows one by one, as a user's function gets them. The places ascend."""
+        items: list[Any] = [None] * len(places)
+        for group in self._groups:
+            rows = group.lines.searchsorted(places)
+            held = np.flatnonzero(group.lines.take(rows, mode="clip") == places)
+            for at, item in zip(held.tolist(), group.items(rows[held]) if len(held) else (), strict=True):
+                items[at] = item if items[at] is None else items[at] | item
+        for at in np.flatnonzero(self._source_ids[places] >= 0).tolist():
+            items[at] = self._labelled(items[at], places[at])
+        return items
+
+    def _labelled(self, item: Any, place: int) -> dict[str, Any]:
+        """A row of a mixture is a flat dict of arrays, whatever its source gave."""
+        leaves = leaves_of(item).items()
+        columns = {name: as_array(value, name, lambda: self.describe(place))[None] for name, value in leaves}
+        return unstack({**columns, "source_id": self._source_ids[place : place + 1]})[0]
+
+    def describe(self, place: int) -> str:
+        return described(self.pieces[self.pieces.place == place])
+
+
+def _filled(frame: Frame, name: str) -> Array:
+    shape, dtype = frame.spec[name]
+    out = new_array((frame.count, *shape), dtype)
+    if name in frame.filler and dtype.kind == "i":  # A user's function may have changed the dtype.
+        out[...] = np.array(frame.filler[name]).astype(dtype)
+    else:
+        out[...] = "" if dtype.hasobject else np.zeros((), dtype)
+    return out
+
+
+def _take_out(masks: Pieces, arrays: dict[str, Array]) -> None:
+    weights = [arrays[name] for name in ("weights", "subword_weights") if name in arrays]
+    for row, column, slots in zip(masks.row.tolist(), masks.column.tolist(), masks.slots.tolist(), strict=True):
+        if slots == WHOLE_ROW and "mask" in arrays:
+            arrays["mask"][row] = False
+        for array in weights:
+            array[row if slots == WHOLE_ROW else (row, slice(column, column + slots))] = 0

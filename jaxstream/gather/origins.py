@@ -1,0 +1,70 @@
+"""Which documents the pieces of a table hold. No token is read."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.gather.pieces import TAPE, Pieces, under
+from jaxstream.order.arrays import groups
+from jaxstream.sources.source import Source
+from jaxstream.sources.tokens import Tokens
+
+
+@dataclass(frozen=True)
+class Origins:
+    """What some pieces hold of one source: an entry for each document, or part of one, in each piece.
+
+    `tokens` is the range within the document. `slots` is the range of the row's columns that involve it, or None
+    if it involves the whole row.
+    """
+
+    source: Source
+    name: str
+    piece: Array
+    epoch: Array
+    document: Array
+    tokens: tuple[Array, Array] | None = None
+    slots: tuple[Array, Array] | None = None
+
+
+def origins_of(pieces: Pieces, names: Container[str] | None = None, outer: str = "") -> Iterator[Origins]:
+    """Of every source, or of those with these `names`."""
+    data = np.flatnonzero(pieces.masked == 0)
+    for number, members in groups(pieces.track[data]):
+        track, which = pieces.tracks[number], data[members]
+        name, records = under(outer, track.name), pieces.record[which]
+        if track.inner is not None:
+            inner = track.inner[np.isin(track.inner.place, records)]
+            for origins in origins_of(inner, names, name):
+                # The function may have moved tokens within the row, so their columns are no longer known.
+                yield replace(origins, piece=which[records.searchsorted(inner.place[origins.piece])], slots=None)
+        elif names is not None and name not in names:
+            continue
+        elif not isinstance(track.source, Tokens):
+            yield Origins(track.source, name, which, pieces.epoch[which], records)
+        elif records[0] == TAPE:
+            yield _on_tape(track.source, name, pieces, which)
+        else:
+            first = pieces.start[which] - track.source.documents.starts(records)
+            yield Origins(track.source, name, which, pieces.epoch[which], records, (first, first + pieces.count[which]))
+
+
+def _on_tape(source: Tokens, name: str, pieces: Pieces, which: Array) -> Origins:
+    held, documents = source.documents.touching(pieces.start[which], pieces.start[which] + pieces.count[which])
+    begin, end = source.documents.bounds(documents)
+    which, documents, begin, end = (column[end > begin] for column in (which[held], documents, begin, end))
+    start, count, column = pieces.start[which], pieces.count[which], pieces.column[which]
+    low, high = np.maximum(begin, start), np.minimum(end, start + count)
+    slots = column + np.maximum(low - start - 1, 0), column + np.minimum(high - start, count - 1)
+    return Origins(source, name, which, pieces.epoch[which], documents, (low - begin, high - begin), slots)
+
+
+def described(pieces: Pieces) -> str:
+    """The row that these pieces make, for an error message."""
+    for origins in origins_of(pieces):
+        if len(origins.document):
+            kind = "record" if origins.tokens is None else "the row that starts in document"
+            return f"{kind} {origins.document[0]}" + (f" of source {origins.name!r}" if origins.name else "")
+    return "an empty row"

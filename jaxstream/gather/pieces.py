@@ -1,0 +1,161 @@
+"""The table that a definition makes of some steps: what goes where. It holds integers, and no data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.order.arrays import offsets_of
+from jaxstream.sources.fields import Spec
+from jaxstream.sources.source import Source
+
+ROLES = {
+    **dict.fromkeys(("inputs", "targets"), np.dtype(np.int32)),
+    "weights": np.dtype(np.float32),
+    **dict.fromkeys(("segment_ids", "positions"), np.dtype(np.int32)),
+}
+"""What the gather can make of tokens, each [rows, width]. It can also give each row's `record` and `length`."""
+
+TAPE = WHOLE_ROW = -1
+
+
+class Extra(Protocol):
+    """Fields that are computed from a row's tokens."""
+
+    def spec(self, width: int) -> dict[str, Spec]: ...
+
+    def __call__(self, pieces: "Pieces", arrays: dict[str, Array]) -> dict[str, Array]:
+        """`arrays` has every role, and `pieces.row` indexes them."""
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """How pieces of tokens become fields. A piece is a sequence: `bos_id` if set, its tokens, and `eos_id` if set.
+
+    Its first `slots` values are inputs, and all but its first are targets. `names` pairs each role that is wanted
+    with its field's name. If `width` is None, each step's frame gives it.
+    """
+
+    width: int | None
+    pad_id: int
+    names: tuple[tuple[str, str], ...] = tuple(zip(ROLES, ROLES, strict=True))
+    bos_id: int | None = None
+    eos_id: int | None = None
+    extras: tuple[Extra, ...] = ()
+
+    def spec(self, width: int) -> dict[str, Spec]:
+        scalar = Spec((), np.dtype(np.int32))
+        spec = {name: Spec((width,), ROLES[role]) if role in ROLES else scalar for role, name in self.names}
+        return spec | {name: each for extra in self.extras for name, each in extra.spec(width).items()}
+
+    @property
+    def filler(self) -> dict[str, int]:
+        values = {"inputs": self.pad_id, "targets": self.pad_id, "record": -1}
+        return {name: values[role] for role, name in self.names if role in values}
+
+
+@dataclass(frozen=True, eq=False)
+class Track:
+    """A source, and what becomes of its pieces. With no `canvas`, a piece is one whole record.
+
+    `name` and `source_id` are the source's in a mixture. If `continuous`, documents start inside pieces too, and
+    each starts a segment. If the records are a function's results, record i was made from place i of `inner`.
+    """
+
+    source: Source
+    canvas: Canvas | None = None
+    continuous: bool = False
+    inner: "Pieces | None" = None
+    name: str = ""
+    source_id: int = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """What a step gives: `count` chosen rows of a batch of `size`, with the fields in `spec`.
+
+    A row with no piece is filler. It holds `filler` in the fields named there, and zero in the rest.
+    """
+
+    size: int
+    count: int
+    spec: dict[str, Spec]
+    filler: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Pieces:
+    """One entry for each stretch of a record that goes into a row. A row's pieces are listed left to right."""
+
+    tracks: tuple[Track, ...]
+    frames: list[Frame]
+    """One for each place, if the places are steps."""
+    place: Array
+    """Which of the steps that were asked for, or below `batch`, which of the rows."""
+    row: Array
+    """Which of the step's chosen rows; below `batch`, 0."""
+    track: Array
+    epoch: Array
+    record: Array
+    """The record or document; `TAPE` for a stretch of tokens that stands for its documents until someone asks."""
+    start: Array
+    count: Array
+    """The tokens are [start, start + count) of the source."""
+    column: Array
+    slots: Array
+    """The piece takes the columns [column, column + slots)."""
+    unscored: Array
+    """How many of its first targets weigh 0."""
+    masked: Array
+    """1 for an entry that brings no data: it takes its slots, or its `WHOLE_ROW`, out of the loss."""
+
+    @staticmethod
+    def of(track: Track, *, place: Array, **columns: Array) -> "Pieces":
+        """Pieces of one track. The columns that are not given are 0, and `record` is `TAPE`."""
+        zeros = np.zeros(len(place), np.int64)
+        return Pieces(
+            (track,), [], **{**dict.fromkeys(_COLUMNS, zeros), "record": zeros + TAPE, **columns, "place": place}
+        )
+
+    @staticmethod
+    def join(tables: Sequence["Pieces"]) -> "Pieces":
+        """The pieces of all these tables, whose places mean the same. It has no frames."""
+        firsts = offsets_of([len(table.tracks) for table in tables])
+        parts = {name: [getattr(table, name) for table in tables] for name in _COLUMNS}
+        parts["track"] = [table.track + first for table, first in zip(tables, firsts, strict=False)]
+        columns = {name: np.concatenate([np.empty(0, np.int64), *parts[name]]) for name in _COLUMNS}
+        return Pieces(tuple(track for table in tables for track in table.tracks), [], **columns)
+
+    @staticmethod
+    def interleave(parts: Sequence[tuple[Array, "Pieces"]]) -> "Pieces":
+        """One table from (places, table) pairs, in each of which the table's place i is places[i]."""
+        if len(parts) == 1:
+            return parts[0][1]
+        frames = {p: frame for places, table in parts for p, frame in zip(places, table.frames, strict=False)}
+        joined = Pieces.join([replace(table, place=places[table.place]) for places, table in parts])
+        return replace(joined, frames=[frames[place] for place in range(len(frames))])
+
+    def __len__(self) -> int:
+        return len(self.place)
+
+    def __getitem__(self, members: Array | slice) -> "Pieces":
+        return Pieces(self.tracks, self.frames, *(getattr(self, name)[members] for name in _COLUMNS))
+
+    def with_entries(self, more: Sequence["Pieces"]) -> "Pieces":
+        """This table, and then entries that have its tracks and places."""
+        columns = (np.concatenate([getattr(table, name) for table in (self, *more)]) for name in _COLUMNS)
+        return Pieces(self.tracks, self.frames, *columns)
+
+    def reframed(self, change: Callable[[Frame], Frame]) -> "Pieces":
+        changed = {frame: change(frame) for frame in set(self.frames)}
+        return replace(self, frames=[changed[frame] for frame in self.frames])
+
+
+_COLUMNS = list(Pieces.__annotations__)[2:]
+
+
+def under(name: str, inner: str) -> str:
+    """The name of a source inside a nested mixture."""
+    return f"{name}/{inner}" if name and inner else name or inner

@@ -1,0 +1,1 @@
+"""Definitions, which turn steps into pieces."""

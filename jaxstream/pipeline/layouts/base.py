@@ -1,0 +1,91 @@
+"""What every layout is: a leaf of a definition, which lays one source out in rows."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.checks import Array
+from jaxstream.gather.origins import origins_of
+from jaxstream.gather.pieces import Canvas
+from jaxstream.gather.subwords import SubwordWeights
+from jaxstream.order.arrays import digest
+from jaxstream.pipeline.node import Census, Hits, Node, Places, Query
+from jaxstream.samplers.sampler import NoInverse
+from jaxstream.sources.corpus import Corpus, tokens_of
+from jaxstream.sources.fields import Spec
+from jaxstream.text.vocabulary import Vocabulary, word_continues
+
+MAX_SEQ_LEN = 2**24
+_SCAN = 1024
+
+
+class Layout(Node):
+    """A subclass gives `size`, `specs`, `plan`, `history` and `census`. `find` scans, unless it has a better way."""
+
+    @property
+    @abstractmethod
+    def documents(self) -> int:
+        """How many the source has."""
+
+    @abstractmethod
+    def census(self) -> Census: ...
+
+    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
+        if not query.may_scan:
+            raise NoInverse
+        query.scanned, found = True, []
+        for first in range(0, total := len(epochs) * (stop - start), _SCAN):
+            turns, positions = np.divmod(np.arange(first, min(first + _SCAN, total)), stop - start)
+            found.append(self.look(query.documents, epochs, turns, positions + start))
+        return Hits.join(found)
+
+    def look(self, documents: Array, epochs: Array, turns: Array, positions: Array) -> Hits:
+        """The documents' occurrences at each of these positions in epochs[turn], from their pieces."""
+        found = []
+        for first in range(0, len(turns), _SCAN):
+            turn, position = turns[first : first + _SCAN], positions[first : first + _SCAN]
+            pieces = self.plan(Places(position, epochs[turn], epochs[turn]))
+            for origins in origins_of(pieces):
+                hit = np.isin(origins.document, documents)
+                place, row = pieces.place[origins.piece[hit]], pieces.row[origins.piece[hit]]
+                found.append(Hits(turn[place], position[place], origins.document[hit], row))
+        return Hits(*np.unique(np.stack(Hits.join(found)), axis=1))  # A row may hold a document in several pieces.
+
+
+class TokenLayout(Layout):
+    """Language-model rows of `seq_len` slots, from one corpus."""
+
+    def __init__(self, corpus: Corpus, seq_len: int, pad_id: int, subwords: Vocabulary | None) -> None:
+        self.source = tokens_of(corpus)
+        self.seq_len = checks.integer("seq_len", seq_len, 1, MAX_SEQ_LEN)
+        if not isinstance(subwords, Vocabulary | None):
+            raise TypeError(f"subwords must be the corpus's Vocabulary, not {subwords!r}")
+        self._subwords = () if subwords is None else (SubwordWeights(self.source, word_continues(subwords)),)
+        self.canvas = Canvas(self.seq_len, checks.pad_id(pad_id), extras=self._subwords)
+
+    @property
+    def documents(self) -> int:
+        return len(self.source)
+
+    @property
+    def specs(self) -> list[dict[str, Spec]]:
+        return [self.canvas.spec(self.seq_len)]
+
+    @property
+    def filler(self) -> Mapping[str, Any]:
+        return self.canvas.filler
+
+    def described(self, kind: str, **options: Any) -> dict[str, Any]:
+        """A history, with those of the options that are not None."""
+        options["subwords"] = digest(self._subwords[0].continues) if self._subwords else None
+        return {
+            "rows": kind,
+            "data": self.source.fingerprint,
+            "tokens": self.source.count,
+            "seq_len": self.seq_len,
+            "pad_id": self.canvas.pad_id,
+            **{name: value for name, value in options.items() if value is not None},
+        }

@@ -1,0 +1,70 @@
+"""`records`: rows from arrays, record files or any random-access source."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.checks import Array
+from jaxstream.gather.pieces import Pieces, Track
+from jaxstream.pipeline.layouts.base import Layout
+from jaxstream.pipeline.node import Census, Hits, Places, Query
+from jaxstream.pipeline.rows import Rows
+from jaxstream.sources.fields import Spec
+from jaxstream.sources.records import open_source
+from jaxstream.sources.source import Options, Source
+from jaxstream.storage.remote import Store
+
+
+def records(
+    source: Any, *, columns: Sequence[str] | None = None, store: Store | None = None, cache_bytes: int = 2 << 30
+) -> Rows:
+    """Rows from a dict of arrays, Parquet or ArrayRecord files, a `FileList`, or any random-access source.
+
+    `columns` chooses among a Parquet file's, and `cache_bytes` bounds its decoded row groups. An object with a
+    string attribute `fingerprint` has that checked when a saved state is restored. One with a method
+    `prefetch(indices)` is told this host's coming records before they are read.
+
+    >>> records({"x": np.arange(5)}).batch(2)[2]
+    {'x': array([4, 0]), 'mask': array([ True, False])}
+    """
+    if isinstance(columns, str):
+        raise TypeError(f"columns must be a list of names, such as [{columns!r}]")
+    options = Options(columns, checks.integer("cache_bytes", cache_bytes))
+    return Rows(Records(open_source(source, options, store or Store())))
+
+
+class Records(Layout):
+    """A record in each row."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.size = source, len(source)
+
+    @property
+    def documents(self) -> int:
+        return self.end
+
+    @property
+    def specs(self) -> list[dict[str, Spec]]:
+        return [self.source.spec]
+
+    @property
+    def group_edges(self) -> Array | None:
+        return self.source.group_edges
+
+    def plan(self, places: Places) -> Pieces:
+        return Pieces.of(Track(self.source), place=np.arange(len(places)), epoch=places.epoch, record=places.position)
+
+    def history(self, count: int) -> dict[str, Any]:
+        return {"records": self.size, "data": self.source.fingerprint}
+
+    def census(self) -> Census:
+        return Census("records", self.end)
+
+    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
+        present = query.documents[query.documents < self.end]
+        return Hits.in_every_epoch(epochs, present, present)
+
+    def __repr__(self) -> str:
+        return f"records(<{self.size:,} records>)"

@@ -1,0 +1,122 @@
+"""`windows`: rows cut from the concatenated documents."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.checks import Array
+from jaxstream.gather.pieces import Pieces, Track
+from jaxstream.order.arrays import spread
+from jaxstream.order.hashing import below, keyed
+from jaxstream.order.ramp import Ramp
+from jaxstream.pipeline.layouts.base import TokenLayout
+from jaxstream.pipeline.node import Census, Hits, Places, Query
+from jaxstream.pipeline.rows import Rows
+from jaxstream.samplers.blocks import deal
+from jaxstream.sources.corpus import Corpus
+from jaxstream.text.vocabulary import Vocabulary
+
+
+def windows(
+    corpus: Corpus,
+    seq_len: int,
+    *,
+    pad_id: int = 0,
+    stride: int | None = None,
+    offset_seed: int | None = None,
+    lanes: int | None = None,
+    subwords: Vocabulary | None = None,
+) -> Rows:
+    """Rows in which every token but the first is a target once an epoch. There is no index to build.
+
+    With a `stride`, rows overlap and only their new targets are scored. `offset_seed` moves the cuts by a random
+    offset each epoch. With `lanes` set to the batch size, row r of a step continues row r of the step before.
+    `subwords` adds `subword_weights`.
+
+    >>> corpus = js.write_tokens(folder / "five", [[0, 1, 2, 3, 4]])
+    >>> windows(corpus, 3, pad_id=9).batch(2)[0]["targets"].tolist()
+    [[1, 2, 3], [4, 9, 9]]
+    """
+    return Rows(Windows(corpus, seq_len, pad_id, subwords, stride, offset_seed, lanes))
+
+
+class Windows(TokenLayout):
+    def __init__(
+        self,
+        corpus: Corpus,
+        seq_len: int,
+        pad_id: int,
+        subwords: Vocabulary | None,
+        stride: int | None,
+        offset_seed: int | None,
+        lanes: int | None,
+    ) -> None:
+        super().__init__(corpus, seq_len, pad_id, subwords)
+        self.stride = self.seq_len if stride is None else checks.integer("stride", stride, 1, self.seq_len)
+        self.offset_seed = None if offset_seed is None else checks.random_seed(offset_seed)
+        self.lanes = None if lanes is None else checks.integer("lanes", lanes, 1, 2**31)
+        if self.stride < self.seq_len and (self.offset_seed, self.lanes) != (None, None):
+            raise ValueError("stride makes rows overlap, so it cannot go with offset_seed or lanes")
+        self._targets = max(corpus.num_tokens - 1, 0)
+        self._moves = self.offset_seed is not None and min(self.seq_len, self._targets) > 1
+        self._count = min(self._targets, 1) + -(-max(self._targets - self.seq_len, 0) // self.stride) + self._moves
+        self.size = self._count
+
+    def check_batch(self, sizes: Ramp) -> None:
+        if self.lanes is not None and sizes.sizes.tolist() != [self.lanes]:
+            raise ValueError(f"these windows have {self.lanes} lanes, so the batch size must be that, not {sizes}")
+
+    def _shift(self, epochs: Array) -> Array:
+        """How far the cuts lie before the multiples of seq_len."""
+        assert self.offset_seed is not None
+        return 1 + below(keyed(self.offset_seed, "window offset", epochs), self.seq_len - 1)
+
+    def _extent(self, windows: Array, epochs: Array) -> tuple[Array, Array]:
+        """Each window's first and last token."""
+        if not self._moves:
+            return windows * self.stride, np.minimum(windows * self.stride + self.seq_len, self._targets)
+        # The offset costs one more row. It is never empty: the last cut leaves it at least one target.
+        start = windows * self.seq_len - self._shift(epochs)
+        last = np.where(windows == self._count - 1, self._targets, np.minimum(start + self.seq_len, self._targets - 1))
+        return np.clip(start, 0, self._targets - 1), last
+
+    def plan(self, places: Places) -> Pieces:
+        windows = deal(places.position, self._count, self.lanes) if self.lanes else places.position
+        start, last = self._extent(windows, places.order_epoch)
+        return Pieces.of(
+            Track(self.source, self.canvas, continuous=True),
+            place=np.arange(len(places)),
+            epoch=places.epoch,
+            start=start,
+            count=last - start + 1,
+            # Where there is room, the corpus's last token is an input with no target.
+            slots=np.minimum(last - start + (last == self._targets), self.seq_len),
+            unscored=(windows > 0) * (self.seq_len - self.stride),
+        )
+
+    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
+        documents = query.documents[query.documents < self.documents]
+        hits = Hits.in_every_epoch(epochs, np.arange(len(documents)), documents)
+        begin, end = (edge[hits.position] for edge in self.source.documents.bounds(documents))
+        low = np.clip((begin - self.seq_len) // self.stride, 0, self._count)
+        high = np.minimum(end // self.stride + 3, self._count)
+        which, windows = spread(low, (high - low) * (end > begin))
+        first, last = self._extent(windows, epochs[hits.turn[which]])
+        held = (first < end[which]) & (last >= begin[which])
+        positions = deal(windows[held], self._count, self.lanes, inverse=True) if self.lanes else windows[held]
+        return hits.where(which[held])._replace(position=positions)
+
+    def _options(self) -> dict[str, Any]:
+        stride = None if self.stride == self.seq_len else self.stride
+        return {"stride": stride, "offset_seed": self.offset_seed, "lanes": self.lanes}
+
+    def history(self, count: int) -> dict[str, Any]:
+        return self.described("windows", **self._options())
+
+    def census(self) -> Census:
+        return Census("windows", self._count, self._targets, self._count * self.seq_len)
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value}" for name, value in self._options().items() if value is not None)
+        return f"windows({self.source!r}, {self.seq_len}{options})"

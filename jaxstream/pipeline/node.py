@@ -1,0 +1,203 @@
+"""A definition is a tree of nodes, each a little index arithmetic. Rows and batches are the same kind of tree."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxstream.checks import LIMIT, Array
+from jaxstream.gather.pieces import Pieces
+from jaxstream.order.ramp import Ramp
+from jaxstream.sources.fields import Spec
+
+RowChoice = Callable[[int], Array]
+"""Given a step's batch size, the rows to read."""
+
+
+@dataclass(frozen=True, slots=True)
+class Places:
+    """Positions in a node, each with its epoch. If they are steps, `choice` says which of their rows are wanted.
+
+    `order_epoch` keys the shuffles. It is `epoch`, except under a split, which holds it at 0: otherwise a
+    shuffle below the split would move rows between training and validation from one epoch to the next.
+    """
+
+    position: Array
+    epoch: Array
+    order_epoch: Array
+    choice: RowChoice = np.arange
+
+    @classmethod
+    def first_epoch(cls, positions: Array, choice: RowChoice = np.arange) -> "Places":
+        zeros = np.zeros(len(positions), np.int64)
+        return cls(positions, zeros, zeros, choice)
+
+    def moved(self, positions: Array) -> "Places":
+        return Places(positions, self.epoch, self.order_epoch, self.choice)
+
+    def __getitem__(self, members: Array) -> "Places":
+        return Places(self.position[members], self.epoch[members], self.order_epoch[members], self.choice)
+
+    def __len__(self) -> int:
+        return len(self.position)
+
+
+@dataclass
+class Query:
+    """Documents to look for in one source. A node that has to scan for them sets `scanned`.
+
+    `most` bounds the number of documents times the number of epochs that they are listed in.
+    """
+
+    documents: Array
+    may_scan: bool = True
+    most: int = 10**8
+    scanned: bool = False
+
+
+class Hits(NamedTuple):
+    """Occurrences of documents. `turn` indexes the epochs asked about. `row` is 0 below the batches."""
+
+    turn: Array
+    position: Array
+    document: Array
+    row: Array
+
+    def where(self, members: Array) -> "Hits":
+        return Hits(*(column[members] for column in self))
+
+    def between(self, start: int, stop: int) -> "Hits":
+        return self.where((self.position >= start) & (self.position < stop))
+
+    @staticmethod
+    def join(parts: Sequence["Hits"]) -> "Hits":
+        return Hits(*(np.concatenate([np.empty(0, np.int64), *(part[i] for part in parts)]) for i in range(4)))
+
+    @staticmethod
+    def in_every_epoch(epochs: Array, positions: Array, documents: Array) -> "Hits":
+        turn = np.repeat(np.arange(len(epochs)), len(positions))
+        return Hits(turn, np.tile(positions, len(epochs)), np.tile(documents, len(epochs)), np.zeros_like(turn))
+
+
+@dataclass(frozen=True)
+class Census:
+    """One epoch of a source, known without reading it. `size` counts its rows, or its steps if it is bucketed."""
+
+    kind: str
+    size: int
+    tokens: int | None = None
+    slots: int | None = None
+    lost: dict[str, int] = field(default_factory=dict)
+    lengths: tuple[Array, Array] | None = None
+    boundaries: Sequence[int] = ()
+
+
+Usage = Counter[tuple[str, "Node"]]
+
+
+class Node(ABC):
+    """By default a node passes everything to its one parent. Counts past `size` run on into later epochs."""
+
+    parents: Sequence["Node"] = ()
+    size: int | None
+    """The rows or steps in an epoch; None if endless."""
+
+    @abstractmethod
+    def plan(self, places: Places) -> Pieces:
+        """What these places hold. It costs no more at a late position than at an early one, and reads no record."""
+
+    @property
+    def parent(self) -> "Node":
+        return self.parents[0]
+
+    @property
+    def end(self) -> int:
+        """The first position that cannot be read, endless or not."""
+        return LIMIT if self.size is None else self.size
+
+    @property
+    def specs(self) -> list[dict[str, Spec]]:
+        """Every shape that a batch can have, or for rows, the one shape of a row."""
+        return self.parent.specs
+
+    @property
+    def filler(self) -> Mapping[str, Any]:
+        """What filler rows hold, in the fields where that is not zero."""
+        return self.parent.filler if self.parents else {}
+
+    @property
+    def group_edges(self) -> Array | None:
+        """Where the groups of rows that are read together start, if there are such groups."""
+        return None
+
+    def check_batch(self, sizes: Ramp) -> None:  # noqa: B027
+        """Refuses batch sizes other than those that these rows were laid out for."""
+
+    def history(self, count: int) -> Any:
+        """For JSON, all that decides the first `count` positions and nothing else.
+
+        Saved states hold this, so its keys and values are a stored format.
+        """
+        return self.parent.history(count)
+
+    def usage(self, count: int) -> Usage:
+        """How much the first `count` positions draw from each (source name, layout)."""
+        return self.parent.usage(count) if self.parents else Counter({("", self): count})
+
+    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
+        """Every occurrence at positions [start, stop) of these epochs. Ones outside may come too."""
+        return self.parent.find(query, source, epochs, start, stop)
+
+    def layouts(self) -> dict[str, list[Any]]:
+        """The leaves of the tree, by their sources' names in mixtures. Outside one, the name is empty."""
+        found: dict[str, list[Any]] = {}
+        for parent in self.parents:
+            for name, leaves in parent.layouts().items():
+                found.setdefault(name, []).extend(leaves)
+        return found or {"": [self]}
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for parent in self.parents:
+            yield from parent.walk()
+
+    def in_epochs(self, count: int) -> tuple[int, int]:
+        """The whole epochs in `count` positions, and the positions left over."""
+        return divmod(count, self.size) if self.size else (0, count)
+
+    def wrapped(self, count: int, **lengths: int | None) -> dict[str, Any]:
+        """For a history: lengths that matter only once `count` has run on into a second epoch."""
+        return {"length": self.size, **lengths} if self.size and count > self.size else {}
+
+    def over_epochs(self, within: Callable[[int], Usage], count: int) -> Usage:
+        """The usage of `count` positions, from that of the first so many of one epoch."""
+        epochs, rest = self.in_epochs(count)
+        return within(rest) + (scaled(within(self.end), epochs) if epochs else Counter())
+
+
+def distinct(specs: Iterable[dict[str, Spec]]) -> list[dict[str, Spec]]:
+    return list({tuple(sorted(spec.items())): spec for spec in specs}.values())
+
+
+def check_agree(specs: Mapping[str, Mapping[str, Spec]], shapes: bool, what: str = "source") -> None:
+    """Refuses specs that differ in fields, dtypes or ranks, and if `shapes`, in shapes."""
+    (first, model), *others = specs.items()
+    for name, spec in others:
+        for key in sorted((model.keys() | spec.keys()) - {"source_id"}):
+            if key not in spec or key not in model:
+                has, lacks = (first, name) if key in model else (name, first)
+                raise ValueError(f"{what} {has!r} has the field {key!r}, and {what} {lacks!r} does not")
+            ours, theirs = spec[key], model[key]
+            if ours.dtype != theirs.dtype or len(ours.shape) != len(theirs.shape) or (shapes and ours != theirs):
+                raise ValueError(
+                    f"field {key!r} is {ours.dtype}{list(ours.shape)} in {what} {name!r}, "
+                    f"but {theirs.dtype}{list(theirs.shape)} in {what} {first!r}"
+                )
+
+
+def scaled(usage: Usage, factor: float) -> Usage:
+    result: Any = Counter({key: count * factor for key, count in usage.items()})
+    return result

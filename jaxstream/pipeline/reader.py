@@ -1,0 +1,72 @@
+"""Reads steps in sequence faster than one by one, with the same results."""
+
+import contextlib
+from collections import deque
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.gather.gather import Gather
+from jaxstream.pipeline.node import Node, Places, RowChoice
+
+_ROWS_AHEAD = 256
+
+
+class Reader:
+    """While steps are asked for `stride` apart, plans more and more of them at once.
+
+    Planning costs little more for thousands of rows than for one, and ranges that are planned together can be
+    fetched together. With `ahead`, the next few steps' bytes are requested before they are needed. What is held
+    here is only a memo: any step can be asked for at any time.
+    """
+
+    def __init__(self, batches: Node, choice: RowChoice, *, ahead: bool, stride: int = 1) -> None:
+        self._batches, self._choice, self._ahead, self._stride = batches, choice, ahead, stride
+        self._planned: deque[tuple[Gather, int]] = deque()
+        self._next, self._span, self._fetched, self._depth = -1, 1, 0, 0
+
+    def _extend(self, count: int) -> None:
+        first = self._next + len(self._planned) * self._stride
+        steps = np.arange(first, min(first + count * self._stride, self._batches.end), self._stride)
+        if len(steps):
+            gather = Gather(self._batches.plan(Places.first_epoch(steps, self._choice)), len(steps))
+            self._planned.extend((gather, place) for place in range(len(steps)))
+            frame = gather.pieces.frames[-1]
+            rows = max(frame.count, 1)
+            # At least 64 steps, so that a block shuffle's requests merge, but never very many rows.
+            self._span = min(count * 8, max(16384 // rows, 64), 256, max(2**19 // frame.size, 1))
+            self._depth = min(max(_ROWS_AHEAD // rows, 2), 7)
+
+    def _take(self, step: int) -> tuple[Gather, int]:
+        if step != self._next:
+            self._planned.clear()
+            self._next, self._span, self._fetched = step, 8 if self._ahead else 1, 0
+        if not self._planned:
+            if self._span > 1:
+                with contextlib.suppress(Exception):  # A later step's error must wait for that step.
+                    self._extend(self._span)
+            if not self._planned:
+                self._extend(1)
+        if self._ahead:
+            with contextlib.suppress(Exception):
+                self._fetch()
+        self._next, self._fetched = step + self._stride, max(self._fetched - 1, 0)
+        return self._planned.popleft()
+
+    def _fetch(self) -> None:
+        if len(self._planned) <= self._depth:
+            self._extend(self._span)
+        while self._fetched < min(self._depth + 1, len(self._planned)):
+            gather, place = self._planned[self._fetched]
+            self._fetched += 1
+            gather.fetch(place, place + 1)
+
+    def read(self, step: int) -> tuple[int, dict[str, Array]]:
+        """The step's batch size and its chosen rows."""
+        try:
+            gather, place = self._take(step)
+            return gather.pieces.frames[place].size, gather.batch(place)
+        except BaseException as error:
+            self._next = -1
+            error.add_note(f"jaxstream was reading step {step}")
+            raise

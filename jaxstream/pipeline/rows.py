@@ -1,0 +1,86 @@
+"""`Rows`: the one type that every row transformation takes and gives."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.gather.gather import Gather
+from jaxstream.order.ramp import Ramp
+from jaxstream.order.shares import split_ranges
+from jaxstream.pipeline.batch import Batched
+from jaxstream.pipeline.batches import Batches
+from jaxstream.pipeline.definition import Definition
+from jaxstream.pipeline.map import Mapped
+from jaxstream.pipeline.node import Places
+from jaxstream.pipeline.repeat import Repeated
+from jaxstream.pipeline.sample import Sampled, Split
+from jaxstream.samplers.blocks import BlockShuffle, GroupShuffle
+from jaxstream.samplers.plain import RandomSampler
+from jaxstream.samplers.sampler import Sampler
+
+
+class Rows(Definition):
+    """A sequence of rows, any of which is computed on demand: `rows[i]`, `len(rows)`. Methods return new rows."""
+
+    def _epoch_size(self, action: str) -> int:
+        if self._node.size is None:
+            raise ValueError(f"cannot {action} endless rows; {action} them before repeat()")
+        return self._node.size
+
+    def shuffle(self, seed: int) -> "Rows":
+        """A uniform shuffle, new in each epoch of a later `repeat`. O(1) time and memory a row."""
+        return self.sample(RandomSampler(self._epoch_size("shuffle"), seed=seed))
+
+    def shuffle_blocks(self, seed: int, *, streams: int, block: int | None = None) -> "Rows":
+        """A shuffle that needs few requests: `streams` readers take turns, each going through shuffled blocks.
+
+        With `streams` equal to the global batch size, a batch draws on that many blocks, and a host fetches only
+        its own. A block is `block` neighbouring rows: by default 256, or a row group of a Parquet file.
+        """
+        size, edges = self._epoch_size("shuffle"), self._node.group_edges
+        if block is None and edges is not None:
+            return self.sample(GroupShuffle(size, seed=seed, streams=streams, edges=edges))
+        block = 256 if block is None else checks.integer("block", block, 1)
+        return self.sample(BlockShuffle(size, seed=seed, streams=streams, block=block))
+
+    def sample(self, sampler: Any) -> "Rows":
+        """The rows that a sampler picks, in its order. Takes anything that `Sampler.wrap` does, too."""
+        size = self._epoch_size("sample")
+        sampler = sampler if isinstance(sampler, Sampler) else Sampler.wrap(sampler, size)
+        if sampler.num_records != size:
+            raise ValueError(f"the sampler draws from {sampler.num_records} records, but there are {size} rows")
+        return Rows(Sampled(self._node, sampler))
+
+    def repeat(self, epochs: int | None = None) -> "Rows":
+        """These rows `epochs` times over, or without end."""
+        return Rows(Repeated(self._node, epochs))
+
+    def split(self, weights: Iterable[float]) -> list["Rows"]:
+        """Views of contiguous parts, one per weight. Each holds the same rows in every epoch."""
+        return [Rows(Split(self._node, span)) for span in split_ranges(self._epoch_size("split"), weights)]
+
+    def map(self, fn: Callable[[Any], Any]) -> "Rows":
+        """`fn(row)` for each row. It must be a pure function, and give the same shapes and dtypes every time."""
+        return Rows(Mapped(self._node, fn, None))
+
+    def random_map(self, fn: Callable[[Any, np.random.Generator], Any], seed: int) -> "Rows":
+        """`fn(row, rng)` for each row, with a generator that depends only on seed, epoch and position."""
+        return Rows(Mapped(self._node, fn, checks.random_seed(seed)))
+
+    def batch(self, size: int | Mapping[int, int], *, drop_remainder: bool = False) -> Batches:
+        """Global batches of `size` rows, or of {first step: size}. Filler rows complete the last one."""
+        return Batches(Batched(self._node, Ramp(size), checks.flag("drop_remainder", drop_remainder)))
+
+    def _gather(self, first: int, count: int) -> Gather:
+        return Gather(self._node.plan(Places.first_epoch(np.arange(first, first + count))), count)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._gather(checks.position("row", index, self._node.size), 1).items(np.arange(1))[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        for first in range(0, self._node.end, 256):
+            gather = self._gather(first, count := min(256, self._node.end - first))
+            for place in np.arange(count)[:, None]:
+                yield from gather.items(place)

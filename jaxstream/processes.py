@@ -1,0 +1,126 @@
+"""Worker processes, for `prepare` and for the loader.
+
+ProcessPoolExecutor always imports the caller's script again in each worker, and leaves its workers running after a
+kill. These import jaxstream alone, and exit when their parent's socket closes.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+_SERVE = "import sys; from jaxstream.processes import serve; serve(int(sys.argv[1]))"
+
+
+class Worker:
+    """A process that runs the calls that it is sent, one after another. JAX sees no accelerator in it."""
+
+    def __init__(self, **environment: str) -> None:
+        environment = {**os.environ, **environment, "JAX_PLATFORMS": "cpu"}
+        environment["PYTHONPATH"] = os.pathsep.join(path or os.getcwd() for path in sys.path)
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            command = [sys.executable, "-c", _SERVE, str(theirs.fileno())]
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[theirs.fileno()]
+            )
+            self._calls, self._replies = ours.makefile("wb"), ours.makefile("rb")
+
+    def send(self, fn: Callable[..., Any], *args: Any) -> None:
+        with contextlib.suppress(ConnectionError):  # `receive` reports a death, after the replies that came before it.
+            pickle.dump((fn, args), self._calls)
+            self._calls.flush()
+
+    def receive(self) -> Any:
+        """The result of the oldest call that has not been received, or its error."""
+        try:
+            error, result = pickle.load(self._replies)
+        except (EOFError, ConnectionError, pickle.UnpicklingError):
+            raise RuntimeError(f"a worker process died with exit code {self._process.wait()}") from None
+        if error is not None:
+            raise pickle.loads(error)
+        return result
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        for stream in (self._calls, self._replies):
+            with contextlib.suppress(ConnectionError):
+                stream.close()
+
+
+class Processes(ThreadPoolExecutor):
+    """An executor in which each thread hands its calls to a worker."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count, "jaxstream-prepare")
+        self._workers = [Worker() for _ in range(count)]
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any) -> Future:  # type: ignore[override]
+        return super().submit(self._call, fn, args)
+
+    def _call(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        worker = self._idle.get()
+        try:
+            worker.send(fn, *args)
+            return worker.receive()
+        finally:
+            self._idle.put(worker)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = True) -> None:
+        for worker in self._workers:
+            worker.close()
+        super().shutdown(wait, cancel_futures=True)
+
+
+def _portable(error: BaseException) -> bytes:
+    """A pickle of the error, with the worker's traceback as a note. One that will not unpickle is described."""
+    import cloudpickle
+
+    error.add_note("in a worker process:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
+    try:
+        pickled = cloudpickle.dumps(error)
+        pickle.loads(pickled)
+    except Exception:
+        return pickle.dumps(RuntimeError("".join(traceback.format_exception_only(error))))
+    return pickled
+
+
+def serve(descriptor: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    parent = socket.socket(fileno=descriptor)
+    parent.set_inheritable(False)
+    calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    incoming = parent.makefile("rb")
+
+    def until_the_parent_goes(turn: Callable[[], None]) -> None:
+        try:
+            while True:
+                turn()
+        finally:
+            os._exit(1)
+
+    for turn in (lambda: calls.put(pickle.load(incoming)), lambda: parent.sendall(replies.get())):
+        threading.Thread(target=until_the_parent_goes, args=(turn,), daemon=True).start()
+    while True:
+        fn, args = calls.get()
+        try:
+            reply = pickle.dumps((None, fn(*args)), 5)
+        except BaseException as error:
+            reply = pickle.dumps((_portable(error), None))
+        for stream in (sys.stdout, sys.stderr):  # The worker ends by a kill, which would lose what users printed.
+            stream.flush()
+        replies.put(reply)

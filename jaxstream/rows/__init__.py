@@ -1,1 +1,0 @@
-"""Index -> static-shape arrays: windows, packed rows, records, and their shuffles, repeats and mixtures."""

@@ -1,0 +1,90 @@
+"""Shuffles that keep neighbouring records together, for storage that charges by the request."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.checks import Array
+from jaxstream.order.arrays import groups, offsets_of
+from jaxstream.order.hashing import below, keyed
+from jaxstream.order.memo import Memo
+from jaxstream.order.permutation import permute, shuffled
+from jaxstream.samplers.sampler import Sampler
+
+
+def deal(values: Array, size: int, streams: int, inverse: bool = False) -> Array:
+    """Cuts [0, size) into `streams` runs and takes one from each in turn: position -> index.
+
+    >>> deal(np.arange(7), 7, 3).tolist()
+    [0, 3, 5, 1, 4, 6, 2]
+    """
+    short, longer = divmod(size, streams)
+    if not inverse:
+        turn, stream = np.divmod(values, streams)
+        return stream * short + np.minimum(stream, longer) + turn
+    stream = np.where(values < longer * (short + 1), values // (short + 1), (values - longer) // max(short, 1))
+    return (values - stream * short - np.minimum(stream, longer)) * streams + stream
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _Streams(Sampler):
+    """Lines up the blocks in a new order each epoch, and deals that line out to the streams."""
+
+    streams: int
+    seed: int
+
+    def _prepare(self) -> int:
+        self._set(streams=checks.integer("streams", self.streams, 1, 2**31))
+        return self._source_size
+
+    def _lined(self, values: Array, epochs: Array, inverse: bool) -> Array:
+        raise NotImplementedError
+
+    def _draw(self, positions: Array, epochs: Array) -> Array:
+        return self._lined(deal(positions, len(self), self.streams), epochs, False)
+
+    def _undraw(self, drawn: Array, epochs: Array) -> tuple[Array, Array]:
+        return np.arange(len(drawn)), deal(self._lined(drawn, epochs, True), len(self), self.streams, True)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class BlockShuffle(_Streams):
+    """Blocks of equal size, read front to back. Their edges move each epoch."""
+
+    block: int
+
+    def _lined(self, values: Array, epochs: Array, inverse: bool) -> Array:
+        turn = below(keyed(self.seed, "block edges", epochs), len(self))
+        block, within = np.divmod((values - turn) % len(self) if inverse else values, self.block)
+        count = len(self) // self.block
+        whole = block < count
+        block[whole] = shuffled(block[whole], count, self.seed, "blocks", epochs[whole], inverse)
+        moved = block * self.block + within
+        return moved if inverse else (moved + turn) % len(self)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class GroupShuffle(_Streams):
+    """Blocks that the file fixes (Parquet's row groups). They are decoded whole, so are shuffled inside too."""
+
+    edges: Any
+    _lines: Memo = field(init=False, default_factory=Memo)
+
+    def _line(self, epoch: int) -> tuple[Array, Array, Array]:
+        count = len(self.edges) - 1
+        order = permute(np.arange(count), count, keyed(self.seed, "groups", epoch))
+        return order, np.argsort(order), offsets_of(np.diff(self.edges)[order])
+
+    def _lined(self, values: Array, epochs: Array, inverse: bool) -> Array:
+        out = np.empty(len(values), np.int64)
+        for epoch, members in groups(epochs):
+            order, turns, starts = self._lines.get(epoch, self._line)
+            before, after = (self.edges, starts) if inverse else (starts, self.edges)
+            here = np.searchsorted(before, values[members], "right") - 1
+            there = turns[here] if inverse else order[here]
+            key = keyed(self.seed, "within groups", epoch, here if inverse else there)
+            size = before[here + 1] - before[here]
+            out[members] = after[there] + permute(values[members] - before[here], size, key, inverse=inverse)
+        return out

@@ -1,0 +1,123 @@
+"""K records from each class in turn, for metric learning."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.checks import Array
+from jaxstream.order.arrays import groups, offsets_of, stable_order
+from jaxstream.order.hashing import keyed
+from jaxstream.order.memo import Memo
+from jaxstream.order.permutation import permute, shuffled
+from jaxstream.samplers.sampler import Sampler
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PKSampler(Sampler):
+    """Every class gives `num_per_class` (K) records in a row, new ones each epoch.
+
+    Records repeat only in a class with fewer than K. With `classes_per_batch` (P), each run of P x K
+    positions holds P different classes, across epoch ends too. `labels` has one integer or string for each
+    record. Over a child sampler it may instead have one for each of the child's positions.
+
+    >>> labels = np.array(["a", "b", "a", "b", "b"])
+    >>> labels[PKSampler(5, labels=labels, num_per_class=2, shuffle=False).epoch(0)].tolist()
+    ['a', 'a', 'b', 'b']
+    """
+
+    labels: Any
+    num_per_class: int
+    classes_per_batch: int | None = None
+    shuffle: bool = True
+    seed: int = 0
+    _codes: Array = field(init=False)
+    _classes: Array = field(init=False)
+    _groupings: Memo = field(init=False, default_factory=Memo)
+    _cycles: Memo = field(init=False, default_factory=Memo)
+
+    def _prepare(self) -> int:
+        labels = np.asarray(self.labels)
+        if labels.dtype.kind in "OTU":
+            labels = np.array(labels.tolist())
+        if labels.ndim != 1 or not len(labels) or labels.dtype.kind not in "biuU":
+            raise ValueError("labels must be a flat, non-empty sequence of integers or of strings")
+        if len(labels) not in (self.num_records, self._source_size):
+            raise ValueError(f"there are {len(labels)} labels for {self.num_records} records; give one each")
+        labels = labels if labels.dtype.kind == "U" else labels.astype(np.int64)
+        labels.flags.writeable = False
+        self._set(labels=labels, num_per_class=checks.integer("num_per_class", self.num_per_class, 1, 2**31))
+        self._set(_codes=np.unique(labels, return_inverse=True)[1])
+        self._set(_classes=np.unique(self._codes_in(0)))
+        whole = len(self._classes) * self.num_per_class
+        if self.classes_per_batch is not None:
+            count = checks.integer("classes_per_batch", self.classes_per_batch, 1, len(self._classes))
+            self._set(classes_per_batch=count)
+            run = count * self.num_per_class
+            if self._capped(whole) < whole and self._capped(whole) % run:
+                raise ValueError(f"num_samples {self.num_samples} cuts a batch; use a multiple of {run}")
+        return self._capped(whole)
+
+    @property
+    def _follows_child(self) -> bool:
+        return isinstance(self.source, Sampler) and len(self.labels) == self.num_records
+
+    def _codes_in(self, epoch: int) -> Array:
+        if isinstance(self.source, Sampler) and self._follows_child:
+            return self._codes[self.source.epoch(epoch)]
+        return self._codes
+
+    def _grouping(self, epoch: int) -> tuple[Array, Array]:
+        """The source's positions sorted by class, and where each class starts."""
+        codes = self._codes_in(epoch)
+        present, counts = np.unique(codes, return_counts=True)
+        if not np.array_equal(present, self._classes):
+            raise ValueError(f"the child sampler gives other classes in epoch {epoch} than in epoch 0")
+        return stable_order(codes), offsets_of(counts)
+
+    def _draw(self, positions: Array, epochs: Array) -> Array:
+        turns, picks = np.divmod(positions, self.num_per_class)
+        classes = self._class_at(turns, epochs)
+        keys = keyed(self.seed, "pk records", epochs, classes)
+        drawn = np.empty(len(positions), np.int64)
+        for epoch, members in groups(epochs if self._follows_child else np.zeros_like(epochs)):
+            order, starts = self._groupings.get(epoch, self._grouping)
+            first = starts[classes[members]]
+            sizes = starts[classes[members] + 1] - first
+            drawn[members] = order[first + permute(picks[members] % sizes, sizes, keys[members])]
+        return drawn
+
+    def _shuffled(self, turns: Array, epochs: Array) -> Array:
+        return shuffled(turns, len(self._classes), self.seed, "pk classes", epochs)
+
+    def _class_at(self, turns: Array, epochs: Array) -> Array:
+        if not self.shuffle:
+            return turns
+        classes = self._shuffled(turns, epochs)
+        per_batch = self.classes_per_batch or 1
+        period = per_batch // math.gcd(per_batch, len(self) // self.num_per_class)
+        if period > 1:
+            early = np.flatnonzero(turns < per_batch)
+            for cycle, members in groups(epochs[early] // period):
+                fronts = self._cycles.get((cycle * period, period, per_batch), self._fronts)
+                chosen = early[members]
+                classes[chosen] = fronts[epochs[chosen] % period, turns[chosen]]
+        return classes
+
+    def _fronts(self, cycle: tuple[int, int, int]) -> Array:
+        """The first P classes of each epoch in a cycle, reordered to differ from the last epoch's tail.
+
+        A cycle starts at an epoch that starts on a batch, so nothing before it matters.
+        """
+        first, period, per_batch = cycle
+        total = len(self._classes)
+        turns = np.union1d(np.arange(per_batch), np.arange(total - per_batch, total))
+        epochs = np.repeat(first + np.arange(period), len(turns))
+        ends = self._shuffled(np.tile(turns, period), epochs).reshape(period, -1)
+        for epoch in range(1, period):
+            taken = ends[epoch - 1, -(epoch * total % per_batch) :]
+            front = ends[epoch, :per_batch]
+            front[:] = front[np.argsort(np.isin(front, taken), kind="stable")]
+        return ends[:, :per_batch]

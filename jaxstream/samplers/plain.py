@@ -1,0 +1,180 @@
+"""Sequential, random, subset and distributed samplers."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.checks import Array
+from jaxstream.order.arrays import matches
+from jaxstream.order.hashing import below, keyed
+from jaxstream.order.permutation import shuffled
+from jaxstream.samplers.sampler import NoInverse, Sampler
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SequentialSampler(Sampler):
+    """Records in order, from `start_index`.
+
+    >>> SequentialSampler(5, start_index=2).epoch(0).tolist()
+    [2, 3, 4]
+    """
+
+    start_index: int = 0
+
+    def _prepare(self) -> int:
+        last = max(self._source_size - 1, 0)
+        self._set(start_index=checks.integer("start_index", self.start_index, 0, last))
+        return self._capped(self._source_size - self.start_index)
+
+    def _draw(self, positions: Array, epochs: Array) -> Array:
+        return positions + self.start_index
+
+    def _undraw(self, drawn: Array, epochs: Array) -> tuple[Array, Array]:
+        return np.arange(len(drawn)), drawn - self.start_index
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RandomSampler(Sampler):
+    """A shuffle, or with `replacement`, independent uniform draws, which may outnumber the records.
+
+    >>> sorted(RandomSampler(4, seed=0).epoch(7).tolist())
+    [0, 1, 2, 3]
+    """
+
+    seed: int = 0
+    replacement: bool = False
+    reshuffle_each_epoch: bool = True
+
+    def _prepare(self) -> int:
+        if not self.replacement or self.num_samples is None:
+            return self._capped(self._source_size)
+        if not self._source_size:
+            raise ValueError(f"cannot draw {self.num_samples} samples from 0 records")
+        return self.num_samples
+
+    def _keying(self, epochs: Array) -> Array:
+        return epochs if self.reshuffle_each_epoch else np.zeros(1, np.int64)
+
+    def _draw(self, positions: Array, epochs: Array) -> Array:
+        if self.replacement:
+            return below(keyed(self.seed, "draw", self._keying(epochs), positions), self._source_size)
+        return shuffled(positions, self._source_size, self.seed, "shuffle", self._keying(epochs))
+
+    def _undraw(self, drawn: Array, epochs: Array) -> tuple[Array, Array]:
+        if self.replacement:
+            raise NoInverse
+        positions = shuffled(drawn, self._source_size, self.seed, "shuffle", self._keying(epochs), True)
+        return np.arange(len(drawn)), positions
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _Listed(Sampler):
+    indices: Any
+
+    def _prepare(self) -> int:
+        listed = checks.indices("indices", self.indices, self._source_size, ValueError)
+        if listed.ndim != 1:
+            raise ValueError(f"indices must be a flat sequence, not of shape {listed.shape}")
+        listed.flags.writeable = False
+        self._set(indices=listed)
+        return self._capped(len(listed))
+
+    @cached_property
+    def _sorted(self) -> tuple[Array, Array]:
+        order = np.argsort(self.indices, kind="stable")
+        return order, self.indices[order]
+
+    def _listed_at(self, drawn: Array) -> tuple[Array, Array]:
+        order, ordered = self._sorted
+        which, places = matches(ordered, drawn)
+        return which, order[places]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SubsetSampler(_Listed):
+    """The given `indices` in the given order, duplicates kept.
+
+    >>> SubsetSampler(10, indices=[0, 9, 3, 2], num_samples=2).epoch(0).tolist()
+    [0, 9]
+    """
+
+    def _draw(self, positions: Array, epochs: Array) -> Array:
+        return self.indices[positions]
+
+    def _undraw(self, drawn: Array, epochs: Array) -> tuple[Array, Array]:
+        return self._listed_at(drawn)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SubsetRandomSampler(_Listed):
+    """The given `indices`, shuffled anew each epoch and then capped at `num_samples`."""
+
+    seed: int = 0
+
+    def _draw(self, positions: Array, epochs: Array) -> Array:
+        return self.indices[shuffled(positions, len(self.indices), self.seed, "subset", epochs)]
+
+    def _undraw(self, drawn: Array, epochs: Array) -> tuple[Array, Array]:
+        which, places = self._listed_at(drawn)
+        return which, shuffled(places, len(self.indices), self.seed, "subset", epochs[which], True)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class DistributedSampler(Sampler):
+    """One of `num_shards` strided shards of a shared order, for loops that do their own sharding.
+
+    `shard_id` defaults to this JAX process. Shards wrap round to equal lengths. With `even_dist=False`, or
+    an `offset` (the shard that gets position 0), they cover the data exactly once instead.
+
+    >>> DistributedSampler(5, num_shards=2, shard_id=1, shuffle=False).epoch(0).tolist()
+    [1, 3, 0]
+    """
+
+    num_shards: int
+    shard_id: int | None = None
+    shuffle: bool = True
+    seed: int = 0
+    offset: int | None = None
+    even_dist: bool = True
+
+    def _prepare(self) -> int:
+        self._set(num_shards=checks.integer("num_shards", self.num_shards, 1, 2**31))
+        for name in ("shard_id", "offset"):
+            if getattr(self, name) is not None:
+                self._set(**{name: checks.integer(name, getattr(self, name), 0, self.num_shards - 1)})
+        uneven = self.offset is not None or not self.even_dist
+        first = self._first  # Resolved now, so that a pickled copy keeps this process's shard.
+        return self._capped(len(range(first if uneven else 0, self._source_size, self.num_shards)))
+
+    @cached_property
+    def _first(self) -> int:
+        shard = self.shard_id
+        if shard is None:
+            import jax
+
+            shard = checks.integer("shard_id (this JAX process)", jax.process_index(), 0, self.num_shards - 1)
+        return (shard - (self.offset or 0)) % self.num_shards
+
+    @property
+    def _per_host(self) -> bool:
+        return self.num_shards > 1 or super()._per_host
+
+    def _shared(self, values: Array, epochs: Array, inverse: bool = False) -> Array:
+        if not self.shuffle:
+            return values
+        return shuffled(values, self._source_size, self.seed, "distributed", epochs, inverse)
+
+    def _draw(self, positions: Array, epochs: Array) -> Array:
+        return self._shared((self._first + positions * self.num_shards) % self._source_size, epochs)
+
+    def _undraw(self, drawn: Array, epochs: Array) -> tuple[Array, Array]:
+        shared = self._shared(drawn, epochs, inverse=True)
+        positions, rest = np.divmod(shared - self._first, self.num_shards)
+        which = np.flatnonzero(rest == 0)
+        # Only a shard's last position can have wrapped round.
+        last = self._first + (len(self) - 1) * self.num_shards
+        wrapped = np.flatnonzero(shared == last % self._source_size) if last >= self._source_size else which[:0]
+        return np.r_[which, wrapped], np.r_[positions[which], np.full(len(wrapped), len(self) - 1)]

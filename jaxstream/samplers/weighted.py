@@ -1,0 +1,90 @@
+"""Draws in proportion to weights."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.order.arrays import groups
+from jaxstream.order.hashing import keyed, unit
+from jaxstream.order.memo import Memo
+from jaxstream.samplers.sampler import Sampler
+
+_CHUNK = 1 << 15
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class WeightedRandomSampler(Sampler):
+    """Draws position i of the source in proportion to weights[i], anew each epoch.
+
+    Fewer weights than records draws from that prefix. With replacement it keeps 16 bytes a weight, and a
+    draw is a binary search. Without, each epoch sorts all N weights once, in 24 more bytes a weight.
+
+    >>> WeightedRandomSampler(3, weights=[0, 1, 0], num_samples=4).epoch(0).tolist()
+    [1, 1, 1, 1]
+    """
+
+    weights: Any
+    replacement: bool = True
+    seed: int = 0
+    _orders: Memo = field(init=False, default_factory=Memo)
+
+    def _prepare(self) -> int:
+        weights = np.array(self.weights, np.float64)
+        if weights.ndim != 1 or not len(weights):
+            raise ValueError(f"weights must be a flat, non-empty sequence, not of shape {weights.shape}")
+        if len(weights) > self._source_size:
+            raise ValueError(f"there are {len(weights)} weights for {self._source_size} records; give no more")
+        if not (weights.min() >= 0 and weights.max() < np.inf):
+            bad = np.argmin(np.isfinite(weights) & (weights >= 0))
+            raise ValueError(f"weight {bad} is {weights[bad]}; weights must be finite and not negative")
+        positive = int(np.count_nonzero(weights))
+        if not positive:
+            raise ValueError("no weight is positive; give at least one that is")
+        weights.flags.writeable = False
+        self._set(weights=weights)
+        if self.replacement:
+            return self.num_samples or self._source_size
+        if positive < min(self.num_samples or 0, len(weights)):
+            raise ValueError(
+                f"cannot draw {self.num_samples} samples without replacement from {positive} positive "
+                "weights; lower num_samples or pass replacement=True"
+            )
+        return self._capped(positive)
+
+    @cached_property
+    def _cumulative(self) -> Array:
+        scaled = self.weights / self.weights.max()  # So that the sum cannot overflow.
+        return np.cumsum(scaled, out=scaled)
+
+    def _draw(self, positions: Array, epochs: Array) -> Array:
+        if self.replacement:
+            points = unit(keyed(self.seed, "weighted", epochs, positions)) * self._cumulative[-1]
+            return np.searchsorted(self._cumulative, points, "left")
+        drawn = np.empty(len(positions), np.int64)
+        for epoch, members in groups(epochs):
+            drawn[members] = self._orders.get(epoch, self._race)[positions[members]]
+        return drawn
+
+    def _race(self, epoch: int) -> Array:
+        """Records by their time in an exponential race, which is drawing one by one without replacement."""
+        times = np.full(len(self.weights), np.inf)
+        for start in range(0, len(times), _CHUNK):
+            runners = start + np.flatnonzero(self.weights[start : start + _CHUNK])
+            waits = -_log(unit(keyed(self.seed, "race", epoch, runners)))
+            times[runners] = _log(waits) - _log(self.weights[runners])
+        return np.argsort(times, kind="stable")[: len(self)]
+
+
+def _log(x: Array) -> Array:
+    """ln x from + - * / alone. The last bit of `np.log` varies by processor, and hosts must agree."""
+    fraction, exponent = np.frexp(x)
+    low = fraction < 0.75
+    fraction = np.where(low, 2 * fraction, fraction)
+    z = (fraction - 1) / (fraction + 1)
+    square, series = z * z, np.zeros_like(z)
+    for odd in range(19, 0, -2):
+        series = series * square + 1 / odd
+    return 2 * z * series + (exponent - low) * 0.6931471805599453

@@ -1,0 +1,121 @@
+"""Records from arrays in memory, from memmaps, and from a list of files."""
+
+import mmap
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.order.arrays import digest
+from jaxstream.sources.fields import unstack
+from jaxstream.sources.filelist import FileList
+from jaxstream.sources.hashing import HASHED_RECORDS, content_of, evenly
+from jaxstream.sources.source import Source
+from jaxstream.storage import job
+from jaxstream.storage.buffers import new_array
+
+_HASHED_BYTES = 64 << 20
+
+
+class Arrays(Source):
+    """Arrays or memmaps with a record in each row. A lone array is the field `data`."""
+
+    def __init__(self, arrays: Mapping[str, Any] | Array) -> None:
+        self._lone = not isinstance(arrays, Mapping)
+        given = arrays if isinstance(arrays, Mapping) else {"data": arrays}
+        self._arrays = {name: _as_column(name, value) for name, value in given.items()}
+        lengths = {name: len(array) for name, array in self._arrays.items()}
+        if len(set(lengths.values())) != 1:
+            raise ValueError(f"records need one or more fields, all of one length, but the lengths are {lengths}")
+
+    def __len__(self) -> int:
+        return len(next(iter(self._arrays.values())))
+
+    def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array]:
+        columns = {}
+        for name, array in self._arrays.items():
+            if fields is None or name in fields:
+                rows = _rows(np.asarray(array), indices)
+                job.current.get().bytes_read += rows.nbytes
+                wanted = np.dtype(object) if rows.dtype.kind in "STU" else rows.dtype.newbyteorder("=")
+                columns[name] = rows.astype(wanted, copy=False)
+        return columns
+
+    def items(self, indices: Array) -> list[Any]:
+        columns = self.columns(indices, None)
+        return [item["data"] for item in unstack(columns)] if self._lone else unstack(columns)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        parts: list[Array | bytes | str] = []
+        for name, array in sorted(self._arrays.items()):
+            small = array.nbytes <= _HASHED_BYTES
+            rows = min(HASHED_RECORDS, max(2, _HASHED_BYTES * len(array) // max(array.nbytes, 1)))
+            parts += [name, str(array.shape), *content_of(array if small else array[evenly(len(array), rows)])]
+        return digest(*parts)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_arrays": {name: _by_path(array) for name, array in self._arrays.items()}}
+
+
+def _rows(array: Array, indices: Array) -> Array:
+    if not (array.flags.c_contiguous and array.flags.aligned):
+        return array[indices]  # `take` is faster, but would first copy all of such an array.
+    # In its default mode, `take` fills a second array and copies that.
+    return array.take(indices, 0, new_array((len(indices), *array.shape[1:]), array.dtype), "clip")
+
+
+def _as_column(name: str, value: Any) -> Array:
+    if isinstance(value, list | tuple) and value and isinstance(value[0], str | bytes):
+        return np.fromiter(value, object, len(value))
+    try:
+        array = np.asanyarray(value)
+    except ValueError as error:
+        raise ValueError(f"the records of field {name!r} differ in shape") from error
+    if array.ndim == 0:
+        raise TypeError(f"field {name!r} must be an array with one row for each record, not {value!r:.60}")
+    return array
+
+
+class _ByPath:
+    """Unpickles as a view of a memory-mapped file. A pickled memmap itself would carry all its data."""
+
+    def __init__(self, view: Array, whole: np.memmap) -> None:
+        start = view.ctypes.data - whole.ctypes.data
+        self._arguments = (whole.filename, whole.offset, whole.nbytes, view.shape, view.dtype, start, view.strides)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _remap, self._arguments
+
+
+def _remap(path: str, offset: int, size: int, shape: Any, dtype: Any, start: int, strides: Any) -> Array:
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r", offset, size), start, strides)
+
+
+def _by_path(array: Array) -> Any:
+    whole: Any = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    shared = isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap) and whole.mode != "c"
+    return _ByPath(array, whole) if shared and whole.filename and array.size else array
+
+
+class Files(Arrays):
+    """A record for each file: its `path` and, if it has one, the number of its `label`."""
+
+    def __init__(self, files: FileList) -> None:
+        columns: dict[str, Any] = {"path": np.fromiter(files, object, len(files))}
+        if files.labels is not None:
+            numbers = {label: number for number, label in enumerate(files.classes)}
+            columns["label"] = np.array([numbers[label] for label in files.labels], np.int32)
+        super().__init__(columns)
+        self._files = files
+
+    def file_of(self, index: int) -> str:
+        return self._files[index]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(*content_of([self._files.names, self._files.labels, self._files.classes]))

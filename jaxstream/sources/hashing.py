@@ -1,0 +1,42 @@
+"""What fingerprints hash of users' records. Saved states depend on every choice here."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
+from datetime import date
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from jaxstream.checks import Array
+
+HASHED_RECORDS = 1024
+
+
+def evenly(size: int, count: int) -> Array:
+    return np.arange(size) if size <= count else np.array([(size - 1) * i // (count - 1) for i in range(count)])
+
+
+def content_of(value: Any) -> Iterable[Array | bytes | str]:
+    """What to hash of a value: the same in every process, so never an address or a set's order."""
+    if isinstance(value, str | bytes):
+        yield value
+    elif isinstance(value, Mapping):
+        for name in sorted(value, key=str):
+            yield str(name)
+            yield from content_of(value[name])
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from content_of(part)
+    elif isinstance(value, int | float):
+        yield repr(value if type(value) in (int, bool) else float(value))
+    elif isinstance(value, os.PathLike | date | Enum):
+        yield str(value)
+    elif is_dataclass(value):
+        yield from content_of({field.name: getattr(value, field.name) for field in fields(value)})
+    elif hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        array = np.asarray(value)
+        yield from content_of(array.tolist()) if array.dtype.kind in "OSTU" else [array]
+    else:
+        yield type(value).__name__

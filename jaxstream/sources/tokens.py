@@ -1,0 +1,129 @@
+"""The source behind a corpus: one tape of tokens, in any format, local or remote, with documents marked on it."""
+
+import copy
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.order.arrays import digest
+from jaxstream.sources.documents import Documents, Indexed, Part, Scanned
+from jaxstream.sources.shard import CHUNK, Even, Shard
+from jaxstream.sources.source import Source
+from jaxstream.storage.files import DataError, File, sample_pieces
+from jaxstream.storage.pool import each
+from jaxstream.storage.tape import Tape
+
+
+class Content:
+    """Hashes of a set of shards, computed on first use and shared by every view of them."""
+
+    def __init__(self, shards: list[Shard]) -> None:
+        self._shards = shards
+        self.files = [file for shard in shards for file in shard.files]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """From the manifest's checksums where there are some, and otherwise from samples of each file."""
+        pieces = sample_pieces(len(self.files))
+
+        def summary(file: File) -> str:
+            return file.checksums.sha256 if file.checksums else file.sample(pieces)
+
+        sampled = any(file.remote and not file.checksums for file in self.files)
+        layout = (f"{shard.tokens.dtype} {shard.index is None and shard.delimiter}" for shard in self._shards)
+        return digest(*each(summary, self.files, concurrent=sampled), *layout)
+
+    def cache_key(self) -> str:
+        """Samples can miss an edit, and a stale index would be wrong data, so file versions count too."""
+        return digest(self.fingerprint, *(str(file.version) for file in self.files if not file.checksums))
+
+
+class Tokens(Source):
+    """A record is a document. Tokens are numbered from 0 through the documents, in a view as in a whole corpus.
+
+    `delimiter` is set if the documents can be told apart by a token of their own, with no index.
+    """
+
+    def __init__(self, name: str, shards: list[Shard], ids: dict[str, int | None], notes: dict[str, Any]) -> None:
+        self.name, self.shards, self.ids, self.notes, self.content = name, shards, ids, notes, Content(shards)
+        self.tape = Tape([shard.tokens for shard in shards])
+        masks = [shard.loss_mask for shard in shards if shard.loss_mask is not None]
+        _all_or_none(shards, "a loss mask", [shard.loss_mask is not None for shard in shards])
+        self.loss_mask = Tape(masks) if masks else None
+        delimiters = {shard.delimiter for shard in shards}
+        self.delimiter = next(iter(delimiters)) if len(delimiters) == 1 else None
+        scanned = [shard.index is None and shard.delimiter is not None for shard in shards]
+        self.documents: Documents
+        if any(scanned) and self.delimiter:
+            self.documents = Scanned(self.tape, self.delimiter, self.content.cache_key)
+        else:
+            _all_or_none(shards, "a delimiter in place of an index", scanned)
+            if any(scanned):
+                raise DataError(f"the files of {name} mark their documents in different ways; open them apart")
+            whole = (Even(s.tokens.file, s.tokens.count, min(s.tokens.count, 1)) for s in shards)
+            self.documents = Indexed(self.tape, [shard.index or one for shard, one in zip(shards, whole, strict=True)])
+
+    def part(self, documents: range) -> "Tokens":
+        view = copy.copy(self)
+        view.documents = Part(self.documents, documents)
+        return view
+
+    def __len__(self) -> int:
+        return self.documents.count
+
+    @property
+    def count(self) -> int:
+        """The number of tokens."""
+        return self.documents.tokens
+
+    @property
+    def fingerprint(self) -> str:
+        return self.content.fingerprint + self.documents.label
+
+    def cache_key(self) -> str:
+        return self.content.cache_key() + self.documents.label
+
+    def offset_chunks(self) -> Iterator[tuple[int, Array]]:
+        """(first document, offsets) over all documents, a bounded number at a time, and at least once."""
+        for first in range(0, max(len(self), 1), CHUNK):
+            yield first, self.documents.starts(np.arange(first, min(first + CHUNK, len(self)) + 1))
+
+    def runs(self, starts: Array, counts: Array) -> tuple[Array, Array, Array, Array]:
+        """Where these ranges of tokens lie in the files, as `Tape.runs` gives it."""
+        which, starts, counts = self.documents.on_tape(starts, counts)
+        stretch, numbers, starts, counts = self.tape.runs(starts, counts)
+        return which[stretch], numbers, starts, counts
+
+    def read(self, starts: Array, counts: Array) -> Array:
+        """A copy of these ranges of tokens, end to end."""
+        return self.tape.read(*self.documents.on_tape(starts, counts)[1:])
+
+    def trained(self, starts: Array, counts: Array) -> Array:
+        """Whether each token of these ranges is trained on."""
+        if self.loss_mask is None:
+            return np.ones(counts.sum(), bool)
+        return self.loss_mask.read(*self.documents.on_tape(starts, counts)[1:]) != 0
+
+    def take(self, places: Array) -> Array:
+        return self.tape.take(self.documents.on_tape(places, np.ones_like(places))[1])
+
+    def items(self, indices: Array) -> list[Any]:
+        starts, stops = self.documents.bounds(indices)
+        return np.split(self.read(starts, stops - starts), np.cumsum(stops - starts))[:-1]
+
+    def files_between(self, start: int, stop: int) -> list[str]:
+        """The files that hold these tokens, which are of one document."""
+        first = int(self.documents.on_tape(np.array([start]), np.array([stop - start]))[1][0])
+        return self.tape.files_between(first, first + stop - start)
+
+    def __repr__(self) -> str:
+        return f"Corpus({self.name!r}, {self.count:,} tokens{self.documents.label})"
+
+
+def _all_or_none(shards: list[Shard], what: str, has: list[bool]) -> None:
+    if any(has) and not all(has):
+        one, other = (shards[has.index(value)].tokens.file.url for value in (True, False))
+        raise DataError(f"{one} has {what} and {other} does not; open them apart and mix them")

@@ -1,0 +1,56 @@
+"""Memory maps that hold no file descriptor, so that thousands of shards stay mapped under `ulimit -n 1024`.
+
+Python's `mmap` keeps a copy of the descriptor until 3.13, so these come from the C library.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+_libc = ctypes.CDLL(None)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
+_libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+_libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+BUDGET = 32_765
+"""Half of the maps that the kernel allows a process. The rest are left to JAX, the allocator and the user."""
+with contextlib.suppress(OSError):
+    BUDGET = int(Path("/proc/sys/vm/max_map_count").read_text()) // 2
+
+
+class Map:
+    """A whole file, read-only, at `address`. `np.asarray(map)` gives its bytes, and keeps it mapped."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self.address = address
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, True)}
+        # Not at exit, when a prefetch thread may still be reading it.
+        weakref.finalize(self, _libc.munmap, address, size).atexit = False
+
+    def advise(self, start: int, stop: int) -> None:
+        start -= start % mmap.PAGESIZE
+        _libc.madvise(self.address + start, stop - start, mmap.MADV_WILLNEED)
+
+    def view(self, start: int, stop: int, dtype: np.dtype) -> np.ndarray:
+        return np.asarray(self)[start:stop].view(dtype)
+
+
+_live: weakref.WeakSet[Map] = weakref.WeakSet()
+
+
+def has_room() -> bool:
+    return len(_live) < BUDGET
+
+
+def map_file(descriptor: int, size: int) -> Map | None:
+    """None if the kernel or the file system refuses."""
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    if address == -1:
+        return None
+    _live.add(mapped := Map(address, size))
+    return mapped

@@ -1,0 +1,149 @@
+"""The reading of many runs of columns, ahead of need."""
+
+import resource
+import time
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.order.arrays import offsets_of
+from jaxstream.storage import job
+from jaxstream.storage.column import Column
+from jaxstream.storage.pool import Pending
+
+_MERGED_GAP = 256  # Bytes between two runs that are cheaper to fetch than to step over.
+_MERGED_MOST = 8 << 20
+
+
+class _Request:
+    """Neighbouring runs of one remote column, fetched together."""
+
+    def __init__(self, column: Column, start: int, stop: int) -> None:
+        self.column, self.start, self.stop = column, start, stop
+        self._pending: Pending[bytes] | None = None
+
+    def begin(self) -> Pending[bytes]:
+        if self._pending is None:
+            self._pending = self.column.file.start(self.column.byte(self.start), self.column.byte(self.stop))
+        return self._pending
+
+    def __getitem__(self, part: slice) -> Array:
+        return np.frombuffer(self.begin().result(), self.column.dtype)[part.start - self.start : part.stop - self.start]
+
+
+class _DiskWatch:
+    """Tells whether this process has been reading from disk lately.
+
+    A read-ahead hint costs a system call a run, which is wasted on data that is already in memory.
+    """
+
+    def __init__(self) -> None:
+        self._seen, self._patience, self._looked = 0, 0, 0.0
+
+    def cold(self) -> bool:
+        if (now := time.monotonic()) > self._looked + 0.002:
+            usage = resource.getrusage(resource.RUSAGE_SELF)
+            seen, self._seen, self._looked = self._seen, usage.ru_inblock + usage.ru_majflt, now
+            self._patience = 8 if self._seen != seen else self._patience - 1
+        return self._patience > 0
+
+
+_disk = _DiskWatch()
+
+
+class Reads:
+    """Run i is counts[i] values of columns[numbers[i]], from starts[i]. Runs will be read in about this order.
+
+    Nothing is read until it is asked for. The methods take a range [first, stop) of the runs.
+    """
+
+    def __init__(self, columns: list[Column], numbers: Array, starts: Array, counts: Array) -> None:
+        self._columns, self._numbers, self._starts, self._counts = columns, numbers, starts, counts
+        self._widths = np.array([column.dtype.itemsize for column in columns], np.int64)
+        self._bytes_before = offsets_of(counts * self._widths[numbers])
+        self._remote, self._merged = any(column.file.remote for column in columns), False
+
+    def url(self, run: int) -> str:
+        return self._columns[self._numbers[run]].file.url
+
+    @cached_property
+    def _holders(self) -> Array:
+        """For each run, what to slice: its column's mapped values, the column, or a request."""
+        holders = (column if column.values is None else column.values for column in self._columns)
+        return np.fromiter(holders, object, len(self._columns))[self._numbers]
+
+    def _merge(self, first: int, stop: int) -> None:
+        """Replaces remote columns by requests, one for each set of neighbouring runs."""
+        request = None
+        order = first + np.lexsort((self._starts[first:stop], self._numbers[first:stop]))
+        for run, start, count in zip(
+            *(a.tolist() for a in (order, self._starts[order], self._counts[order])), strict=True
+        ):
+            column = self._holders[run]
+            if not isinstance(column, Column) or not column.file.remote:
+                continue
+            width = column.dtype.itemsize
+            if (
+                request is None
+                or request.column is not column
+                or (start - request.stop) * width > _MERGED_GAP
+                or (start + count - request.start) * width > _MERGED_MOST
+            ):
+                request = _Request(column, start, start)
+            request.stop = max(request.stop, start + count)
+            self._holders[run] = request
+
+    def _request(self, first: int, stop: int, ahead: bool) -> None:
+        if not self._merged:
+            self._merge(first, len(self._starts) if ahead else stop)
+            self._merged = ahead
+        for holder in self._holders[first:stop].tolist():
+            if isinstance(holder, _Request):
+                holder.begin()
+
+    def _listed(self, first: int, stop: int, leading: Array) -> Any:
+        starts = self._starts[first:stop]
+        stops = starts + self._counts[first:stop]
+        return zip(leading[first:stop].tolist(), starts.tolist(), stops.tolist(), strict=True)
+
+    def fetch(self, first: int, stop: int) -> None:
+        """Starts on these runs in the background, merged with any later ones that adjoin them."""
+        if self._remote:
+            self._request(first, stop, ahead=True)
+        elif _disk.cold():
+            for number, start, end in self._listed(first, stop, self._numbers):
+                column = self._columns[number]
+                column.file.advise(column.byte(start), column.byte(end))
+
+    def _begin(self, first: int, stop: int) -> None:
+        if self._remote:
+            self._request(first, stop, ahead=False)
+        job.current.get().bytes_read += self._bytes_before.item(stop) - self._bytes_before.item(first)
+
+    def arrays(self, first: int, stop: int) -> list[Array]:
+        """Each run's values, read-only."""
+        self._begin(first, stop)
+        return [holder[start:end] for holder, start, end in self._listed(first, stop, self._holders)]
+
+    @cached_property
+    def _table(self) -> tuple[Array, bool]:
+        """The answers of `addresses`, with 0 for a column that is not mapped, and whether all are mapped."""
+        bases = np.array([column.address for column in self._columns], np.int64)
+        signs = np.array([-1 if column.dtype.kind == "i" else 1 for column in self._columns], np.int64)
+        addresses = bases[self._numbers] + self._starts * (self._widths * (bases > 0))[self._numbers]
+        return np.column_stack([addresses, self._counts, (self._widths * signs)[self._numbers]]), bool(bases.all())
+
+    def addresses(self, first: int, stop: int) -> tuple[Array, list[Array]]:
+        """[runs, 3] of address, count and bytes a value (negative if signed), and arrays to hold while using it."""
+        self._begin(first, stop)
+        table, complete = self._table
+        table, held = table[first:stop], []
+        if not complete:
+            table = table.copy()
+            for run, (holder, start, end) in enumerate(self._listed(first, stop, self._holders)):
+                if not table[run, 0]:
+                    held.append(holder[start:end])
+                    table[run, 0] = held[-1].ctypes.data
+        return table, held
