@@ -34,3 +34,10 @@ def _own_cache(tmp_path_factory):
 def _doctest_names(request, doctest_namespace):
     if isinstance(request.node, pytest.DoctestItem):
         doctest_namespace.update(js=jaxstream, np=np, folder=request.getfixturevalue("tmp_path"))
+
+
+@pytest.fixture(params=["kernel", "NumPy"])
+def either_gather(request, monkeypatch):
+    import jaxstream.gather.kernel  # noqa: F401 - without Numba, both runs would be of the NumPy gather.
+
+    monkeypatch.setenv("JAXSTREAM_KERNEL", str(int(request.param == "kernel")))

@@ -1,4 +1,4 @@
-"""What holds for every kind of rows and batches. A new kind goes in tests/kinds.py."""
+"""What holds for every kind of rows and batches. A new kind goes in tests/kinds/."""
 
 import pickle
 from collections import defaultdict

@@ -65,8 +65,10 @@ def test_samplers(name):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.usefixtures("either_gather")
 def test_batches_and_saved_states(kind, tmp_path):
-    batches, saved = KINDS[kind](tmp_path), stored("order.json")[kind]
+    (saved,) = (entries[kind] for path in GOLDEN.glob("order*.json") if kind in (entries := stored(path.name)))
+    batches = KINDS[kind](tmp_path)
     assert content_hash(batches) == saved["batches"]
     if "state" in saved:  # Parquet and ArrayRecord have none: their bytes depend on the writer's version.
         assert restored(batches, saved["state"]).step == 3 and state_after(batches, 3) == saved["state"]

@@ -15,6 +15,7 @@ GOLDEN = json.loads((ROOT / "tests/golden/definitions.json").read_text())
 
 
 @pytest.mark.parametrize("seed", GOLDEN)
+@pytest.mark.usefixtures("either_gather")
 def test_a_definition_gives_what_it_gave_in_the_first_release(seed, tmp_path):
     assert digests(observe(int(seed), tmp_path)) == GOLDEN[seed]
 

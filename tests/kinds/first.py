@@ -1,4 +1,4 @@
-"""One definition of every kind of rows and batches. The contract and golden tests run over all of them."""
+"""The kinds of the first release."""
 
 from pathlib import Path
 
@@ -9,15 +9,9 @@ import pyarrow.parquet as pq
 from array_record.python.array_record_module import ArrayRecordWriter
 
 import jaxstream as js
+from tests.kinds import kind
 from tests.sources.test_formats import megatron as write_megatron
 from tests.support import corpus_in, numbers
-
-KINDS = {}
-
-
-def kind(build):
-    KINDS[build.__name__] = build
-    return build
 
 
 def text(folder, count=30, longest=20, eos=None, start=10, **options):
