@@ -23,20 +23,25 @@ def _documents(lengths: np.ndarray) -> Iterator[np.ndarray]:
         yield document
 
 
-def corpus(path: Path, lengths: np.ndarray, indexed: bool = False) -> js.Corpus:
+def corpus(path: Path, lengths: np.ndarray, indexed: bool = False, shards: int = 1) -> js.Corpus:
     """With `indexed`, no EOS id is recorded, so that documents have to be looked up in the offsets."""
     if not (path / "manifest.json").exists():
         ids = {} if indexed else {"eos_id": EOS, "bos_id": BOS}
-        js.write_tokens(path, _documents(lengths), shard_tokens=2**30, **ids)
+        js.write_tokens(
+            path,
+            _documents(lengths),
+            shard_tokens=2**30 if shards == 1 else int(lengths.sum() / shards - lengths.mean()),
+            **ids,
+        )
     for file in path.iterdir():
         np.fromfile(file, np.uint8)  # Brings it into the page cache.
     return js.open_tokens(path)
 
 
-def web(folder: Path, tokens: int = 400_000_000, seed: int = 0, indexed: bool = False) -> js.Corpus:
+def web(folder: Path, tokens: int = 400_000_000, seed: int = 0, indexed: bool = False, shards: int = 1) -> js.Corpus:
     lengths = web_lengths(tokens // 600, seed)
-    path = folder / f"web-{tokens}-{seed}{'-indexed' * indexed}"
-    return corpus(path, lengths[: np.searchsorted(np.cumsum(lengths), tokens)], indexed)
+    path = folder / f"web-{tokens}-{seed}{'-indexed' * indexed}{f'-{shards}' * (shards > 1)}"
+    return corpus(path, lengths[: np.searchsorted(np.cumsum(lengths), tokens)], indexed, shards)
 
 
 def sentence_pairs(folder: Path) -> tuple[js.Corpus, js.Corpus]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba.extending import intrinsic
 
 from jaxstream.checks import Array
@@ -18,76 +19,101 @@ def _compiled(function: Callable[..., Any]) -> Any:
 
 
 def _as_pointer(context: Any, address: Any) -> Any:
-    def convert(target: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], target.get_value_type(numba.types.voidptr))
+    def code(target: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], _BYTES)
 
-    return numba.types.voidptr(address), convert
+    return numba.types.voidptr(address), code
 
 
+def _as_prefetch(context: Any, address: Any) -> Any:
+    def code(target: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        number = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [_BYTES, number, number, number])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], kind)
+        builder.call(prefetch, [builder.inttoptr(arguments[0], _BYTES), number(0), number(2), number(1)])
+
+    return numba.types.void(address), code
+
+
+_BYTES = ir.IntType(8).as_pointer()
 _pointer: Any = intrinsic(_as_pointer)
+_prefetch: Any = intrinsic(_as_prefetch)
 
 
 @numba.njit
-def _widen(values: Array, out: Array) -> bool:
+def _flat(array: Array) -> Array:
+    """The same memory with no reference count, which each slice would otherwise raise and lower atomically."""
+    return numba.carray(_pointer(array.ctypes.data), array.size, array.dtype)
+
+
+# Plain loops from 0 become vector instructions. Numba's assignment to a slice does not.
+
+
+@numba.njit
+def _copy(out: Array, values: Array) -> None:
+    for i in range(len(out)):
+        out[i] = values[i]
+
+
+@numba.njit
+def _set(out: Array, value: int) -> None:
+    for i in range(len(out)):
+        out[i] = value
+
+
+@numba.njit
+def _checked_copy(out: Array, values: Array) -> bool:
     bits = np.int64(0)
-    for i in range(len(values)):
+    for i in range(len(out)):
         out[i] = values[i]
         bits |= np.int64(values[i])
     return bits >> 31 == 0
 
 
 @numba.njit
-def _load(runs: Array, out: Array) -> bool:
+def _load(out: Array, runs: Array, first: int, stop: int) -> bool:
     """Copies runs of (address, count, bytes a value, negative if signed) end to end. False if one does not fit."""
     at, fits = 0, True
-    for run in range(len(runs)):
-        data, count, kind, rest = _pointer(runs[run, 0]), runs[run, 1], runs[run, 2], out[at:]
+    for run in range(first, min(stop, len(runs))):
+        data, count, kind = _pointer(runs[run, 0]), runs[run, 1], runs[run, 2]
+        part, at = out[at : at + count], at + count
         if kind == 1:
-            _widen(numba.carray(data, count, np.uint8), rest)
+            _copy(part, numba.carray(data, count, np.uint8))
         elif kind == 2:
-            _widen(numba.carray(data, count, np.uint16), rest)
+            _copy(part, numba.carray(data, count, np.uint16))
         elif kind == -1:
-            fits &= _widen(numba.carray(data, count, np.int8), rest)
+            fits &= _checked_copy(part, numba.carray(data, count, np.int8))
         elif kind == -2:
-            fits &= _widen(numba.carray(data, count, np.int16), rest)
+            fits &= _checked_copy(part, numba.carray(data, count, np.int16))
         elif abs(kind) == 4:  # An unsigned id that is too large is negative when it is read as signed.
-            fits &= _widen(numba.carray(data, count, np.int32), rest)
+            fits &= _checked_copy(part, numba.carray(data, count, np.int32))
         else:
-            fits &= _widen(numba.carray(data, count, np.int64), rest)
-        at += count
+            fits &= _checked_copy(part, numba.carray(data, count, np.int64))
     return fits
 
 
 @numba.njit
-def _copy(values: Array, out: Array) -> None:
-    for i in range(len(out)):
-        out[i] = values[i]
+def _ahead(runs: Array, run: int, quarter: int) -> None:
+    """Asks for a quarter of a coming run. Spread among the writes, that hides the wait for main memory."""
+    if run < len(runs):
+        size = min(runs[run, 1] * abs(runs[run, 2]), 1 << 15)
+        for offset in range(size * quarter // 4, size * (quarter + 1) // 4, 64):
+            _prefetch(runs[run, 0] + offset)
 
 
 @numba.njit
 def _next(values: Array, wanted: int) -> int:
     """Where `wanted` first occurs, or the length. It is rare, so whole blocks are ruled out at a time."""
     at = 0
-    while at + 64 <= len(values):
-        block, found = values[at : at + 64], False
-        for i in range(64):
-            found |= block[i] == np.int32(wanted)
-        if found:
-            break
-        at += 64
-    while at < len(values) and values[at] != wanted:
-        at += 1
+    for size in (256, 32, 1):
+        while at < len(values):
+            block, found = values[at : at + size], np.int32(0)
+            for i in range(len(block)):
+                found = np.int32(found | np.int32(block[i] == np.int32(wanted)))
+            if found:
+                break
+            at += len(block)
     return at
-
-
-@numba.njit
-def _touch(runs: Array) -> int:
-    """Has the processor look for all the runs' pages at once. Copying run after run, it would wait for each."""
-    total = 0
-    for run in range(len(runs)):
-        data = numba.carray(_pointer(runs[run, 0]), runs[run, 1] * abs(runs[run, 2]), np.uint8)
-        total += data[0] + data[-1]
-    return total
 
 
 @_compiled
@@ -105,41 +131,52 @@ def fill(
     weights: Array,
     segment_ids: Array,
     positions: Array,
+    scratch: Array,
 ) -> bool:
-    # An array that is not wanted is empty, and so is every slice of it.
-    inputs, targets, weights = inputs.reshape(-1), targets.reshape(-1), weights.reshape(-1)
-    segment_ids, positions = segment_ids.reshape(-1), positions.reshape(-1)
-    ids, flags = np.empty(width + 2, np.int32), np.empty(width + 2, np.int32)
-    lead, run, cut, done, segment, fits = int(bos_id >= 0), 0, 0, 0, 0, _touch(tokens) >= 0
-    for piece in range(len(matrix)):
-        row, column, slots, count, unscored, delimiter, lag, runs, own_cuts = matrix[piece]
-        length = lead + count + (eos_id >= 0)
-        pairs, at = max(length - 1, 0), (row - matrix[0, 0]) * width + column
-        if piece and row != matrix[piece - 1, 0]:
-            segment = 0
-        ids[0], ids[lead + count], flags[lead + count] = bos_id, eos_id, 1
-        fits &= _load(tokens[run : run + runs], ids[lead:])
-        _load(masks[run : run + runs], flags[lead:])
-        run += runs
+    """`scratch` has room for two sequences. An array that is not wanted is empty, and so is every slice of it."""
+    inputs, targets, weights = _flat(inputs), _flat(targets), _flat(weights)
+    segment_ids, positions = _flat(segment_ids), _flat(positions)
+    ids, flags = _flat(scratch)[: width + 2], _flat(scratch)[width + 2 :]
+    tokens, masks = _flat(tokens).reshape(-1, 3), _flat(masks).reshape(-1, 3)
+    for run in range(len(tokens)):  # The processor looks for all the pages at once, and need not wait for each.
+        _prefetch(tokens[run, 0])
+        _prefetch(tokens[run, 0] + tokens[run, 1] * abs(tokens[run, 2]) - 1)
+    lead, run, cut, done, ended, segment, fits = int(bos_id >= 0), 0, 0, 0, 0, 0, True
+    for piece in range(len(matrix) + 1):
+        at = (matrix[-1, 0] - matrix[0, 0] + 1) * width
+        if piece < len(matrix):
+            at = (matrix[piece, 0] - matrix[0, 0]) * width + matrix[piece, 1]
+        if ended < at:  # Padding lies between the last piece and this one, or the end.
+            _set(inputs[done:at], pad_id)
+            _set(targets[ended:at], pad_id)
+            _set(weights[ended:at], 0)
+            _set(segment_ids[done:at], 0)
+            _set(positions[done:at], 0)
+        if piece == len(matrix):
+            break
+        row, slots, count, unscored = matrix[piece, 0], matrix[piece, 2], matrix[piece, 3], matrix[piece, 4]
+        delimiter, lag, runs, last_cut = matrix[piece, 5], matrix[piece, 6], matrix[piece, 7], cut + matrix[piece, 8]
+        done, ended = at + slots, at + max(lead + count + (eos_id >= 0) - 1, 0)
 
-        stop = (matrix[-1, 0] - matrix[0, 0] + 1) * width
-        if piece + 1 < len(matrix):
-            stop = (matrix[piece + 1, 0] - matrix[0, 0]) * width + matrix[piece + 1, 1]
-        inputs[done:at], targets[done:at], weights[done:at] = pad_id, pad_id, 0
-        segment_ids[done:at], positions[done:at], done = 0, 0, stop
-        _copy(ids, inputs[at : at + slots])
-        inputs[at + slots : stop] = pad_id
-        _copy(ids[1:], targets[at : at + pairs])
-        targets[at + pairs : stop] = pad_id
-        scored = weights[at : at + pairs]
+        ids[0], ids[lead + count], flags[lead + count] = bos_id, eos_id, 1
+        fits &= _load(ids[lead:], tokens, run, run + runs)
+        coming = run + runs + 1
+        _ahead(tokens, coming, 0)
+        _copy(inputs[at:done], ids)
+        _ahead(tokens, coming, 1)
+        _copy(targets[at:ended], ids[1:])
+        _ahead(tokens, coming, 2)
+        scored = weights[at:ended]
         if len(masks):
+            _load(flags[lead:], masks, run, run + runs)
             for i in range(len(scored)):
                 scored[i] = flags[i + 1] != 0
         else:
-            scored[:] = 1
-        scored[:unscored], weights[at + pairs : stop] = 0, 0
+            _set(scored, 1)
+        _set(scored[:unscored], 0)
+        _ahead(tokens, coming, 3)
 
-        start, last_cut = 0, cut + own_cuts
+        start, segment = 0, segment if piece and row == matrix[piece - 1, 0] else 0
         while start < slots and (len(segment_ids) or len(positions)):
             while cut < last_cut and cuts[cut] <= start:
                 cut += 1
@@ -147,11 +184,10 @@ def fill(
             if delimiter >= 0:
                 end = start + 1 + _next(ids[start + 1 - lag : end - lag], delimiter)
             segment += 1
-            segment_ids[at + start : at + end] = segment
+            _set(segment_ids[at + start : at + end], segment)
             ramp = positions[at + start : at + end]
             for i in range(len(ramp)):
                 ramp[i] = i
             start = end
-        cut = last_cut
-        segment_ids[at + slots : stop], positions[at + slots : stop] = 0, 0
+        run, cut = run + runs, last_cut
     return fits

@@ -28,8 +28,8 @@ class Table(NamedTuple):
 def fill(
     matrix: Array,
     cuts: Array,
-    tokens: list[Array],
-    masks: list[Array],
+    tokens: Array,
+    masks: Array,
     pad_id: int,
     bos_id: int,
     eos_id: int,
@@ -42,33 +42,34 @@ def fill(
 ) -> bool:
     """Writes those of the five [rows, width] arrays that are not empty. False if an id does not fit them.
 
-    `tokens` and `masks` are the runs; with no `masks`, every target is trained on. A piece's sequence is `bos_id`,
-    its tokens and `eos_id`, without those that are -1.
+    `tokens` and `masks` are the runs, end to end. If `masks` is empty, every target is trained on. A piece's
+    sequence is `bos_id`, its tokens and `eos_id`, without those that are -1.
     """
     pieces = Table(*matrix.T)
     rows, lengths = int(pieces.row[-1] - pieces.row[0]) + 1, pieces.tokens + (bos_id >= 0) + (eos_id >= 0)
     slot, pairs = (pieces.row - pieces.row[0]) * width + pieces.column, np.maximum(lengths - 1, 0)
+    firsts = offsets_of(lengths)
     full = len(slot) == rows and bool((pairs == width).all())  # As windows are: nothing to scatter, and no padding.
 
-    def sequences(runs: list[Array], before: int, after: int) -> Array:
-        wide = any(run.dtype != runs[0].dtype for run in runs) or not runs or max(bos_id, eos_id) >= 0
-        values = np.concatenate(runs or [np.empty(0)], dtype=np.int64 if wide else runs[0].dtype, casting="unsafe")
-        ends = np.cumsum(pieces.tokens)
-        if eos_id >= 0:
-            values, ends = np.insert(values, ends, after), ends + np.arange(1, len(ends) + 1)
-        return np.insert(values, np.append(0, ends[:-1]), before) if bos_id >= 0 else values
+    def sequences(values: Array, before: int, after: int) -> Array:
+        if bos_id < 0 and eos_id < 0:
+            return values
+        out = np.full(firsts[-1], after, np.int64)
+        out[firsts[:-1]] = before if bos_id >= 0 else after
+        out[_covered(firsts[:-1] + (bos_id >= 0), pieces.tokens, len(out))] = values
+        return out
 
     def lay(values: Array, skip: int, counts: Array, padding: int, out: Array) -> Array:
         """Puts `counts` values of each sequence, after the first `skip`, in its slots."""
         if full:
             out[...] = values.reshape(rows, width + 1)[:, skip : skip + width]
         else:
-            firsts = offsets_of(lengths)[:-1] + np.minimum(lengths, skip)
+            taken = _covered(firsts[:-1] + np.minimum(lengths, skip), counts, len(values))
             out.fill(padding)
-            out.reshape(-1)[_covered(slot, counts, out.size)] = values[_covered(firsts, counts, len(values))]
+            out.reshape(-1)[_covered(slot, counts, out.size)] = values[taken]
         return out
 
-    delimited = bool(tokens) and bool(segment_ids.size or positions.size) and pieces.delimiter.max() >= 0
+    delimited = len(tokens) and bool(segment_ids.size or positions.size) and pieces.delimiter.max() >= 0
     if inputs.size or targets.size or delimited:
         ids = sequences(tokens, bos_id, eos_id)
         if ids.size and not np.can_cast(ids.dtype, np.uint16) and not 0 <= ids.min() <= ids.max() <= MAX_ID:
@@ -78,7 +79,7 @@ def fill(
         if targets.size:
             lay(ids, 1, pairs, pad_id, targets)
     if weights.size:
-        if masks:
+        if len(masks):
             lay(sequences(masks, 1, 1) != 0, 1, pairs, 0, weights)
         else:
             weights[...] = 1 if full else _covered(slot, pairs, weights.size).reshape(rows, width)
@@ -86,19 +87,20 @@ def fill(
             weights.reshape(-1)[_covered(slot, np.minimum(pieces.unscored, pairs), weights.size)] = 0
     if segment_ids.size or positions.size:
         starts = [slot[pieces.slots > 0], cuts + slot.repeat(pieces.cuts)]
-        starts += _at_delimiters(ids, lengths, pieces, slot) if delimited else []
+        starts += _at_delimiters(ids, firsts, pieces, slot) if delimited else []
         _segments(np.concatenate(starts), slot + pieces.slots, rows, width, segment_ids, positions)
     return True
 
 
 def _covered(starts: Array, counts: Array, size: int) -> Array:
     """Which of `size` places lie in these ranges, which ascend and do not overlap."""
-    edges = np.concatenate([[0], np.column_stack([starts, starts + counts]).ravel(), [size]])
-    return (np.arange(len(edges) - 1) % 2 == 1).repeat(np.diff(edges))
+    edges, inside = np.zeros(2 * len(starts) + 2, np.int64), np.zeros(2 * len(starts) + 1, bool)
+    edges[1:-1:2], edges[2::2], edges[-1], inside[1::2] = starts, starts + counts, size, True
+    return inside.repeat(edges[1:] - edges[:-1])
 
 
-def _at_delimiters(ids: Array, lengths: Array, pieces: Table, slot: Array) -> list[Array]:
-    firsts, starts = offsets_of(lengths), []
+def _at_delimiters(ids: Array, firsts: Array, pieces: Table, slot: Array) -> list[Array]:
+    starts = []
     for delimiter in set(pieces.delimiter.tolist()) - {-1}:
         found = np.flatnonzero(ids == delimiter)
         piece = firsts.searchsorted(found, "right") - 1
@@ -109,15 +111,17 @@ def _at_delimiters(ids: Array, lengths: Array, pieces: Table, slot: Array) -> li
 
 def _segments(starts: Array, ends: Array, rows: int, width: int, segment_ids: Array, positions: Array) -> None:
     """A segment runs from one of `starts` to the next of those or of the pieces' `ends`. The rest is padding."""
-    starts = np.unique(starts)
-    edges = np.unique(np.concatenate([[0, rows * width], starts, ends]))
-    lengths, edges = np.diff(edges), edges[:-1]
-    real = starts.searchsorted(edges, "right") > starts.searchsorted(edges)
+    marks = np.sort(np.concatenate([[0], 2 * ends, 2 * starts + 1, [2 * rows * width]]), kind="stable")
+    lengths = marks[1:] // 2 - marks[:-1] // 2  # Of several marks on one slot, the last counts: a start, if any is.
+    (edges, real), lengths = np.divmod(marks[:-1][lengths > 0], 2), lengths[lengths > 0]
+    row, column = np.divmod(edges, width)
+    narrow = np.min_scalar_type(width)  # The work is in proportion to the bytes.
     if segment_ids.size:
-        numbers = (starts.searchsorted(edges, "right") - starts.searchsorted(edges // width * width)) * real
-        segment_ids.reshape(-1)[:] = numbers.astype(np.int32).repeat(lengths)
+        before = offsets_of(real)
+        numbers = (before[1:] - before[row.searchsorted(row)]) * real
+        segment_ids.reshape(-1)[:] = numbers.astype(narrow).repeat(lengths)
     if positions.size:
-        firsts = (edges % width).astype(np.int32).repeat(lengths).reshape(rows, width)
-        np.subtract(np.arange(width, dtype=np.int32), firsts, out=positions)
+        firsts = column.astype(narrow).repeat(lengths).reshape(rows, width)
+        positions[...] = np.subtract(np.arange(width, dtype=narrow), firsts, out=firsts)
         if not real.all():
-            positions.reshape(-1)[(~real).repeat(lengths)] = 0
+            positions.reshape(-1)[(real == 0).repeat(lengths)] = 0

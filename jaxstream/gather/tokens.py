@@ -3,13 +3,13 @@
 import functools
 import os
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxstream.checks import MAX_ID, Array
 from jaxstream.gather import plain
-from jaxstream.gather.pieces import ROLES, Pieces
+from jaxstream.gather.pieces import ROLES, Canvas, Extra, Pieces
 from jaxstream.order.arrays import groups, offsets_of, stable_order
 from jaxstream.sources.fields import Spec, unstack
 from jaxstream.sources.tokens import Tokens
@@ -41,13 +41,40 @@ def _in_order(pieces: list[Array], *columns: list[Array]) -> list[Array]:
     return [column[order] for column in joined]
 
 
+def _joined(runs: list[Any], dtypes: set[np.dtype]) -> Array:
+    if len(dtypes) == 1:
+        return np.frombuffer(b"".join(runs), next(iter(dtypes)))  # Half the cost a run of `concatenate`.
+    return np.concatenate([np.empty(0, np.int64), *runs], dtype=np.int64, casting="unsafe")
+
+
+class _Wanted(NamedTuple):
+    """What has to be made of a canvas to give the fields in `spec`."""
+
+    spec: dict[str, Spec]
+    width: int
+    names: list[tuple[str, str]]
+    roles: list[tuple[str, np.dtype]]
+    scalars: list[str]
+    extras: list[Extra]
+
+    @staticmethod
+    def of(canvas: Canvas, spec: dict[str, Spec]) -> "_Wanted":
+        own = (spec[name].shape for name in canvas.spec(0) if name in spec)
+        width = canvas.width or next((shape[0] for shape in own if shape), 0)
+        names = [(role, name) for role, name in canvas.names if name in spec]
+        extras = [extra for extra in canvas.extras if not spec.keys().isdisjoint(extra.spec(width))]
+        roles = [(role, dtype) for role, dtype in ROLES.items() if extras or role in dict(names)]
+        return _Wanted(spec, width, names, roles, [role for role, _ in names if role not in ROLES], extras)
+
+
 class TokenGroup:
     """The pieces come in the order of their `lines`. `edges[place]` is the first of a place's rows."""
 
     def __init__(self, pieces: Pieces, lines: Array, first_pieces: Array) -> None:
         canvas = pieces.tracks[pieces.track[0]].canvas
         assert canvas is not None
-        self._canvas, self._pieces = canvas, pieces
+        self._canvas, self._pieces, self._compiled = canvas, pieces, os.environ.get("JAXSTREAM_KERNEL") != "0"
+        self._wanted: dict[int, _Wanted] = {}
         self._ids = canvas.pad_id, *(-1 if token is None else token for token in (canvas.bos_id, canvas.eos_id))
         opens = np.append(True, lines[1:] != lines[:-1])
         self._table = table = np.empty((len(pieces), len(plain.Table._fields)), np.int64)
@@ -85,56 +112,61 @@ class TokenGroup:
         run_pieces, *where = _in_order(*map(list, zip(*runs, strict=True)))
         cut_pieces, self._cuts = _in_order([part for part, _ in cuts], [part for _, part in cuts])
         self._tokens, self._masks = Reads(tokens, *where), Reads(masks, *where) if masks else None
+        self._dtypes = {column.dtype for column in tokens}
         table.runs[:], table.cuts[:] = (np.bincount(each, minlength=len(pieces)) for each in (run_pieces, cut_pieces))
         return offsets_of(table.runs), offsets_of(table.cuts)
 
     def fetch(self, first: int, stop: int) -> None:
-        for reads in filter(None, (self._tokens, self._masks)):
-            reads.fetch(self._firsts[first][2], self._firsts[stop][2])
+        self._tokens.fetch(self._firsts[first][2], self._firsts[stop][2])
+        if self._masks is not None:
+            self._masks.fetch(self._firsts[first][2], self._firsts[stop][2])
 
     def read(self, place: int, spec: dict[str, Spec]) -> dict[str, Array]:
-        width = self._canvas.width or next((each.shape[0] for each in spec.values() if each.shape), 0)
-        return self._read(place, place + 1, spec, width)
+        if id(spec) not in self._wanted:  # The table's frames keep the spec alive.
+            self._wanted[id(spec)] = _Wanted.of(self._canvas, spec)
+        return self._read(place, place + 1, self._wanted[id(spec)])
 
     def items(self, rows: Array) -> list[Any]:
         assert self._canvas.width is not None
-        first, stop, width = int(self.lines[rows[0]]), int(self.lines[rows[-1]]) + 1, self._canvas.width
-        arrays = self._read(first, stop, self._canvas.spec(width), width)
+        wanted = _Wanted.of(self._canvas, self._canvas.spec(self._canvas.width))
+        arrays = self._read(int(self.lines[rows[0]]), int(self.lines[rows[-1]]) + 1, wanted)
         return unstack({name: array[rows - rows[0]] for name, array in arrays.items()})
 
-    def _read(self, first: int, stop: int, spec: dict[str, Spec], width: int) -> dict[str, Array]:
-        low, high, canvas = self._firsts[first], self._firsts[stop], self._canvas
-        names = {role: name for role, name in canvas.names if name in spec}
-        extras = [extra for extra in canvas.extras if not spec.keys().isdisjoint(extra.spec(width))]
-        arrays, shape = {}, (high[0] - low[0], width)
-        for role in (*ROLES, *self._scalars) if extras else names:
-            arrays[role] = (
-                new_array(shape, ROLES[role]) if role in ROLES else self._scalars[role][low[0] : high[0]].copy()
-            )
-        if not arrays.keys().isdisjoint(ROLES):
-            self._fill(low, high, width, _UNWANTED | arrays)
-        out = {name: arrays[role] for role, name in names.items()}
-        for extra in extras:
+    def _read(self, first: int, stop: int, wanted: _Wanted) -> dict[str, Array]:
+        low, high = self._firsts[first], self._firsts[stop]
+        arrays, shape = dict(_UNWANTED), (high[0] - low[0], wanted.width)
+        for role, dtype in wanted.roles:
+            arrays[role] = new_array(shape, dtype)
+        if wanted.roles:
+            self._fill(low, high, wanted.width, *arrays.values())
+        for role in wanted.scalars:
+            arrays[role] = self._scalars[role][low[0] : high[0]].copy()
+        out = {name: arrays[role] for role, name in wanted.names}
+        for extra in wanted.extras:
             pieces = replace(self._pieces[low[1] : high[1]], row=self._table[low[1] : high[1], 0] - low[0])
-            out.update((name, array) for name, array in extra(pieces, arrays).items() if name in spec)
+            out.update((name, array) for name, array in extra(pieces, arrays).items() if name in wanted.spec)
         return out
 
-    def _fill(self, low: list[int], high: list[int], width: int, arrays: dict[str, Array]) -> None:
-        inputs, targets, weights, segment_ids, positions, *_ = arrays.values()
+    def _fill(self, low: list[int], high: list[int], width: int, *arrays: Array) -> None:
+        inputs, targets, weights, segment_ids, positions = arrays
         with_tokens = inputs.size or targets.size or (self._delimited and (segment_ids.size or positions.size))
-        sources = self._tokens if with_tokens else None, self._masks if weights.size else None
+        tokens, masks = self._tokens if with_tokens else None, self._masks if weights.size else None
         table, cuts, runs = self._table[low[1] : high[1]], self._cuts[low[3] : high[3]], (low[2], high[2])
-        rest: tuple[Any, ...] = (*self._ids, width, inputs, targets, weights, segment_ids, positions)
-        if os.environ.get("JAXSTREAM_KERNEL") != "0" and (kernel := _kernel()):
-            # The addresses are good for as long as the arrays are held.
-            (token_runs, tokens), (mask_runs, masks) = (
-                reads.addresses(*runs) if reads else _NOTHING for reads in sources
-            )
-            in_range = kernel(table, cuts, token_runs, mask_runs, *rest)
+        rest: tuple[Any, ...] = (*self._ids, width, *arrays)
+        if self._compiled and (kernel := _kernel()):
+            # The addresses are good for as long as what comes with them is held.
+            ids = tokens.addresses(*runs) if tokens else _NOTHING
+            flags = masks.addresses(*runs) if masks else _NOTHING
+            in_range = kernel(table, cuts, ids[0], flags[0], *rest, np.empty(2 * width + 4, np.int32))
         else:
-            tokens, masks = (reads.arrays(*runs) if reads else [] for reads in sources)
-            in_range = plain.fill(table, cuts, tokens, masks, *rest)
-        for run, ids in enumerate(() if in_range else self._tokens.arrays(*runs), runs[0]):
+            values = _joined(tokens.arrays(*runs) if tokens else [], self._dtypes)
+            marks = _joined(masks.arrays(*runs) if masks else [], {np.dtype(np.uint8)})
+            in_range = plain.fill(table, cuts, values, marks, *rest)
+        if not in_range:
+            self._refuse(*runs)
+
+    def _refuse(self, first: int, stop: int) -> None:
+        for run, ids in enumerate(self._tokens.arrays(first, stop), first):
             if bad := [token for token in ids.tolist() if not 0 <= token <= MAX_ID]:
                 where = self._tokens.url(run)
                 raise DataError(f"{where} holds the id {bad[0]}, outside 0 to {MAX_ID}; is its dtype right?")

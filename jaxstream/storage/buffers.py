@@ -4,6 +4,7 @@ The C allocator hands large freed blocks back to the kernel, so each batch would
 takes several times longer than filling them. Its settings belong to the whole process, so they are left alone.
 """
 
+import contextlib
 import math
 import mmap
 from collections import deque
@@ -14,52 +15,59 @@ import numpy as np
 from jaxstream.checks import Array
 
 _SMALLEST = 1 << 16
+_HUGE_PAGE = 2 << 20
 _MOST_IDLE = 256 << 20
 
+Block = tuple[Array, dict[str, Any]]
+"""Some bytes, and their `__array_interface__`."""
 
-class _Block:
-    def __init__(self, size: int) -> None:
-        self.size, self._bytes = size, np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
-        self.interface = self._bytes.__array_interface__
-
-
-# The newest is last. There is no lock, because a loan can end inside any other code: each deque call is atomic.
-_idle: deque[_Block] = deque(maxlen=64)
+# By size. There is no lock, because a loan can end inside any other code. Each call on a deque is atomic.
+_idle: dict[int, deque[Block]] = {}
 
 
 class _Loan:
     """The base of one array and of all its views, so it ends when the last of them has gone."""
 
-    __slots__ = ("__array_interface__", "_block")
+    __slots__ = ("__array_interface__", "_block", "_home")
 
-    def __init__(self, block: _Block) -> None:
-        self._block, self.__array_interface__ = block, block.interface
+    def __init__(self, block: Block, home: deque[Block]) -> None:
+        self._block, self._home, self.__array_interface__ = block, home, block[1]
 
-    def __del__(self, idle: deque[_Block] = _idle) -> None:
-        idle.append(self._block)
-        held = 0
-        for block in tuple(idle)[::-1]:
-            if (held := held + block.size) > _MOST_IDLE:
-                _claim(block)
+    def __del__(self) -> None:
+        self._home.append(self._block)
 
 
-def _claim(block: _Block) -> bool:
-    try:
-        _idle.remove(block)
-    except ValueError:  # Another thread was first.
-        return False
-    return True
+def _new_blocks(size: int) -> list[Block]:
+    """As many as fit a huge page, or one. Batches on huge pages are written a fifth faster."""
+    stride = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    count = max(_HUGE_PAGE // stride, 1)
+    mapped = mmap.mmap(-1, max(stride, _HUGE_PAGE) + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
+        mapped.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(mapped, np.uint8)
+    blocks = memory[-memory.ctypes.data % _HUGE_PAGE :][: count * stride].reshape(count, stride)
+    return [(block, block.__array_interface__) for block in blocks]
 
 
-def new_array(shape: tuple[int, ...], dtype: Any) -> Array:
+def _make_room() -> None:
+    """Forgets the sizes that have been known longest, so that idle blocks stay within their bound."""
+    held = 0
+    for size, blocks in list(_idle.items())[::-1]:
+        if (held := held + len(blocks) * size) > _MOST_IDLE:
+            _idle.pop(size, None)
+
+
+def new_array(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """An uninitialised array. A large one starts on a page, so JAX's CPU backend takes it without a copy."""
-    dtype = np.dtype(dtype)
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST or dtype.hasobject:
         return np.empty(shape, dtype)
-    for block in tuple(_idle)[::-1]:
-        if block.size == size and _claim(block):
-            break
-    else:
-        block = _Block(size)
-    return np.ndarray(shape, dtype, np.asarray(_Loan(block)))
+    if (home := _idle.get(size)) is None:
+        home = _idle[size] = deque(maxlen=_MOST_IDLE // size)
+    try:
+        block = home.pop()
+    except IndexError:
+        _make_room()
+        block, *spare = _new_blocks(size)
+        home.extend(spare)
+    return np.ndarray(shape, dtype, np.asarray(_Loan(block, home)))
