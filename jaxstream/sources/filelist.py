@@ -1,9 +1,11 @@
 """Sorted lists of files: filtered, sampled, balanced by label and split."""
 
 import json
+import logging
 import os
 import re
-from collections import defaultdict
+import reprlib
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -17,19 +19,24 @@ from jaxstream.order.arrays import digest
 from jaxstream.order.hashing import keyed
 from jaxstream.order.permutation import permute
 from jaxstream.order.shares import shares, split_ranges
-from jaxstream.storage.listing import Paths, as_url, list_files, name_order
-from jaxstream.storage.remote import Store
+from jaxstream.storage.addresses import Paths, as_url, is_remote, name_order, shown, split_query, unpinned
+from jaxstream.storage.kinds import without_clutter
+from jaxstream.storage.listing import Listing
+from jaxstream.storage.pool import each
+from jaxstream.storage.remote import Store, address_of
 
 _FORMAT, _VERSION = "jaxstream-files", 1
 
 Label = str | int
+
+log = logging.getLogger("jaxstream")
 
 
 @dataclass(frozen=True, repr=False)
 class FileList:
     """A sequence of paths, kept as names relative to `root`, so that it means the same wherever the files are.
 
-    `classes` lists every label, sorted. Parts of a list keep all of them, so a label's number never shifts.
+    `classes` lists every label, in the order that numbers them. Parts of a list keep them all, so no number shifts.
     """
 
     root: str
@@ -43,17 +50,27 @@ class FileList:
     ) -> "FileList":
         """The files under folders, globs or numbered patterns (`part-{000..127}.txt`), sorted, each once.
 
-        `root` defaults to the deepest folder that holds all the paths given.
+        `root` defaults to the deepest folder that holds all the paths given, and `store` says how to reach remote
+        ones. READMEs and markers such as `_SUCCESS` are passed over, unless they are named.
         """
-        found = list_files(paths, store or Store())
-        levels = zip(*(name_order(top) for top, _ in found), strict=False)
+        listing = Listing(store or Store())
+        given = listing.addresses(paths)
+        found = each(listing.expand, given, concurrent=any(map(is_remote, given)))
+        levels = zip(*(name_order(unpinned(top)) for top, _ in found), strict=False)
         shared = "/".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
         base = shared if root is None else as_url(root)
         prefix = base.rstrip("/") + "/"
-        urls = sorted({file.url for _, files in found for file in files}, key=name_order)
+        files = (file for top, files in found for file in without_clutter(shown(top), files))
+        as_given = list(dict.fromkeys(unpinned(address_of(file)) for file in files))
+        urls = sorted(as_given, key=name_order)
+        if len(given) > 1 and urls != as_given:
+            log.warning(
+                "FileList.find sorts its files, so they are not in the order given. If that order matters, as it "
+                "does for parallel texts, use the paths themselves; if not, give them sorted"
+            )
         for url in urls:
             if not url.startswith(prefix):
-                raise ValueError(f"{url} is not under {prefix}; list files of one store, under one root")
+                raise ValueError(f"{shown(url)} is not under {shown(prefix)}; list files of one store, under one root")
         return cls(prefix[:-1], tuple(url[len(prefix) :] for url in urls))
 
     def __len__(self) -> int:
@@ -82,30 +99,45 @@ class FileList:
         if not extensions:
             raise ValueError("give at least one extension")
         endings = tuple("." + extension.lower().lstrip(".") for extension in extensions)
-        return self.where(lambda path: path.lower().endswith(endings))
+        return self.where(lambda path: split_query(path)[0].lower().endswith(endings))
 
     def sample(self, count: int | None = None, *, seed: int = 0) -> "FileList":
         """Shuffles the files, then keeps the first `count`."""
         cap = None if count is None else checks.integer("count", count, 1)
         return self._taken(_shuffled(range(len(self)), seed, "files")[:cap])
 
-    def labelled(self, by: str | re.Pattern[str] | Callable[[str], Label] | None = None) -> "FileList":
-        """Labels each file by its parent folder, by a pattern's first group in its name, or by `by(path)`."""
+    def labelled(
+        self,
+        by: str | re.Pattern[str] | Callable[[str], Label] | None = None,
+        *,
+        classes: Iterable[Label] | None = None,
+    ) -> "FileList":
+        """Labels each file by its parent folder, by a pattern's first group in its name, or by `by(path)`.
+
+        A label's number is its place in `classes`, by default the labels found here, sorted. So give a test list
+        the training list's `classes`: if it lacks a label, it would otherwise number the rest differently.
+        """
 
         def label(path: str) -> Any:
             if by is None:
-                return path.split("/")[-2]
+                return split_query(path)[0].split("/")[-2]
             if callable(by):
-                value = by(path)
-                return value if isinstance(value, str) else checks.integer(f"the label of {path}", value, -checks.LIMIT)
+                return _as_label(f"the label of {shown(path)}", by(path))
             if not (match := re.search(by, path.rpartition("/")[2])):
-                raise ValueError(f"the name of {path} does not match the label pattern {by!r}")
+                raise ValueError(f"the name of {shown(path)} does not match the label pattern {by!r}")
             return match[min(match.re.groups, 1)]
 
         labels = tuple(map(label, self))
         if len({isinstance(value, str) for value in labels}) > 1:
             raise TypeError("labels must be all strings or all integers")
-        return replace(self, labels=labels, classes=tuple(sorted(set(labels))))
+        known = tuple(sorted(set(labels))) if classes is None else _as_classes(classes)
+        if strangers := set(labels) - set(known):
+            path, value = next(pair for pair in zip(self, labels, strict=True) if pair[1] in strangers)
+            raise ValueError(
+                f"{shown(path)} has the label {value!r}, which is not in classes, {reprlib.repr(list(known))}; "
+                "add it, or leave such files out with where()"
+            )
+        return replace(self, labels=labels, classes=known)
 
     def _by_label(self) -> dict[Label, list[int]]:
         if self.labels is None:
@@ -150,6 +182,13 @@ class FileList:
         return [self._taken(sorted(part)) for part in chosen]
 
     def to_json(self) -> str:
+        """The list as text, with the paths whole. So it warns if they have a login or a query, as signed ones do."""
+        if is_remote(self.root) and (risky := next((path for path in self if shown(path) != path), None)):
+            log.warning(
+                "the saved file list holds the login or query of addresses such as %r; keep it as you would a "
+                'password, or give credentials in Store(options={"headers": ...}) instead',
+                shown(risky),
+            )
         return json.dumps({"format": _FORMAT, "version": _VERSION, **vars(self)})
 
     @classmethod
@@ -168,7 +207,20 @@ class FileList:
 
     def __repr__(self) -> str:
         classes = f", {len(self.classes)} classes" if self.classes else ""
-        return f"FileList({self.root!r}, {len(self)} files{classes})"
+        return f"FileList({shown(self.root)!r}, {len(self)} files{classes})"
+
+
+def _as_label(name: str, value: Any) -> Label:
+    return str(value) if isinstance(value, str) else checks.integer(name, value, -checks.LIMIT)
+
+
+def _as_classes(classes: Iterable[Label]) -> tuple[Label, ...]:
+    if isinstance(classes, str | set | frozenset):  # A set of strings has another order in each process.
+        raise TypeError(f"classes must be a list of labels, in the order that numbers them, not {classes!r:.60}")
+    known = tuple(_as_label("a class", value) for value in classes)
+    if repeated := [value for value, count in Counter(known).items() if count > 1]:
+        raise ValueError(f"classes holds {repeated[0]!r} twice; give each label once")
+    return known
 
 
 def _shuffled(items: Sequence[Any], seed: int, purpose: str) -> list[Any]:

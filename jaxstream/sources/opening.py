@@ -1,6 +1,7 @@
 """`open_tokens`: finds the files, and lets each format claim its own."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.formats import native, token_formats
 from jaxstream.sources.shard import Delimiter, Hints, Shard
 from jaxstream.sources.tokens import Tokens
+from jaxstream.storage.addresses import Paths, as_urls, is_remote, shown, split_query
 from jaxstream.storage.files import CHECKED_WHOLE, DataError, File
-from jaxstream.storage.listing import Paths, as_urls, find_file, is_remote, list_files
+from jaxstream.storage.kinds import without_clutter
+from jaxstream.storage.listing import Listing
 from jaxstream.storage.pool import each
-from jaxstream.storage.remote import Store, is_http
+from jaxstream.storage.remote import Store, address_of
 
 _FORMATS = token_formats()
 _TOKEN_SUFFIXES = tuple(suffix for module in _FORMATS for suffix in module.SUFFIXES)
@@ -63,19 +66,18 @@ def open_unchecked(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | N
     ids = {"eos_id": checks.token_id("eos_id", eos_id), "bos_id": checks.token_id("bos_id", bos_id), "pad_id": None}
     if dtype is not None and ((dtype := np.dtype(dtype)).kind not in "iu" or not dtype.isnative):
         raise ValueError(f"dtype is {dtype}; tokens must be little-endian integers, such as 'uint16'")
-    given = _without_companions(as_urls(paths))
+    listing = Listing(store)
+    given = listing.addresses(_without_companions(as_urls(paths)))
     marker = ids["bos_id"] if ids["eos_id"] is None else ids["eos_id"]
     delimiter = None if marker is None else Delimiter(marker, leads=ids["eos_id"] is None)
-    # A web address with a query, as a signed one has, names one object: nothing lies beside it.
-    hints = Hints(
-        dtype, delimiter, lambda url: None if is_http(url) and "?" in url else find_file(url, store, guess=True)
-    )
     remote = any(map(is_remote, given))
-    found = [entry for entries in each(lambda url: _find(url, store), given, concurrent=remote) for entry in entries]
+    found = [entry for entries in each(lambda url: _find(url, listing), given, concurrent=remote) for entry in entries]
 
     def shards_of(entry: tuple[File, dict[str, Any] | None]) -> list[Shard]:
         file, manifest = entry
-        return [_claim(file, hints)] if manifest is None else native.open_shards(file.url, manifest, store)
+        if manifest is not None:
+            return native.open_shards(address_of(file), manifest, store)
+        return [_claim(file, Hints(dtype, delimiter, partial(_beside, listing, file)))]
 
     shards = [shard for opened in each(shards_of, found, concurrent=remote) for shard in opened]
     manifests = [(file, manifest) for file, manifest in found if manifest is not None]
@@ -86,9 +88,9 @@ def open_unchecked(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | N
             ids[name] = manifest[name] if ids[name] is None else ids[name]
     for shard in shards:
         _check_delimiter(shard)
-    name = given[0] + (f" and {len(given) - 1} more" if len(given) > 1 else "")
+    name = shown(given[0]) + (f" and {len(given) - 1} more" if len(given) > 1 else "")
     notes: dict[str, Any] = {
-        "manifests": [(file.url, {**manifest, "shards": None}) for file, manifest in manifests],
+        "manifests": [(address_of(file), {**manifest, "shards": None}) for file, manifest in manifests],
         "store": store,
     }
     notes["skipped_empty"] = any(manifest.get("prepared", {}).get("skipped_empty") for _, manifest in manifests)
@@ -111,6 +113,12 @@ def _check_delimiter(shard: Shard) -> None:
         raise DataError(f"the delimiter {shard.delimiter.id} cannot occur in {url}, read as {dtype}")
 
 
+def _beside(listing: Listing, file: File, url: str) -> File | None:
+    """The file at `url`, in the folder of `file`. An address with a query, as a signed one has, has no neighbours."""
+    path, query = split_query(address_of(file))
+    return None if query else listing.file(f"{path.rpartition('/')[0]}/{url.rpartition('/')[2]}", guess=True)
+
+
 def _claim(file: File, hints: Hints) -> Shard:
     head = file.read(0, min(file.size, 1024))
     shard = next(filter(None, (module.open_shard(file, head, hints) for module in _FORMATS)))
@@ -119,21 +127,23 @@ def _claim(file: File, hints: Hints) -> Shard:
     return shard
 
 
-def _find(url: str, store: Store) -> list[tuple[File, dict[str, Any] | None]]:
+def _find(url: str, listing: Listing) -> list[tuple[File, dict[str, Any] | None]]:
     """The token files and our manifests at one path, each manifest with its content."""
     stem, _, suffix = url.rpartition(".")
     if suffix.lower() == "idx":
         url = f"{stem}.{'BIN' if suffix.isupper() else 'bin'}"
     try:
-        root, files = list_files(url, store, index=native.MANIFEST)[0]
-    except FileNotFoundError:
-        if not (file := find_file(f"{url}.bin", store)):  # Megatron names a corpus by its prefix.
+        root, files = listing.expand(url, native.MANIFEST)
+    except (FileNotFoundError, PermissionError):
+        if split_query(url)[1] or not (file := listing.file(f"{url}.bin", guess=True)):  # Megatron's prefix.
             raise
         return [(file, None)]
     listed = [file for file in files if file.url.endswith(f"/{native.MANIFEST}")]
     manifests = {file.url.rpartition("/")[0]: native.read_manifest(file) for file in listed}
     if listed == files and not any(manifests.values()):
-        root, files = list_files(url, store)[0]  # Another program's manifest.
+        root, files = listing.expand(url)  # Another program's manifest.
+    root, url = shown(root), shown(url)
+    files = without_clutter(root, files)
     # Files with other endings are tokens only when they were named, and none has a usual ending.
     usual = root == url or any(file.url.lower().endswith(_TOKEN_SUFFIXES) for file in files)
     urls = {file.url for file in files}
@@ -149,7 +159,7 @@ def _find(url: str, store: Store) -> list[tuple[File, dict[str, Any] | None]]:
                 "it was never finished; write or prepare it again"
             )
         elif name.lower().endswith(".idx") and root == url and file.url[:-3] + "bin" not in urls:
-            if not find_file(file.url[:-3] + "BIN", store):
+            if not _beside(listing, file, file.url[:-3] + "BIN"):
                 raise DataError(f"{file.url[:-3]}bin is missing")
         elif name.lower().endswith(_COMPANION_SUFFIXES):
             continue

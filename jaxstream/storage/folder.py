@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from jaxstream.storage.addresses import is_remote, shown
+from jaxstream.storage.client import Store, client_of
 from jaxstream.storage.files import NO_ROOM
-from jaxstream.storage.listing import find_file, is_remote
-from jaxstream.storage.remote import Store, client_of
+from jaxstream.storage.listing import Listing, find_file
 
 SCRATCH = ".jaxstream-"
 
@@ -21,6 +22,9 @@ class Folder:
     url: str
     store: Store
 
+    def __repr__(self) -> str:
+        return f"Folder({shown(self.url)!r})"
+
     def path(self, name: str) -> str:
         return f"{self.url}/{name}"
 
@@ -28,10 +32,10 @@ class Folder:
         try:
             if not is_remote(self.url):
                 return sorted(os.listdir(self.url))
-            listed = client_of(self.store).request(self.url, "ls", self.url, detail=False)
+            entries = client_of(self.store).entries(Listing(self.store).pinned(self.url))
         except FileNotFoundError:
             return []
-        return sorted(name.rpartition("/")[2] for name in listed if not name.endswith("/"))
+        return sorted(entry.name for entry in entries or ())
 
     def read(self, name: str) -> bytes | None:
         file = find_file(self.path(name), self.store)
@@ -43,7 +47,7 @@ class Folder:
 
     def publish(self, scratch: Path, name: str) -> None:
         if is_remote(self.url):
-            client_of(self.store).request(self.path(name), "put_file", str(scratch), self.path(name))
+            client_of(self.store).request(self.path(name), lambda backend: backend.put(str(scratch), self.path(name)))
             scratch.unlink()
         else:
             _sync(scratch)
@@ -61,7 +65,7 @@ class Folder:
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             if is_remote(self.url):
-                client_of(self.store).request(self.path(name), "rm_file", self.path(name))
+                client_of(self.store).request(self.path(name), lambda backend: backend.remove(self.path(name)))
             else:
                 os.unlink(self.path(name))
 

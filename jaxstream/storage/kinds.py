@@ -4,7 +4,7 @@ import codecs
 import logging
 import re
 
-from jaxstream.storage.files import File
+from jaxstream.storage.files import DataError, File
 
 log = logging.getLogger("jaxstream")
 
@@ -33,6 +33,13 @@ _SIGNATURES = {
 }
 _BYTE_ORDER_MARKS = {"UTF-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "UTF-16": (codecs.BOM_LE, codecs.BOM_BE)}
 _NOT_TEXT = re.compile("[\x00-\x08\x0b\x0e-\x1f\x7f-\x84\x86-\x9f\ufffd]")
+_TEXT_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv", ".md")
+_REMEDIES = {
+    "LFS": "fetch the file itself with `git lfs pull`",
+    "Parquet": "if it has a column of ids, pass column=, and if it holds text, use prepare",
+    "text": "tokenize it with prepare",
+    **dict.fromkeys(["archive", "gzip", "zstd", "xz", "bz2", "LZ4"], "unpack it first"),
+}
 
 # What Spark, Hadoop, archivers and file managers leave behind: a file, or a folder with all that is in it.
 _MARKER = re.compile(
@@ -59,6 +66,16 @@ def kind_of(head: bytes) -> str | None:
             text = codecs.getincrementaldecoder(encoding)("replace").decode(head)
             return None if _NOT_TEXT.search(text) else f"{encoding} text"
     return None
+
+
+def check_raw_tokens(file: File, head: bytes, width: int) -> None:
+    """Refuses a file that is about to be read as bare tokens of `width` bytes, if it is plainly something else."""
+    kind = kind_of(head)
+    if width > 1 and file.url.lower().endswith(_TEXT_SUFFIXES) and head and b"\0" not in head:
+        kind = kind or "text"
+    if kind:
+        remedy = next((remedy for word, remedy in _REMEDIES.items() if word in kind), "name the token files")
+        raise DataError(f"{file.url} is {kind}, not an array of tokens; {remedy}")
 
 
 def without_clutter(root: str, files: list[File]) -> list[File]:

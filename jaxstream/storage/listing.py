@@ -1,61 +1,20 @@
 """From what a user types (files, folders, globs, numbered patterns, URLs) to files."""
 
-import glob
 import os
 import re
-import stat
-from collections.abc import Iterable, Iterator
-from typing import Any
+from fnmatch import fnmatchcase
+from functools import cached_property
 
-from jaxstream.storage.files import Checksums, File, LocalFile, local_stat
+from jaxstream.storage.addresses import Paths, as_url, as_urls, is_http, is_remote, name_order, shown, split_query
+from jaxstream.storage.files import Checksums, File, LocalFile
 from jaxstream.storage.pool import each
-from jaxstream.storage.remote import RemoteFile, Store, client_of, is_http, remote_stat
+from jaxstream.storage.remote import RemoteFile, Store
+from jaxstream.storage.trees import LocalTree, RemoteTree, Tree
 
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+__all__ = ["Listing", "Paths", "as_url", "as_urls", "declared", "find_file", "is_remote", "list_files", "name_order"]
 
 MAX_NUMBERED = 1_000_000
 _NUMBERED = re.compile(r"\{(\d+)\.\.(\d+)\}")
-
-
-def is_remote(url: str) -> bool:
-    return re.match(r"[a-z][a-z0-9+]*://", url) is not None
-
-
-def as_url(path: str | os.PathLike[str]) -> str:
-    """A URL as it is, or an absolute path, so that a later change of directory does no harm."""
-    text = os.fspath(path).removeprefix("file://")
-    return text.rstrip("/") if is_remote(text) else os.path.abspath(os.path.expanduser(text))
-
-
-def as_urls(paths: Paths) -> list[str]:
-    urls = [as_url(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    if not urls:
-        raise ValueError("no path was given")
-    return urls
-
-
-def declared(url: str, size: int, checksums: Checksums, store: Store) -> File:
-    """A file that a manifest lists. Nothing is looked up until it is used."""
-    return RemoteFile(store, url, size, None, checksums) if is_remote(url) else LocalFile(url, size, None, checksums)
-
-
-def find_file(url: str, store: Store, *, guess: bool = False) -> File | None:
-    """The file at exactly this place, if there is one.
-
-    A bucket behind a web address answers 403 for what it lacks, so for a `guess` that counts as no file.
-    """
-    try:
-        if not is_remote(url):
-            status = os.stat(url)
-            return LocalFile(url, *local_stat(status)) if stat.S_ISREG(status.st_mode) else None
-        info = client_of(store).request(url, "info", url)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except PermissionError:
-        if guess and is_http(url):
-            return None
-        raise
-    return RemoteFile(store, url, *remote_stat(url, info)) if info["type"] == "file" else None
 
 
 def list_files(paths: Paths, store: Store, *, index: str | None = None) -> list[tuple[str, list[File]]]:
@@ -63,81 +22,149 @@ def list_files(paths: Paths, store: Store, *, index: str | None = None) -> list[
 
     If a folder holds a file named `index`, that file stands for the folder, which saves a listing.
     """
-    given = as_urls(paths)
-    return each(lambda url: _expand(url, store, index), given, concurrent=any(map(is_remote, given)))
+    listing = Listing(store)
+    given = listing.addresses(paths)
+    found = each(lambda address: listing.expand(address, index), given, concurrent=any(map(is_remote, given)))
+    return [(shown(root), files) for root, files in found]
 
 
-def name_order(url: str) -> list[str]:
-    """The sort key of a path: by code point, a folder at a time, whatever the locale or the store."""
-    return url.split("/")
+def find_file(url: str, store: Store, *, guess: bool = False) -> File | None:
+    """The file at exactly this place, if there is one.
+
+    A store answers 403 for what it lacks to those who may not list, so for a `guess` that counts as no file.
+    """
+    listing = Listing(store)
+    return listing.file(listing.pinned(url), guess=guess)
 
 
-def _expand(url: str, store: Store, index: str | None) -> tuple[str, list[File]]:
-    remote = is_remote(url)
-    wild = re.search(r"[*{]" if is_http(url) else r"[*?\[{]", url)
-    if not (wild and remote):  # A local name that exists is taken as it is, brackets and all.
-        for candidate in ([f"{url}/{index}"] if index and "?" not in url else []) + [url]:
-            if file := find_file(candidate, store, guess=candidate != url):
-                return candidate.rpartition("/")[0], [file]
-        if (files := _under(url, store)) or (not remote and os.path.isdir(url)):
-            return url, files
-    if not wild:
-        raise FileNotFoundError(f"{url} does not exist")
-    root = url[: wild.start()].rpartition("/")[0]
-    if numbered := _NUMBERED.search(url):
-        first, last = int(numbered[1]), int(numbered[2])
-        if not 0 <= last - first < MAX_NUMBERED:
-            raise ValueError(f"{numbered[0]} in {url} must count upwards, over at most {MAX_NUMBERED} numbers")
-        numbers = (str(n).zfill(len(numbered[1])) for n in range(first, last + 1))
-        names = (url[: numbered.start()] + number + url[numbered.end() :] for number in numbers)
-        found = each(lambda name: _expand(name, store, index)[1], names, concurrent=remote)
-        return root, [file for files in found for file in files]
-    if remote:
-        matches = client_of(store).request(url, "glob", url, detail=True)
-        files = list(_listed(url, matches, store))
-        for name, info in matches.items():
-            files += _under(_with_protocol(url, name), store) if info["type"] != "file" else []
-    else:
-        files = [f for name in glob.glob(url, recursive=True) for f in _local(name, store)]
-    if not files:
-        raise FileNotFoundError(f"no file matches {url}")
-    return root, sorted({file.url: file for file in files}.values(), key=lambda file: name_order(file.url))
+def declared(address: str, size: int, checksums: Checksums, store: Store) -> File:
+    """A file that a manifest lists. Nothing is looked up until it is used."""
+    if is_remote(address):
+        return RemoteFile(store, address, size, None, checksums)
+    return LocalFile(address, size, None, checksums)
 
 
-def _local(name: str, store: Store) -> list[File]:
-    if os.path.isdir(name):
-        return _under(name.rstrip("/"), store)
-    if not os.path.exists(name):
-        raise FileNotFoundError(f"{name} is a link to a file that does not exist")
-    return [file] if (file := find_file(name, store)) else []
+class Listing:
+    """One search for files. It takes the store to stand still meanwhile, and asks nothing that it has been told."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._local = store, LocalTree()
+
+    @cached_property
+    def _remote(self) -> RemoteTree:
+        return RemoteTree(self._store)
+
+    def _tree(self, address: str) -> Tree:
+        return self._remote if is_remote(address) else self._local
+
+    def pinned(self, address: str) -> str:
+        several_repositories = _NUMBERED.search("/".join(address.split("/")[:5]))
+        return self._remote.pin(address) if is_remote(address) and not several_repositories else address
+
+    def addresses(self, paths: Paths) -> list[str]:
+        """The paths, as the other methods take them."""
+        given = [self.pinned(address) for address in as_urls(paths)]
+        self._foresee(given)
+        return given
+
+    def _foresee(self, addresses: list[str]) -> None:
+        if plain := [address for address in addresses if is_remote(address) and not re.search(r"[*{]", address)]:
+            self._remote.foresee(plain)
+
+    def file(self, address: str, *, guess: bool = False) -> File | None:
+        return self._tree(address).file(address, guess=guess)
+
+    def expand(self, address: str, index: str | None = None) -> tuple[str, list[File]]:
+        """The root folder's address, and the files."""
+        root, files = self._expand(address, index)
+        if not is_remote(address):
+            self._local.warn_of_twins(files)
+        return root, files
+
+    def _expand(self, address: str, index: str | None) -> tuple[str, list[File]]:
+        tree, (path, query) = self._tree(address), split_query(address)
+        literal = _literal_length(path)
+        numbered = _NUMBERED.search(address, literal)
+        wild = re.compile(r"\*" if is_http(address) else r"[*?\[]").search(path, literal)
+        # A name that exists is taken as it is, brackets and all.
+        if not (tree.remote and (numbered or "*" in path)):
+            for candidate in ([f"{address}/{index}"] if index and not query else []) + [address]:
+                if file := tree.file(candidate, guess=candidate != address):
+                    return split_query(candidate)[0].rpartition("/")[0], [file]
+            if (files := tree.under(address)) or (not tree.remote and os.path.isdir(address)):
+                return address, _in_order(files)
+        if not (wild or numbered):
+            raise FileNotFoundError(f"{shown(address)} does not exist")
+        first = min(match.start() for match in (wild, numbered) if match)
+        root = path[:first].rpartition("/")[0]
+        if numbered:
+            names = [self.pinned(name) for name in _counted(address, numbered)]
+            self._foresee(names)
+            found = each(lambda name: self._expand(name, index)[1], names, concurrent=tree.remote)
+            return root, [file for files in found for file in files]
+        parts = path[len(root) + 1 :].split("/")
+        while len(parts) > 1 and "*" not in parts[0] and (parts[0], True) in tree.children(root, parts[0]):
+            root = f"{root}/{parts.pop(0)}"
+        if not (files := _matches(tree, root, parts)):
+            raise FileNotFoundError(f"no file matches {shown(address)}")
+        return root, _in_order(files)
 
 
-def _under(folder: str, store: Store) -> list[File]:
-    if is_http(folder):
-        return []
-    if is_remote(folder):
-        found = _listed(folder, client_of(store).request(folder, "find", folder, detail=True), store)
-        files = [file for file in found if "/." not in file.url[len(folder) :]]
-        return sorted(files, key=lambda file: name_order(file.url))
-    if not os.path.isdir(folder):
-        return []
-    files = []
-    for name in sorted(os.listdir(folder)):
-        path = f"{folder}/{name}"
-        looped = os.path.islink(path) and f"{os.path.realpath(folder)}/".startswith(f"{os.path.realpath(path)}/")
-        if not name.startswith(".") and not looped:
-            files += _local(path, store)
-    return files
+def _in_order(files: list[File]) -> list[File]:
+    return sorted({file.url: file for file in files}.values(), key=lambda file: name_order(file.url))
 
 
-def _with_protocol(like: str, name: str) -> str:
-    return name if is_remote(name) else f"{like.partition('://')[0]}://{name.lstrip('/')}"
+def _literal_length(path: str) -> int:
+    """How much of the path cannot be a pattern: a bucket's name, or folders that are there under those very names.
+
+    A folder named `*` is too easily made by accident, so it counts only on the way to the working or home folder.
+    """
+    if is_remote(path):
+        host = re.match(r"[^/]*//[^/{]*", path)
+        return host.end() if host else 0
+    if not re.search(r"[*?\[{]", path):
+        return len(path)
+    anchors = [os.path.expanduser("~"), os.path.realpath(".") if os.path.exists(".") else "/"]
+    length = max(len(os.path.commonpath([path, os.path.abspath(anchor)])) for anchor in anchors)
+    while (end := path.find("/", length + 1)) > 0 and "*" not in path[length:end] and os.path.isdir(path[:end]):
+        length = end
+    return length
 
 
-def _listed(like: str, listing: dict[str, Any], store: Store) -> Iterator[File]:
-    for name, info in listing.items():
-        url = _with_protocol(like, name)
-        if info["type"] == "file" and not name.endswith("/"):
-            # An HTTP index page gives names alone.
-            file = find_file(url, store) if is_http(url) else RemoteFile(store, url, *remote_stat(url, info))
-            yield from [file] if file else []
+def _counted(address: str, numbered: re.Match[str]) -> list[str]:
+    first, last = int(numbered[1]), int(numbered[2])
+    if not 0 <= last - first < MAX_NUMBERED:
+        raise ValueError(f"{numbered[0]} in {shown(address)} must count upwards, over at most {MAX_NUMBERED} numbers")
+    numbers = (str(number).zfill(len(numbered[1])) for number in range(first, last + 1))
+    return [address[: numbered.start()] + number + address[numbered.end() :] for number in numbers]
+
+
+def _matches(tree: Tree, root: str, parts: list[str]) -> list[File]:
+    """The files that a glob matches, and those in the folders that it matches, found a level at a time."""
+
+    def step(folder: str, part: str, last: bool) -> list[tuple[str, bool | None]]:
+        """The places that `part` leads to, and whether each is a folder, if that is known."""
+        if part == "**":
+            walked = tree.walk(folder)
+            if last:
+                return [(f"{place}/{name}", False) for place, names in walked for name in names]
+            return [(place, True) for place, _ in walked]
+        if not (wild := re.search(r"\*" if is_http(folder) else r"[*?\[]", part)):
+            return [(f"{folder}/{part}", None)]
+        children = tree.children(folder, part[: wild.start()])
+        named = [child for child in children if child[0] == part and "*" not in part]
+        visible = (child for child in children if part.startswith(".") or not child[0].startswith("."))
+        chosen = named or [child for child in visible if fnmatchcase(child[0], part)]
+        return [(f"{folder}/{name}", is_folder) for name, is_folder in chosen if last or is_folder]
+
+    def files_at(place: tuple[str, bool | None]) -> list[File]:
+        address, is_folder = place
+        files = [] if is_folder else tree.listed(address)
+        return files if files or is_folder is False else tree.under(address)
+
+    places: list[tuple[str, bool | None]] = [(root, True)]
+    for number, part in enumerate(parts, 1):
+        jobs = [(folder, part, number == len(parts)) for folder, _ in places]
+        steps = each(lambda job: step(*job), jobs, concurrent=tree.remote)
+        places = list(dict.fromkeys(place for found in steps for place in found))
+    return [file for files in each(files_at, places, concurrent=tree.remote) for file in files]

@@ -1,161 +1,51 @@
-"""Object stores, through fsspec."""
+"""Files in object stores and on web servers, each read at the version that was opened."""
 
 import io
-import os
-import random
-import threading
-import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
-from functools import cached_property, partial
-from typing import Any, BinaryIO, TypeVar
+from functools import partial
+from typing import Any, BinaryIO
 
-from jaxstream import checks
-from jaxstream.storage import job
-from jaxstream.storage.files import Checksums, DataError, File
-from jaxstream.storage.pagecache import PAGE, PageCache
-from jaxstream.storage.pool import Pending, Pool
+from jaxstream.order.arrays import digest
+from jaxstream.storage.addresses import shown
+from jaxstream.storage.backends.base import Backend, Entry, Reply, gzipped, ignores_ranges
+from jaxstream.storage.client import Outdated, Store, client_of
+from jaxstream.storage.files import HEAD, Checksums, DataError, File
+from jaxstream.storage.pagecache import PAGE
+from jaxstream.storage.pool import Pending
 
-T = TypeVar("T")
-
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hf"}
-_VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "Last-Modified", "LastModified", "mtime", "created")
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Store:
-    """How to reach `gs://`, `s3://`, `hf://` and `https://` files. None of this changes the batches.
-
-    `options` go to the fsspec file system (endpoint, credentials). A request has `timeout` seconds and is
-    made up to `attempts` times. With `cache_dir`, what is read is kept on disk, up to `cache_bytes`.
-    """
-
-    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    concurrency: int = 64
-    timeout: float = 60.0
-    attempts: int = 6
-    cache_dir: str | os.PathLike[str] | None = None
-    cache_bytes: int = 10 << 30
-
-    def __post_init__(self) -> None:
-        checks.integer("concurrency", self.concurrency, 1, 1024)
-        checks.integer("attempts", self.attempts, 1, 100)
-        checks.integer("cache_bytes", self.cache_bytes, 1 << 20)
-        if not self.timeout > 0:
-            raise ValueError(f"timeout is {self.timeout}; it must be a positive number of seconds")
-
-    @cached_property
-    def _client(self) -> "Client":
-        return Client(self)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {option.name: getattr(self, option.name) for option in fields(self)}
-
-
-def client_of(store: Store) -> "Client":
-    return store._client
-
-
-class Client:
-    """A store's connections, threads and cache in this process."""
-
-    def __init__(self, store: Store) -> None:
-        self._store, self.pool = store, Pool(store.concurrency)
-        self._systems: dict[str, Any] = {}
-
-    @cached_property
-    def cache(self) -> PageCache | None:
-        return None if self._store.cache_dir is None else PageCache(self._store.cache_dir, self._store.cache_bytes)
-
-    def _system(self, url: str) -> Any:
-        protocol = url.partition("://")[0]
-        if protocol not in self._systems:
-            needed = _EXTRAS.get(protocol, "remote")
-            options = {"use_listings_cache": False, **self._store.options}
-            if needed == "s3":  # The client's default of 10 connections would cap the concurrency.
-                given = self._store.options.get("config_kwargs", {})
-                options["config_kwargs"] = {"max_pool_connections": self._store.concurrency, **given}
-            try:
-                self._systems[protocol] = checks.extra("fsspec", needed).filesystem(protocol, **options)
-            except ImportError as error:
-                raise checks.missing_extra(f"the client for {protocol}://", needed) from error
-        return self._systems[protocol]
-
-    def call(self, url: str, method: str, *args: Any, **options: Any) -> Any:
-        system = self._system(url)
-        if system.async_impl and method in ("cat_file", "info"):
-            options["timeout"] = self._store.timeout
-        return getattr(system, method)(*args, **options)
-
-    def retried(self, url: str, request: Callable[[], T]) -> T:
-        """Repeats a request that failed for a passing reason.
-
-        The S3 and GCS clients retry time-outs, resets, 429 and 5xx themselves, so no new attempt starts once
-        `timeout` x `attempts` has passed, and theirs count towards it.
-        """
-        deadline, watcher = time.monotonic() + self._store.timeout * self._store.attempts, job.current.get()
-        attempt = 1
-        while True:
-            try:
-                return request()
-            except (DataError, ImportError):
-                raise
-            except Exception as error:
-                # fsspec's HTTP client reports any failed look-up as FileNotFoundError, with the cause attached.
-                cause = error.__cause__ if isinstance(error, FileNotFoundError) else None
-                status = _status(cause or error)
-                if isinstance(error, FileNotFoundError) and (status == 404 or not (cause and is_http(url))):
-                    raise FileNotFoundError(f"{url} does not exist") from error
-                if isinstance(error, PermissionError) or status in (401, 403):
-                    raise PermissionError(f"access to {url} is denied: {cause or error}") from error
-                if status in (400, 405, 410, 416) or attempt == self._store.attempts or time.monotonic() > deadline:
-                    reason = repr(cause or error)
-                    raise OSError(f"a request for {url} failed ({attempt} attempts): {reason}") from error
-            watcher.cancelled.wait(min(0.05 * 2**attempt, 5) * _jitter.uniform(0.5, 1))
-            watcher.check()
-            attempt += 1
-
-    def request(self, url: str, method: str, *args: Any, **options: Any) -> Any:
-        return self.retried(url, lambda: self.call(url, method, *args, **options))
-
-
-_first_use = [threading.Lock() for _ in range(256)]
-_jitter = random.Random()  # Its own generator: the user's seeded one must not move.
-
-
-def _status(error: BaseException) -> int | None:
-    """The HTTP status, where aiohttp or the Hugging Face client keeps it."""
-    return getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
-
-
-def is_http(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
-
-
-def remote_stat(url: str, info: Mapping[str, Any]) -> tuple[int, str]:
-    """The size and version in an fsspec listing. The version is "" if the store gives none."""
-    if info.get("size") is None:
-        raise DataError(f"the server does not give the size of {url}")
-    return int(info["size"]), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+__all__ = ["RemoteFile", "Store", "address_of"]
 
 
 class RemoteFile(File):
+    """The file at `address`. That may hold credentials, so everything else knows it by `url`, which does not."""
+
     remote = True
 
     def __init__(
-        self, store: Store, url: str, size: int, version: str | None, checksums: Checksums | None = None
+        self, store: Store, address: str, size: int, version: str | None, checksums: Checksums | None = None
     ) -> None:
-        super().__init__(url, size, version, checksums)
-        self.store = store
+        super().__init__(shown(address), size, version, checksums)
+        self.store, self.address, self._gzipped = store, address, False
 
-    def check(self) -> None:
-        if not self._checked:
-            # A batch's many requests would otherwise each make the first-use check.
-            with _first_use[hash(self.url) % len(_first_use)]:
-                super().check()
+    @classmethod
+    def found(cls, store: Store, address: str, entry: Entry) -> "RemoteFile":
+        file = cls(store, address, entry.size or 0, entry.version)
+        file._gzipped = entry.gzipped
+        if entry.size is None:
+            raise _unsized(address, entry)
+        return file
 
     def _stat(self) -> tuple[int, str]:
-        return remote_stat(self.url, client_of(self.store).request(self.url, "info", self.url))
+        entry = client_of(self.store).stat(self.address)
+        if entry.folder:
+            raise FileNotFoundError(self.url)
+        if entry.size is None or entry.gzipped:
+            raise _unsized(self.address, entry)
+        return entry.size, entry.version
+
+    def _compare(self, size: int, version: str) -> None:
+        if self.version not in (None, version):
+            raise DataError(f"{self.url} has changed since it was opened")
+        super()._compare(size, version)
 
     def open(self, buffer: int = 1 << 16) -> BinaryIO:
         return io.BufferedReader(_Stream(self), buffer)
@@ -164,37 +54,86 @@ class RemoteFile(File):
         """Begins a read in the background."""
         return client_of(self.store).pool.submit(partial(self.read, start, stop), self.url)
 
-    def _fetch(self, start: int, stop: int) -> bytes:
-        def request() -> bytes:
-            data = client_of(self.store).call(self.url, "cat_file", self.url, start=start, end=stop)
-            if len(data) > stop - start:
-                raise DataError(f"the server of {self.url} ignores byte ranges; copy the file to one that does not")
-            if len(data) < stop - start:
-                self.check_size()
-                raise OSError(f"short read: {len(data)} of {stop - start} bytes")
-            return data
+    def check(self) -> None:
+        self._first_read(0, 0)
 
+    def read(self, start: int, stop: int) -> bytes:
+        data = self._first_read(start, stop)
+        if data is not None:
+            return data
+        return self._read(start, stop) if start < stop else b""
+
+    def _first_read(self, start: int, stop: int) -> bytes | None:
+        """Checks a file that a manifest lists against its first bytes, whose reply also gives its size and version.
+
+        A range that lies near them comes in the same request, and is returned.
+        """
+        if self._checked or self.checksums is None:
+            return None
+        client = client_of(self.store)
+        with client.lock(self.address):  # A batch's many requests would otherwise each make the check.
+            if self._checked:
+                return None
+            if client.cache is not None:
+                self.check_size()  # Pages are known by the version.
+            near = start < stop and start <= max(HEAD, (stop - start) // 4)
+            data = self._read(0, min(max(HEAD, stop * near), self.size))
+            if digest(data[:HEAD]) != self.checksums.head:
+                raise self._replaced()
+            self._checked = True
+        return data[start:stop] if near else None
+
+    def _fetch(self, start: int, stop: int) -> Reply:
+        def attempt(backend: Backend) -> Reply:
+            reply = backend.read(self.address, start, stop, self.version)
+            if len(reply.data) > stop - start:
+                raise ignores_ranges(self.address)
+            if len(reply.data) < stop - start:
+                self.check_size()
+                raise OSError(f"short read: {len(reply.data)} of {stop - start} bytes")
+            return reply
+
+        if self._gzipped:
+            raise gzipped(self.address)
         try:
-            return client_of(self.store).retried(self.url, request)
+            reply = client_of(self.store).request(self.address, attempt)
         except FileNotFoundError:
             raise DataError(f"{self.url} is missing") from None
+        except Outdated as error:
+            self.check_size()
+            raise DataError(str(error)) from None
+        if self.version is None and (reply.size is None or reply.version is None):
+            self.check_size()
+        known = self.version if self.version == "" else reply.version or self.version
+        self._compare(self.size if reply.size is None else reply.size, known or "")
+        return reply
 
     def _read(self, start: int, stop: int) -> bytes:
         cache = client_of(self.store).cache
         if cache is None or not self.version:  # With no version, a stale page could not be told from a good one.
-            return self._fetch(start, stop)
+            return self._fetch(start, stop).data
         name = f"{self.url} {self.size} {self.version}"
         first = start // PAGE
         pages = [cache.get(name, page) for page in range(first, -(-stop // PAGE))]
         missing = [first + i for i, page in enumerate(pages) if page is None]
         if missing:
-            data = self._fetch(missing[0] * PAGE, min((missing[-1] + 1) * PAGE, self.size))
-            self.check_size()  # The bytes belong to this version only if the object still has it.
+            reply = self._fetch(missing[0] * PAGE, min((missing[-1] + 1) * PAGE, self.size))
+            if reply.version is None:
+                self.check_size()  # The bytes belong to this version only if the object still has it.
             for page in missing:
                 offset = (page - missing[0]) * PAGE
-                pages[page - first] = fresh = data[offset : offset + PAGE]
+                pages[page - first] = fresh = reply.data[offset : offset + PAGE]
                 cache.put(name, page, fresh)
         return b"".join(filter(None, pages))[start - first * PAGE : stop - first * PAGE]
+
+
+def _unsized(address: str, entry: Entry) -> DataError:
+    return gzipped(address) if entry.gzipped else DataError(f"the server does not give the size of {shown(address)}")
+
+
+def address_of(file: File) -> str:
+    """Where the file is, with any credentials: for finding its neighbours, never for showing."""
+    return file.address if isinstance(file, RemoteFile) else file.url
 
 
 class _Stream(io.RawIOBase):

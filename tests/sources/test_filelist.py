@@ -2,6 +2,7 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jaxstream as js
@@ -108,3 +109,31 @@ def test_a_list_saves_and_feeds_records_and_prepare(tmp_path):
     batches = js.records(files).batch(2)
     assert column(batches, "path") == list(files) and column(batches, "label") == [2] * 5
     assert len(js.prepare(files, tmp_path / "out", progress=False)) == 5
+
+
+def test_classes_give_two_lists_one_numbering(tmp_path):
+    train = tree(tmp_path / "train", ["3/a", "7/b"]).labelled()
+    test = tree(tmp_path / "test", ["7/c"]).labelled(classes=train.classes)
+    assert column(js.records(train).batch(2), "label") == [0, 1] and column(js.records(test).batch(1), "label") == [1]
+    assert js.FileList.from_json(test.to_json()) == test
+    numbered = train.labelled(lambda path: int(Path(path).parent.name), classes=np.array([7, 5, 3]))
+    assert column(js.records(js.FileList.from_json(numbered.to_json())).batch(2), "label") == [2, 0]
+    for classes, message in [(["3"], "7/b has the label '7'"), ([3, 7], r"'3'.*\[3, 7\]"), (["3", "7", "3"], "twice")]:
+        with pytest.raises(ValueError, match=message):
+            train.labelled(classes=classes)
+    for classes in ("37", {"3", "7"}):
+        with pytest.raises(TypeError, match="in the order"):
+            train.labelled(classes=classes)
+
+
+def test_a_readme_is_no_class_unless_it_is_named(tmp_path, caplog):
+    assert tree(tmp_path, ["cat/1.jpg", "cat/Thumbs.db", "README.md"]).labelled().classes == ("cat",)
+    assert len(caplog.records) == 1 and "README.md" in caplog.text
+    assert js.FileList.find([tmp_path / "README.md", tmp_path / "cat/1.jpg"]).names == ("README.md", "cat/1.jpg")
+    assert len(caplog.records) == 1
+
+
+def test_a_list_is_not_sorted_silently(tmp_path, caplog):
+    tree(tmp_path, ["a.en", "b.en"])
+    assert js.FileList.find([tmp_path / "b.en", tmp_path / "a.en"]).names == ("a.en", "b.en")
+    assert len(caplog.records) == 1 and "not in the order given" in caplog.text

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxstream as js
+from tests.storage.test_kinds import OTHER_FILES
 from tests.support import command, corpus_in, documents, plain, restored, state_after
 
 # Written by each format's own project.
@@ -252,3 +253,36 @@ def test_fuzzed_headers_give_a_named_error_or_a_consistent_corpus(tmp_path, name
         assert "p1." in str(error)
     else:
         assert sum(lengths) == corpus.num_tokens and totals[2] == len(corpus)
+
+
+@pytest.mark.parametrize(("kind", "data"), OTHER_FILES, ids=[kind for kind, _ in OTHER_FILES])
+@pytest.mark.parametrize("name", ["a.bin", "a.ds", "a.data"])
+def test_a_file_that_is_plainly_something_else_is_not_read_as_tokens(tmp_path, name, kind, data):
+    (tmp_path / name).write_bytes(data + b" " * (len(data) % 2))
+    for options in ({"dtype": "uint16"}, {}):
+        with pytest.raises(js.DataError, match=rf"{name} is .*{kind}"):
+            js.open_tokens(tmp_path / name, **options)
+
+
+@pytest.mark.parametrize("name", ["megatron", "npy", "ours"])
+def test_a_clone_without_git_lfs_says_so(tmp_path, name):
+    js.write_tokens(tmp_path, [[1]]) if name == "ours" else written(tmp_path, name)
+    for path in tmp_path.iterdir():
+        path.write_bytes(dict(OTHER_FILES)["Git LFS"])
+    with pytest.raises(js.DataError, match="is a Git LFS pointer"):
+        js.open_tokens(tmp_path)
+
+
+def test_text_is_tokens_only_as_bytes(tmp_path):
+    (tmp_path / "a.txt").write_text("text")
+    assert listed(js.open_tokens(tmp_path / "a.txt", dtype="uint8")) == [list(b"text")]
+    with pytest.raises(js.DataError, match=r"is text.*prepare"):
+        js.open_tokens(tmp_path / "a.txt", dtype="uint16")
+
+
+@pytest.mark.parametrize(("path", "ending"), [("", ".bin"), ("*", ".bin"), ("**", ".bin"), ("*", "")])
+def test_what_a_spark_job_leaves_beside_the_tokens_is_passed_over(tmp_path, caplog, path, ending):
+    (tmp_path / "_temporary").mkdir()
+    put(tmp_path, {f"a{ending}": FIVE, f"_temporary/a{ending}": FIVE, "README.md": "2323", "_SUCCESS": ""})
+    assert listed(js.open_tokens(tmp_path / path, dtype="uint16")) == [[1, 2, 3, 4, 5]]
+    assert len(caplog.records) == 1 and "README.md" in caplog.text and "_temporary" in caplog.text

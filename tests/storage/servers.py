@@ -9,6 +9,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -19,7 +20,10 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def from_folder(self):
-        path = Path(self.server.source, self.path.partition("?")[0].lstrip("/"))
+        path = Path(self.server.source, unquote(self.path.partition("?")[0]).lstrip("/"))
+        if path.is_dir() and self.path.endswith("/"):
+            page = "".join(f'<a href="{quote(child.name)}{"/" * child.is_dir()}">' for child in path.iterdir()).encode()
+            return 200, {"Content-Length": len(page), "Content-Type": "text/html"}, page
         if not path.is_file():
             return self.server.absent, {"Content-Length": 0}, b""
         data, status = path.read_bytes(), 200
@@ -37,6 +41,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         status, headers, data = self.from_upstream() if isinstance(server.source, int) else self.from_folder()
+        server.log.append((self.command, self.path, self.headers))
+        status, headers, data = server.edit(self, status, headers, data) or (status, headers, data)
         ranged = self.command == "GET" and "Range" in self.headers
         with server.lock:
             fault = server.fault(self.path) if ranged else None
@@ -65,11 +71,19 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else data)
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_PUT = do_DELETE = do_GET
+
+
+def answer(status, body=b"", **headers):
+    """A reply for a server's `edit` to return."""
+    return status, {"Content-Length": len(body), **{name.replace("_", "-"): v for name, v in headers.items()}}, body
 
 
 class Server(ThreadingHTTPServer):
-    """`source` is a folder to serve, or a loopback port to pass requests on to."""
+    """`source` is a folder to serve, or a loopback port to pass requests on to.
+
+    `fault(path)` may spoil a ranged read, and `edit(request, status, headers, data)` may replace any reply.
+    """
 
     request_queue_size = 256
 
@@ -78,6 +92,7 @@ class Server(ThreadingHTTPServer):
         self.source, self.url = source, f"http://127.0.0.1:{self.server_port}"
         self.lock, self.stopping = threading.Lock(), threading.Event()
         self.delay, self.fault, self.ranges, self.absent = 0, lambda path: None, True, 404
+        self.log, self.edit = [], lambda *_: None
         self.requests = self.sent = self.busy = self.most_busy = 0
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -88,3 +103,7 @@ class Server(ThreadingHTTPServer):
         self.stopping.set()
         self.shutdown()
         self.server_close()
+
+
+def s3_options(endpoint):
+    return {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy", "client_kwargs": {"region_name": "us-east-1"}}

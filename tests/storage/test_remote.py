@@ -3,48 +3,18 @@ import json
 import os
 import pickle
 import threading
-import uuid
 
 import numpy as np
 import pytest
-import s3fs
-from moto.server import ThreadedMotoServer
 
 import jaxstream as js
 from tests.rows.test_records import write_parquet
 from tests.sources.test_formats import everything, megatron, written
-from tests.storage.servers import Server
+from tests.storage.servers import Server, s3_options
 from tests.support import column, command, documents, eventually, finish, plain, restored, start_python, state_after
 
 # The clients' connection pools are closed by the garbage collector.
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
-
-
-def s3_options(endpoint):
-    return {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy", "client_kwargs": {"region_name": "us-east-1"}}
-
-
-@pytest.fixture(scope="module")
-def moto():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield server.get_host_and_port()[1]
-    server.stop()
-
-
-@pytest.fixture
-def bucket(moto):
-    """A new bucket's URL, a store that reaches it, and a client of its own."""
-    options, url = s3_options(f"http://127.0.0.1:{moto}"), f"s3://b{uuid.uuid4().hex}"
-    client = s3fs.S3FileSystem(use_listings_cache=False, **options)
-    client.call_s3("create_bucket", Bucket=url[5:])
-    return url, js.Store(options=options), client
-
-
-@pytest.fixture
-def web(tmp_path):
-    with Server(tmp_path) as server:
-        yield server
 
 
 def big_corpus(folder, delimited=True, count=1500):

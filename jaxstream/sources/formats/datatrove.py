@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxstream.sources.shard import Ends, Hints, Shard, whole_column
 from jaxstream.storage.files import DataError, File
+from jaxstream.storage.kinds import check_raw_tokens
 
 RANK, SUFFIXES, COMPANIONS = 0, (".ds",), (".ds.index", ".ds.metadata", ".ds.loss")
 
@@ -11,6 +12,7 @@ RANK, SUFFIXES, COMPANIONS = 0, (".ds",), (".ds.index", ".ds.metadata", ".ds.los
 def open_shard(file: File, head: bytes, hints: Hints) -> Shard | None:
     if not file.url.lower().endswith(".ds"):
         return None
+    check_raw_tokens(file, head, 2)
     dtype, tokenizer = hints.dtype, None
     if metadata := hints.beside(f"{file.url}.metadata"):
         line = metadata.read(0, min(metadata.size, 4096)).decode("utf-8-sig", "replace").partition("\n")[0]

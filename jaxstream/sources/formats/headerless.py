@@ -12,6 +12,7 @@ from jaxstream.checks import Array
 from jaxstream.sources.shard import Hints, Index, Shard, whole_column
 from jaxstream.storage.files import DataError, File
 from jaxstream.storage.indexcache import cached_integers
+from jaxstream.storage.kinds import check_raw_tokens
 
 RANK, SUFFIXES, COMPANIONS = 2, (".bin", ".npy"), (".csv.gz",)
 
@@ -52,6 +53,7 @@ class _Spans(Index):
 
 
 def open_shard(file: File, head: bytes, hints: Hints) -> Shard | None:
+    check_raw_tokens(file, head, hints.dtype.itemsize if hints.dtype else 1)
     if hints.dtype is None:
         raise DataError(
             f"{file.url} has no header that gives its token type, and a guess could misread it; "

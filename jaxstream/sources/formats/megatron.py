@@ -8,6 +8,7 @@ from jaxstream.checks import Array
 from jaxstream.sources.shard import CHUNK, Hints, Index, Shard, whole_column
 from jaxstream.storage.column import Column
 from jaxstream.storage.files import DataError, File
+from jaxstream.storage.kinds import check_raw_tokens
 
 RANK, SUFFIXES, COMPANIONS = 0, (".bin",), (".idx",)
 
@@ -58,6 +59,7 @@ def open_shard(file: File, head: bytes, hints: Hints) -> Shard | None:
     index = hints.beside(f"{stem}.{'IDX' if suffix.isupper() else 'idx'}") if suffix.lower() == "bin" else None
     if index is None:
         return None
+    check_raw_tokens(file, head, 1)
     if index.size < _HEADER.size:
         raise DataError(f"{index.url} is truncated: it has {index.size} bytes, too few for a Megatron header")
     magic, version, code, sequences, firsts = _HEADER.unpack(index.read(0, _HEADER.size))

@@ -8,8 +8,10 @@ import numpy as np
 
 from jaxstream import checks
 from jaxstream.sources.shard import Delimiter, Ends, Shard
+from jaxstream.storage.addresses import shown
 from jaxstream.storage.column import Column
 from jaxstream.storage.files import Checksums, DataError, File
+from jaxstream.storage.kinds import kind_of
 from jaxstream.storage.listing import declared
 from jaxstream.storage.remote import Store
 
@@ -33,19 +35,21 @@ def read_manifest(file: File) -> dict[str, Any] | None:
     """The manifest, or None if this manifest.json is some other program's."""
     if file.size > _MAX_MANIFEST:
         raise DataError(f"{file.url} has {file.size} bytes, too many for a manifest")
+    text = file.read(0, file.size)
     try:
-        manifest = json.loads(file.read(0, file.size))
+        manifest = json.loads(text)
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise DataError(f"{file.url} is damaged: {error}") from error
+        kind = kind_of(text[:1024])
+        raise DataError(f"{file.url} is {kind}, not JSON" if kind else f"{file.url} is damaged: {error}") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         return None
     checks.stored_format(file.url, manifest, FORMAT, VERSION)
     return manifest
 
 
-def open_shards(url: str, manifest: dict[str, Any], store: Store) -> list[Shard]:
-    """The shards that the manifest at `url` lists. No file is touched."""
-    folder = url.rpartition("/")[0]
+def open_shards(address: str, manifest: dict[str, Any], store: Store) -> list[Shard]:
+    """The shards that the manifest at `address` lists. No file is touched."""
+    folder = address.rpartition("/")[0]
 
     def column(listed: dict[str, Any], dtype: str, count: int, skip: int = 0) -> Column:
         if not SHARD_NAME.fullmatch(listed["name"]):
@@ -71,5 +75,5 @@ def open_shards(url: str, manifest: dict[str, Any], store: Store) -> list[Shard]
             if manifest[name] != sum(entry[name] for entry in manifest["shards"]):
                 raise ValueError(f"its shards do not add up to {manifest[name]} {name}")
     except (KeyError, TypeError, ValueError) as error:
-        raise DataError(f"{url} is damaged: {error!r}") from error
+        raise DataError(f"{shown(address)} is damaged: {error!r}") from error
     return shards

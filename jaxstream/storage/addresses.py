@@ -1,0 +1,87 @@
+"""Addresses, which may hold credentials, and the URLs that stand for them wherever people can read them."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from jaxstream.order.arrays import digest
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_LOGIN = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/?\s]*@")
+_QUERY = re.compile(r"(?<=\S)\?(?!<hidden )[^\s'\"]+")
+_SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|cred|cookie|header|param|proxy|connection_string", re.I)
+
+
+def is_remote(url: str) -> bool:
+    return re.match(r"[a-z][a-z0-9+]*://", url) is not None
+
+
+def is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def split_query(address: str) -> tuple[str, str]:
+    """What comes before a web address's `?`, and the rest. In any other path, `?` is part of a name."""
+    path, mark, query = address.partition("?") if is_http(address) else (address, "", "")
+    return path, mark + query
+
+
+def as_url(path: str | os.PathLike[str]) -> str:
+    """A URL as it is, or an absolute path, so that a later change of directory does no harm."""
+    text = os.fspath(path).removeprefix("file://")
+    if not is_remote(text):
+        return os.path.abspath(os.path.expanduser(text))
+    return text if split_query(text)[1] else text.rstrip("/")
+
+
+def as_urls(paths: Paths) -> list[str]:
+    urls = [as_url(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    if not urls:
+        raise ValueError("no path was given")
+    return urls
+
+
+def name_order(url: str) -> list[str]:
+    """The sort key of a path: by code point, a folder at a time, whatever the locale or the store."""
+    return url.split("/")
+
+
+def unpinned(address: str) -> str:
+    """A Hub address without the commit that it was found at. `backends.hub` says how one is pinned."""
+    return shown(address) if address.startswith("hf://") else address
+
+
+def shown(address: str) -> str:
+    """The address without its login or query. A hash stands for the query, which may be all that tells two apart.
+
+    >>> shown("https://me:password@example.org/a.bin?signature=secret")
+    'https://example.org/a.bin?<hidden d80c202c772b>'
+    """
+    if not is_remote(address):
+        return address
+    path, query = split_query(address)
+    hidden = query if not query or query.startswith("?<hidden ") else f"?<hidden {digest(query)[:12]}>"
+    return _LOGIN.sub("", path, count=1) + hidden
+
+
+def scrubbed(text: str, address: str, options: Mapping[str, Any]) -> str:
+    """What a client or a server said of a request, less logins, queries and the secrets among its `options`."""
+    text = _QUERY.sub("?<hidden>", _LOGIN.sub("", text))
+    quoted = [*re.findall(r"=([^&]{8,})", split_query(address)[1]), *_secrets(options, False)]
+    # "Bearer X" may come back as X alone. Very short words would match by chance.
+    for secret in sorted({word for value in quoted for word in value.split() if len(word) > 4}, key=len, reverse=True):
+        text = text.replace(secret, "<hidden>")
+    return text
+
+
+def _secrets(value: Any, secret: bool) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from _secrets(inner, secret or bool(_SECRET_OPTION.search(str(name))))
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _secrets(inner, secret)
+    elif secret and isinstance(value, str):
+        yield value

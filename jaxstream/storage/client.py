@@ -1,0 +1,162 @@
+"""A store's connections, threads and cache in one process, and what a failed request means."""
+
+import importlib
+import os
+import random
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, TypeVar
+
+from jaxstream import checks
+from jaxstream.storage import job
+from jaxstream.storage.addresses import scrubbed, shown
+from jaxstream.storage.backends.base import Backend, Entry
+from jaxstream.storage.files import DataError
+from jaxstream.storage.pagecache import PageCache
+from jaxstream.storage.pool import Pool
+
+T = TypeVar("T")
+
+_BACKENDS = {"http": "http", "https": "http", "s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hub"}
+
+_jitter = random.Random()  # Its own generator: the user's seeded one must not move.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Store:
+    """How to reach `gs://`, `s3://`, `hf://` and `https://` files. None of this changes the batches.
+
+    `options` go to the fsspec file system (endpoint, credentials). Up to `concurrency` requests are in flight.
+    Each has `timeout` seconds and is made up to `attempts` times. With `cache_dir`, what is read is kept on
+    disk, up to `cache_bytes`.
+    """
+
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    concurrency: int = 64
+    timeout: float = 60.0
+    attempts: int = 6
+    cache_dir: str | os.PathLike[str] | None = None
+    cache_bytes: int = 10 << 30
+
+    def __post_init__(self) -> None:
+        checks.integer("concurrency", self.concurrency, 1, 1024)
+        checks.integer("attempts", self.attempts, 1, 100)
+        checks.integer("cache_bytes", self.cache_bytes, 1 << 20)
+        if not self.timeout > 0:
+            raise ValueError(f"timeout is {self.timeout}; it must be a positive number of seconds")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {option.name: getattr(self, option.name) for option in fields(self)}
+
+
+def client_of(store: Store) -> "Client":
+    """The store's client in this process. A forked child makes its own, and leaves its parent's alone."""
+    clients = vars(store).setdefault("clients", {})
+    return clients.get(os.getpid()) or clients.setdefault(os.getpid(), Client(store))
+
+
+class Outdated(OSError):
+    """The store no longer has the version, or the range, that was asked for."""
+
+
+class Client:
+    def __init__(self, store: Store) -> None:
+        self._store, self.pool = store, Pool(store.concurrency)
+        self._backends: dict[str, Backend] = {}
+        self._locks: dict[str, threading.Lock] = {}
+
+    @cached_property
+    def cache(self) -> PageCache | None:
+        return None if self._store.cache_dir is None else PageCache(self._store.cache_dir, self._store.cache_bytes)
+
+    def lock(self, name: str) -> threading.Lock:
+        return self._locks.setdefault(name, threading.Lock())
+
+    def _backend(self, address: str) -> Backend:
+        protocol, store = address.partition("://")[0], self._store
+        if protocol not in self._backends:
+            with self.lock(protocol):
+                if protocol not in self._backends:
+                    module = importlib.import_module(f"jaxstream.storage.backends.{_BACKENDS.get(protocol, 'base')}")
+                    self._backends[protocol] = module.Backend(protocol, store.options, store.timeout, store.concurrency)
+        return self._backends[protocol]
+
+    def request(self, address: str, attempt: Callable[[Backend], T]) -> T:
+        """Makes a request, and repeats it if it fails for a passing reason.
+
+        The S3 client retries time-outs, resets, 429 and 5xx itself, so no new attempt starts once `timeout` x
+        `attempts` has passed, and its own count towards that.
+        """
+        store, watcher = self._store, job.current.get()
+        deadline, attempts = time.monotonic() + store.timeout * store.attempts, 1
+        while True:
+            try:
+                return attempt(self._backend(address))
+            except (DataError, ImportError):
+                raise
+            except Exception as error:
+                failure = self._failure(
+                    address, error, attempts, attempts == store.attempts or time.monotonic() > deadline
+                )
+            if failure is not None:
+                raise failure  # Out here, it has no context: a client's own error holds the request's headers.
+            watcher.cancelled.wait(min(0.05 * 2**attempts, 5) * _jitter.uniform(0.5, 1))
+            watcher.check()
+            attempts += 1
+
+    def _failure(self, address: str, error: Exception, attempts: int, last: bool) -> OSError | None:
+        """The error to raise, or None to try again."""
+        status, url = _status(error), shown(address)
+        reason = scrubbed(" ".join(str(error).split()), address, self._store.options)[:600]
+        if isinstance(error, FileNotFoundError) or status == 404:
+            # The Hub says the same of a private repository, so it adds a hint to log in.
+            hint = f": {reason}" if url.startswith("hf://") and error.__cause__ else ""
+            return FileNotFoundError(f"{url} does not exist{hint}")
+        if isinstance(error, PermissionError) or status in (401, 403):
+            return PermissionError(f"access to {url} is denied: {reason}")
+        if status in (412, 416):
+            return Outdated(f"{url} has changed since it was opened")
+        if last or status in (400, 405, 410):
+            return OSError(f"a request for {url} failed ({attempts} attempts): {type(error).__name__}: {reason}")
+        return None
+
+    def stat(self, address: str) -> Entry:
+        return self.request(address, lambda backend: backend.stat(address))
+
+    def entries(
+        self, folder: str, stem: str = "", *, deep: bool = False, pages: int = checks.LIMIT
+    ) -> list[Entry] | None:
+        """A folder's entries whose names start with `stem`: all of them, or None if they need more `pages`.
+
+        The objects that consoles make to stand for empty folders are left out.
+        """
+        found: list[Entry] = []
+        cursor = None
+        for _ in range(pages):
+            try:
+                entries, cursor = self.request(folder, lambda backend, at=cursor: backend.page(folder, stem, deep, at))  # type: ignore[misc]
+            except FileNotFoundError:
+                if cursor is None:
+                    return []
+                raise OSError(f"{shown(folder)} vanished while it was being listed") from None
+            found += (entry for entry in entries if entry.name.startswith(stem) and entry.name[-1:] not in ("", "/"))
+            if cursor is None:
+                return found
+        return None
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status, wherever each client keeps it."""
+    if isinstance(error, OSError) and str(error).startswith("Forbidden"):  # gcsfs
+        return 403
+    boto = getattr(error.__cause__, "response", None)
+    places = (
+        getattr(error, "status", None),
+        vars(error).get("code"),
+        getattr(getattr(error, "response", None), "status_code", None),
+        boto.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(boto, dict) else None,
+    )
+    return next((status for status in places if isinstance(status, int)), None)

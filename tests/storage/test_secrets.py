@@ -1,0 +1,98 @@
+import json
+import logging
+import traceback
+
+import numpy as np
+import pytest
+
+import jaxstream as js
+from tests.sources.test_formats import listed, megatron
+from tests.storage.servers import answer, s3_options
+from tests.support import command, state_after
+
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+
+SECRET = "hunter2hunter2"
+
+
+def told(error):
+    """All that a log or an error tracker could get from the error, suppressed causes too."""
+    if error is None:
+        return ""
+    return "".join(
+        [*traceback.format_exception_only(error), repr(error), told(error.__cause__), told(error.__context__)]
+    )
+
+
+@pytest.fixture(params=["header", "query", "login"])
+def guarded(request, tmp_path, web):
+    """The address of a token file, and a store, with a credential in one of them."""
+    (tmp_path / "d").mkdir()
+    (np.arange(600) % 50).astype("<u2").tofile(tmp_path / "d/a.bin")
+    url = {
+        "query": f"{web.url}/d/a.bin?X-Sig=a/b{SECRET}&e=1",
+        "login": f"{web.url}/d/a.bin".replace("//", f"//me:{SECRET}@"),
+    }
+    options = {"headers": {"Authorization": f"Bearer {SECRET}"}} if request.param == "header" else {}
+    store = js.Store(options=options, attempts=1, cache_dir=tmp_path / "pages")
+    return url.get(request.param, f"{web.url}/d/a.bin"), store
+
+
+@pytest.mark.parametrize("fault", [401, 403, 404, 500, "redirects", "garbage"])
+def test_no_error_holds_a_credential(tmp_path, web, guarded, fault):
+    url, store = guarded
+    store = js.Store(options=store.options, attempts=1)
+    batches = js.windows(js.open_tokens(url, dtype="uint16", store=store), 8).batch(2)
+    odd = {"redirects": lambda request: answer(302, Location=request.path), "garbage": lambda _: (200, {"a b": 1}, b"")}
+    web.edit = lambda request, *_: odd[fault](request) if fault in odd else answer(fault)
+    for call in (
+        lambda: batches[0],
+        lambda: js.open_tokens(url, store=store),
+        lambda: js.FileList.find(url, store=store),
+    ):
+        with pytest.raises((OSError, js.DataError), match=r"d/a\.bin") as caught:
+            call()
+        assert SECRET not in told(caught.value)
+
+
+def test_nothing_shown_or_stored_holds_a_credential(tmp_path, guarded, caplog, monkeypatch):
+    url, store = guarded
+    caplog.set_level(logging.DEBUG, "jaxstream")
+    monkeypatch.setenv("JAXSTREAM_CACHE", str(tmp_path / "indexes"))
+    corpus = js.open_tokens(url, dtype="uint16", eos_id=49, store=store)
+    batches = js.packed(corpus, 64).batch(2)
+    with pytest.raises(js.DataError) as caught:
+        js.open_tokens(url, store=store)
+    info = command("info", url, "--dtype", "uint16", "--store-options", json.dumps(store.options)).output
+    said = [corpus, corpus.name, store, batches, batches.explain(0), state_after(batches, 1), info, told(caught.value)]
+    said += [js.FileList.find(url, store=store), caplog.text]
+    assert "d/a.bin" in repr(corpus) and "d/a.bin" in repr(batches.explain(0)) and SECRET not in repr(said)
+    stored = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert len(stored) > 3 and not [path for path in stored if SECRET.encode() in bytes(path) + path.read_bytes()]
+
+
+def test_a_login_reaches_a_files_neighbours_and_a_corpuss_shards(tmp_path, web):
+    megatron(tmp_path, 0, [[1, 2], [3]])
+    js.write_tokens(tmp_path / "ours", [[4, 5]])
+    web.edit = lambda request, *_: None if "Authorization" in request.headers else answer(401)
+    url = web.url.replace("//", f"//me:{SECRET}@")
+    assert listed(js.open_tokens([f"{url}/p0.bin", f"{url}/ours"])) == [[1, 2], [3], [4, 5]]
+
+
+def test_addresses_that_differ_only_in_their_query_stay_apart(tmp_path, web, caplog):
+    (tmp_path / "get.txt").write_text("line\n")
+    files = js.FileList.find(f"{web.url}/get.txt?id={{1..3}}&key={SECRET}").with_extensions("txt")
+    assert list(files) == [f"{web.url}/get.txt?id={i}&key={SECRET}" for i in (1, 2, 3)]
+    assert len(js.prepare(files, tmp_path / "out", workers=1, progress=False)) == 3
+    assert SECRET not in (tmp_path / "out/manifest.json").read_text()
+    assert js.FileList.from_json(files.to_json()) == files
+    assert "as you would a password" in caplog.text and SECRET not in caplog.text
+
+
+def test_a_store_that_repeats_the_key_in_its_refusal(bucket, s3_proxy):
+    server, _ = s3_proxy
+    body = f"<Error><Code>ExpiredToken</Code><Message>{SECRET} has expired</Message></Error>".encode()
+    server.edit = lambda *_: answer(400, body)
+    with pytest.raises(OSError, match="<hidden> has expired") as caught:
+        js.FileList.find(f"{bucket[0]}/*", store=js.Store(options={**s3_options(server.url), "token": SECRET}))
+    assert SECRET not in told(caught.value)
