@@ -1,5 +1,6 @@
 """Threads for requests in flight."""
 
+import os
 import threading
 import weakref
 from collections import deque
@@ -20,7 +21,7 @@ class Pending(Generic[T]):
 
     def __init__(self, call: Callable[[], T], label: str) -> None:
         self._call, self._label, self._job = call, label, job.current.get()
-        self._done = threading.Event()
+        self._done, self._process = threading.Event(), os.getpid()
         self._error: BaseException | None = None
 
     def run(self) -> None:
@@ -40,6 +41,8 @@ class Pending(Generic[T]):
         return self._done.wait(seconds)
 
     def result(self) -> T:
+        if not self._done.is_set() and self._process != os.getpid():  # The thread that had it is in the parent.
+            return self._call()
         if not self._done.is_set():
             waiter = job.current.get()
             outer, waiter.waiting_for = waiter.waiting_for, self._label

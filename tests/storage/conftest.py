@@ -1,3 +1,4 @@
+import socket
 import uuid
 
 import pytest
@@ -6,6 +7,30 @@ from moto.server import ThreadedMotoServer
 
 import jaxstream as js
 from tests.storage.servers import Server, s3_options
+
+
+@pytest.fixture(autouse=True)
+def _loopback_only(monkeypatch):
+    """Turns off the clients' looks at a metadata server or their default host, and fails a test that makes one."""
+    for name in ("GCSFS_NO_TELEMETRY", "NO_GCE_CHECK", "HF_HUB_DISABLE_TELEMETRY", "AWS_EC2_METADATA_DISABLED"):
+        monkeypatch.setenv(name, "true")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # It is read on import.
+    strays, look_up, connect = [], socket.getaddrinfo, socket.socket.connect
+
+    def allow(host):
+        if host not in ("127.0.0.1", "localhost"):
+            strays.append(host)
+            raise ConnectionRefusedError(host)
+
+    def connected(self, address):
+        if self.family != socket.AF_UNIX:
+            allow(address[0])
+        return connect(self, address)
+
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *more, **how: allow(host) or look_up(host, *more, **how))
+    monkeypatch.setattr(socket.socket, "connect", connected)
+    yield
+    assert not strays
 
 
 @pytest.fixture(scope="module")

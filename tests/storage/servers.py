@@ -1,7 +1,10 @@
-"""Loopback servers: an HTTP file server, and a proxy for S3, both with delay and faults to order."""
+"""Loopback servers: an HTTP file server, a small Hub, and a proxy for emulators, all with delay and faults to order."""
 
+import base64
 import contextlib
+import hashlib
 import http.client
+import json
 import re
 import socket
 import struct
@@ -9,7 +12,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import quote, unquote
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -26,21 +29,27 @@ class Handler(BaseHTTPRequestHandler):
             return 200, {"Content-Length": len(page), "Content-Type": "text/html"}, page
         if not path.is_file():
             return self.server.absent, {"Content-Length": 0}, b""
-        data, status = path.read_bytes(), 200
+        return self.part_of(path.read_bytes(), ETag=f'"{path.stat().st_mtime_ns}"')
+
+    def part_of(self, data, **headers):
         if (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))) and self.server.ranges:
-            data, status = data[int(asked[1]) : int(asked[2]) + 1], 206
-        return status, {"Content-Length": len(data), "ETag": f'"{path.stat().st_mtime_ns}"'}, data
+            first, last = int(asked[1]), min(int(asked[2]), len(data) - 1)
+            if first > last:
+                return answer(416)
+            return answer(206, data[first : last + 1], Content_Range=f"bytes {first}-{last}/{len(data)}", **headers)
+        return answer(200, data, **headers)
 
     def from_upstream(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.source)) as upstream:
-            upstream.request(self.command, self.path, body, dict(self.headers))
+            upstream.request(self.command, self.path, self.body, dict(self.headers))
             reply = upstream.getresponse()
             return reply.status, {k: v for k, v in reply.getheaders() if k.lower() != "connection"}, reply.read()
 
     def do_GET(self):
         server = self.server
-        status, headers, data = self.from_upstream() if isinstance(server.source, int) else self.from_folder()
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        sources = {int: self.from_upstream, Hub: lambda: server.source.reply(self)}
+        status, headers, data = sources.get(type(server.source), self.from_folder)()
         server.log.append((self.command, self.path, self.headers))
         status, headers, data = server.edit(self, status, headers, data) or (status, headers, data)
         ranged = self.command == "GET" and "Range" in self.headers
@@ -79,8 +88,66 @@ def answer(status, body=b"", **headers):
     return status, {"Content-Length": len(body), **{name.replace("_", "-"): v for name, v in headers.items()}}, body
 
 
+def query_of(request):
+    return dict(parse_qsl(urlsplit(request.path).query))
+
+
+class Hub:
+    """The dataset `org/data`, with the calls of the Hugging Face Hub that its client makes for files."""
+
+    def __init__(self):
+        self.commits, self.token, self.page = {"0" * 40: {}}, None, 1000
+
+    def push(self, changes):
+        files = {**self.commits[max(self.commits)], **changes}
+        self.commits[f"{len(self.commits):040d}"] = {name: data for name, data in files.items() if data is not None}
+
+    def reply(self, request):
+        path = unquote(urlsplit(request.path).path)
+        call = re.fullmatch(r"(?:/api)?/datasets/org/data(?:/(\w+)/([^/]+)/?(.*))?", path)
+        if not call or (self.token and request.headers.get("Authorization") != f"Bearer {self.token}"):
+            return answer(401, X_Error_Code="RepoNotFound")
+        kind, commit, name = call[1] or "revision", call[2] or "main", call[3]
+        commit = max(self.commits) if commit == "main" else commit
+        if commit not in self.commits:
+            return answer(404, X_Error_Code="RevisionNotFound")
+        files = self.commits[commit]
+        if kind == "resolve":
+            return request.part_of(files[name]) if name in files else answer(404, X_Error_Code="EntryNotFound")
+        if kind == "tree":
+            return self.tree(request, files, name and f"{name}/")
+        about = {"id": "org/data", "sha": commit}
+        if kind == "preupload":
+            offered = json.loads(request.body)["files"]
+            about = {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in offered]}
+        elif kind == "commit":
+            lines = [json.loads(line)["value"] for line in request.body.splitlines()[1:]]
+            self.push({v["path"]: base64.b64decode(v["content"]) if "content" in v else None for v in lines})
+            about = {"commitOid": commit, "commitUrl": f"{request.server.url}/datasets/org/data/commit/{commit}"}
+        return answer(200, json.dumps(about).encode())
+
+    def tree(self, request, files, prefix):
+        query, entries = query_of(request), {}
+        for name in (name for name in sorted(files) if name.startswith(prefix)):
+            parts = name[len(prefix) :].split("/")
+            for depth in range(1, 1 + (len(parts) if query["recursive"].lower() == "true" else 1)):
+                path = prefix + "/".join(parts[:depth])
+                data, kind = files.get(path, b""), "file" if path in files else "directory"
+                entries[path] = {"path": path, "type": kind, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+        if prefix and not entries:
+            return answer(404, X_Error_Code="EntryNotFound")
+        first = int(query.get("cursor", 0))
+        following = f"{request.server.url}{urlsplit(request.path).path}?recursive={query['recursive']}"
+        more = (
+            {"Link": f'<{following}&cursor={first + self.page}>; rel="next"'}
+            if first + self.page < len(entries)
+            else {}
+        )
+        return answer(200, json.dumps([*entries.values()][first : first + self.page]).encode(), **more)
+
+
 class Server(ThreadingHTTPServer):
-    """`source` is a folder to serve, or a loopback port to pass requests on to.
+    """`source` is a folder or a `Hub` to serve, or a loopback port to pass requests on to.
 
     `fault(path)` may spoil a ranged read, and `edit(request, status, headers, data)` may replace any reply.
     """

@@ -10,6 +10,10 @@ from jaxstream.storage.files import DataError
 
 _VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "xet_hash", "LastModified", "mtime", "created")
 
+# fsspec shares a file system among equal options, and drops them all in a forked child. Closing a connection
+# there would take it out of the parent's event loop too, so they are held for good.
+_shared_systems: dict[int, Any] = {}
+
 
 class Entry(NamedTuple):
     """A file or folder in a store. `version` is "" if the store gives none, and `size` None if it is unknown."""
@@ -51,6 +55,8 @@ class Backend:
             self.system = fsspec.filesystem(protocol, **self._options({"use_listings_cache": False, **options}))
         except ImportError as error:
             raise checks.missing_extra(f"the client for {protocol}://", self.extra) from error
+        if self.system.async_impl and not options.get("skip_instance_cache"):
+            _shared_systems[id(self.system)] = self.system
 
     def _options(self, given: dict[str, Any]) -> dict[str, Any]:
         return given

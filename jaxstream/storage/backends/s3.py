@@ -1,13 +1,19 @@
 """`s3://`, through s3fs."""
 
+import asyncio
+from collections.abc import Mapping
 from typing import Any
 
-from jaxstream.storage.backends import base
+from jaxstream.storage.backends import base, shortcut
 from jaxstream.storage.backends.base import Entry, Reply, range_header, size_in_reply
 
 
 class Backend(base.Backend):
     extra = "s3"
+
+    def __init__(self, protocol: str, options: Mapping[str, Any], timeout: float, concurrency: int) -> None:
+        super().__init__(protocol, options, timeout, concurrency)
+        self._shortcuts: dict[str, shortcut.Shortcut] | None = {} if shortcut.suits(options) else None
 
     def _options(self, given: dict[str, Any]) -> dict[str, Any]:
         # The client's default of 10 connections would cap the concurrency.
@@ -45,5 +51,34 @@ class Backend(base.Backend):
         finally:
             reply["Body"].close()
 
+    async def _watched_read(self, address: str, start: int, stop: int, version: str | None) -> tuple[Reply, Any, Any]:
+        """A read, the last request that was sent for it, and the credentials that signed that, if any did."""
+        await self.system.set_session()
+        client, task, sent = await self.system.get_s3(self.system.split_path(address)[0]), asyncio.current_task(), []
+
+        def watch(request: Any, **_: Any) -> None:
+            if asyncio.current_task() is task:
+                sent.append(request)
+
+        client.meta.events.register("before-send.s3.GetObject", watch)
+        try:
+            reply = await self._read(address, start, stop, version)
+        finally:
+            client.meta.events.unregister("before-send.s3.GetObject", watch)
+        credentials = getattr(getattr(client, "_request_signer", None), "_credentials", None)
+        return reply, sent[-1] if sent else None, credentials and await credentials.get_frozen_credentials()
+
     def read(self, address: str, start: int, stop: int, version: str | None) -> Reply:
+        if self._shortcuts is not None:
+            bucket, key, _ = self.system.split_path(address)
+            quick = self._shortcuts.get(bucket) or self._shortcuts.setdefault(
+                bucket, shortcut.Shortcut(bucket, self.timeout)
+            )
+            if quick.is_due():
+                reply, request, credentials = self._wait(self._watched_read, address, start, stop, version)
+                if request is not None:
+                    quick.learn(request, key, credentials)
+                return reply
+            if quickly := quick.read(key, start, stop, version):
+                return quickly
         return self._wait(self._read, address, start, stop, version)

@@ -1,0 +1,99 @@
+"""Ranges of S3 objects through obstore, which takes a small part of the processor time that s3fs takes.
+
+obstore is never told the user's options. It repeats what s3fs was seen to send (endpoint, region, credentials),
+and a request that it fails is made again through s3fs. So `Store(options=...)` means the same with it or without.
+"""
+
+import importlib.util
+import os
+import re
+import sys
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+from urllib.parse import quote
+
+from jaxstream.storage.backends.base import Reply
+
+LIFE = 60.0
+"""Seconds until s3fs makes a request again. It renews credentials at least ten minutes before they run out."""
+
+_STRIKES = 8
+# With any other option, such as a proxy or a certificate, there is more to a request than can be seen in it.
+_PLAIN = {"anon", "endpoint_url", "key", "secret", "token", "profile", "use_ssl", "cache_regions", "client_kwargs"}
+_PLAIN_CLIENT = {"endpoint_url", "region_name", "aws_access_key_id", "aws_secret_access_key", "aws_session_token"}
+_PLAIN_HEADERS = {"x-amz-date", "x-amz-content-sha256", "x-amz-security-token", "x-amz-checksum-mode"}
+
+_usable = importlib.util.find_spec("obstore") is not None
+
+
+def _after_fork() -> None:
+    global _usable
+    _usable = _usable and "obstore" not in sys.modules  # Its threads stayed in the parent.
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def suits(options: Mapping[str, Any]) -> bool:
+    return _usable and set(options) <= _PLAIN and set(options.get("client_kwargs") or ()) <= _PLAIN_CLIENT
+
+
+class Shortcut:
+    """One bucket."""
+
+    def __init__(self, bucket: str, timeout: float) -> None:
+        self._bucket, self._timeout = bucket, timeout
+        self._config: dict[str, Any] | None = None
+        self._store: Any = None
+        self._learned, self._strikes = -LIFE, 0
+
+    def is_due(self) -> bool:
+        """Whether the caller is the one who should make a request through s3fs now, and `learn` from it."""
+        if due := time.monotonic() > self._learned + LIFE:
+            self._learned = time.monotonic()
+        return due
+
+    def learn(self, request: Any, key: str, credentials: Any) -> None:
+        """Takes after botocore's `request` for `key`, which succeeded, unless it has something out of the ordinary."""
+        from obstore.store import S3Store
+
+        config = _config(request, key, credentials)
+        if config != self._config:
+            options: Any = {"allow_http": True, "timeout": timedelta(seconds=self._timeout)}
+            settings: Any = {"config": config, "client_options": options, "retry_config": {"max_retries": 0}}
+            self._store = config and S3Store(self._bucket, **settings)
+        self._config, self._strikes = config, 0
+
+    def read(self, key: str, start: int, stop: int, version: str | None) -> Reply | None:
+        """None if s3fs should make this request."""
+        # obstore tidies a key's slashes, and might then read another object.
+        if self._store is None or self._strikes >= _STRIKES or "" in key.split("/"):
+            return None
+        try:
+            reply = self._store.get(key, options={"range": (start, stop), "if_match": version or None})
+            about = reply.meta
+            data = reply.bytes().to_bytes()
+        except Exception:
+            self._strikes += 1
+            return None
+        self._strikes = 0
+        return Reply(data, about["size"], about["e_tag"])
+
+
+def _config(request: Any, key: str, credentials: Any) -> dict[str, Any] | None:
+    endpoint = request.url.removesuffix(f"/{quote(key)}")
+    headers = {name.lower(): value for name, value in request.headers.items()}
+    if endpoint == request.url or {name for name in headers if name.startswith("x-amz-")} - _PLAIN_HEADERS:
+        return None
+    # Both endpoints, or one in the environment would win. This style takes the endpoint as the bucket's own.
+    config = {"endpoint": endpoint, "aws_endpoint_url_s3": endpoint, "virtual_hosted_style_request": True}
+    if "authorization" not in headers:
+        return {**config, "skip_signature": True}
+    signed = re.match(rb"AWS4-HMAC-SHA256 Credential=(.+)/\d+/([^/]+)/s3/", os.fsencode(headers["authorization"]))
+    if not signed or credentials is None or signed[1].decode() != credentials.access_key:
+        return None
+    config |= {"region": signed[2].decode(), "access_key_id": credentials.access_key}
+    token = {"session_token": credentials.token} if credentials.token else {}
+    return {**config, "secret_access_key": credentials.secret_key, "skip_signature": False, **token}

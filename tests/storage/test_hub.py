@@ -1,0 +1,89 @@
+"""The real Hugging Face client against a small Hub."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import jaxstream as js
+from tests.sources.test_formats import everything, listed, written
+from tests.storage.servers import Hub, Server, answer
+from tests.support import documents, plain
+
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+
+REPO = "hf://datasets/org/data"
+
+
+@pytest.fixture
+def hub():
+    with Server(Hub()) as server:
+        yield server
+
+
+def store(hub, token=False, **options):
+    return js.Store(options={"endpoint": hub.url, "token": token}, **options)
+
+
+def tokens(value):
+    return np.full(300_001, value, "<u2").tobytes()
+
+
+@pytest.mark.parametrize("path", ["/d", "/d/p*", "@main/d/p{0..2}.bin"])
+def test_reading_gives_the_local_batches(tmp_path, hub, path):
+    written(tmp_path, "megatron", 12)
+    hub.source.push({f"d/{file.name}": file.read_bytes() for file in tmp_path.iterdir()})
+    local, remote = js.open_tokens(tmp_path), js.open_tokens(REPO + path, store=store(hub))
+    assert remote.fingerprint == local.fingerprint and remote.name == REPO + path
+    for near, far in zip(everything(local), everything(remote), strict=True):
+        assert [plain(batch) for batch in far] == [plain(batch) for batch in near]
+
+
+def test_a_listing_of_several_pages_is_whole(hub):
+    names = [f"{folder}/{i:02d}.bin" for folder in "ab" for i in range(16)]
+    hub.source.page = 7
+    hub.source.push({".gitattributes": b"", **dict.fromkeys(names, b"xx")})
+    for path in ("", "/*", "/*/*.bin", "/**/*.bin"):
+        files = js.FileList.find(REPO + path, store=store(hub))
+        assert files.root == REPO and list(files.names) == names
+
+
+def test_writing_a_corpus_and_replacing_it(tmp_path, hub):
+    docs, reach = documents(30, 20), store(hub, "dummy")
+    assert listed(js.write_tokens(f"{REPO}/c", docs, shard_tokens=150, store=reach)) == docs
+    (tmp_path / "a.txt").write_text("one\ntwo\n")
+    assert len(js.prepare(tmp_path / "a.txt", f"{REPO}/c", overwrite=True, workers=1, progress=False, store=reach)) == 2
+    assert len(js.FileList.find(f"{REPO}/c", store=reach)) == 3
+
+
+def test_a_range_costs_one_request_for_its_own_bytes(hub):
+    hub.source.push({"t.bin": tokens(3)})
+    rows = js.windows(js.open_tokens(f"{REPO}/t.bin", dtype="uint16", store=store(hub)), 2048)
+    hub.log.clear()
+    hub.sent = 0
+    assert set(rows[50]["targets"]) == {3} and len(hub.log) == 1 and hub.sent == 2049 * 2
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_push_in_mid_run_changes_nothing_until_the_next_opening(tmp_path, hub, cached):
+    hub.source.push({"t.bin": tokens(3)})
+    reach = store(hub, cache_dir=tmp_path if cached else None)
+    rows = js.windows(js.open_tokens(f"{REPO}/t.bin", dtype="uint16", store=reach), 1000)
+    hub.source.push({"t.bin": tokens(5)})
+    assert set(rows[150]["targets"]) == set(pickle.loads(pickle.dumps(rows))[299]["targets"]) == {3}
+    assert set(js.open_tokens(f"{REPO}/t.bin", dtype="uint16", store=reach)[0]) == {5}
+    assert set(js.open_tokens(f"{REPO}@{1:040d}/t.bin", dtype="uint16", store=reach)[0]) == {3}
+
+
+def test_a_private_repository_keeps_the_hint_to_log_in(hub):
+    hub.source.push({"t.bin": tokens(3)})
+    hub.source.token = "dummy-token"
+    with pytest.raises(FileNotFoundError, match="make sure you are authenticated") as caught:
+        js.open_tokens(f"{REPO}/t.bin", dtype="uint16", store=store(hub, "wrong-token"))
+    assert "wrong-token" not in str(caught.value)
+    corpus = js.open_tokens(f"{REPO}/t.bin", dtype="uint16", store=store(hub, "dummy-token"))
+    hub.edit = lambda *_: answer(403, X_Error_Code="GatedRepo")
+    hub.log.clear()
+    with pytest.raises(PermissionError, match=r"t\.bin is denied.*gated"):
+        corpus[0]
+    assert len(hub.log) == 1
