@@ -31,7 +31,8 @@ class Store:
 
     `options` go to the fsspec file system (endpoint, credentials). Up to `concurrency` requests are in flight.
     Each has `timeout` seconds and is made up to `attempts` times. With `cache_dir`, what is read is kept on
-    disk, up to `cache_bytes`.
+    disk, up to `cache_bytes`. `index_dir` is a folder, on a shared disk or in a bucket, in which hosts keep what
+    a first start learns (headers, fingerprints, indexes), so that later starts need not read it again.
     """
 
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
@@ -40,6 +41,7 @@ class Store:
     attempts: int = 6
     cache_dir: str | os.PathLike[str] | None = None
     cache_bytes: int = 10 << 30
+    index_dir: str | os.PathLike[str] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         checks.integer("concurrency", self.concurrency, 1, 1024)

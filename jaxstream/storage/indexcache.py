@@ -1,9 +1,8 @@
-"""Per-document indexes: built once, kept on disk, and memory-mapped."""
+"""Per-document indexes: built once, kept on disk and perhaps in a bucket, and memory-mapped."""
 
 import contextlib
 import fcntl
 import logging
-import mmap
 import os
 import tempfile
 import zlib
@@ -16,76 +15,155 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest, offsets_of, stable_order
+from jaxstream.storage.addresses import as_url, is_remote
+from jaxstream.storage.client import Store
 from jaxstream.storage.files import NO_ROOM
+from jaxstream.storage.sealed import Sealed, seal
+from jaxstream.storage.sharing import SharedCopy
 
-_VERSION = "index-1"
+_VERSION = "index-2"
+_ALL, _NONE = slice(None), slice(0)
 
 log = logging.getLogger("jaxstream")
 
 Builder = Callable[[BinaryIO], None]
 
 
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jaxstream")
-    return Path(os.environ.get("JAXSTREAM_CACHE") or default)
+def _folders(store: Store | None) -> tuple[Path, str | None]:
+    """The folder on a disk that holds indexes, and the one in a bucket, if there is one."""
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxstream")
+    named = [as_url(path) for path in (store and store.index_dir, os.environ.get("JAXSTREAM_CACHE"), default) if path]
+    return Path(next(path for path in named if not is_remote(path))), named[0] if is_remote(named[0]) else None
 
 
-def cached_integers(key: str, build: Builder) -> Array:
-    """The int64 values that `build` writes. `key` names everything that they depend on.
+def cached_integers(key: str, build: Builder, store: Store | None = None) -> Array:
+    """All the values of an `Integers`, checked at once."""
+    return Integers(key, build, store, _ALL)[_ALL]
 
-    A checksum of the key and the values ends the file, so a damaged or half-written one is rebuilt.
+
+def cached_bytes(key: str, make: Callable[[], bytes], store: Store) -> bytes:
+    """What `make` returns, kept like an index."""
+
+    def build(out: BinaryIO) -> None:
+        packed = zlib.compress(make(), 1)
+        out.write(packed + bytes(-len(packed) % 8))
+
+    return zlib.decompressobj().decompress(cached_integers(key, build, store).data)
+
+
+class Integers:
+    """The int64 values that `build` writes, as a read-only array. `key` names everything that they depend on.
+
+    A block of values is checked when it is first used, and those at `places` at once. One that is damaged or
+    not here yet is fetched from the store's `index_dir`; failing that, all are built again.
     """
-    path = cache_folder() / f"{digest(_VERSION, key)}.index"
-    with contextlib.suppress(OSError), open(path, "rb") as stored:
-        if (values := _load(stored, key)) is not None:
-            return values
-    with contextlib.ExitStack() as stack:
+
+    def __init__(self, key: str, build: Builder, store: Store | None = None, places: slice = _NONE) -> None:
+        folder, bucket = _folders(store)
+        self._key, self._build, self._path = key, build, folder / f"{digest(_VERSION, key)}.index"
+        self._shared = SharedCopy(f"{bucket}/{self._path.name}", store) if bucket and store else None
+        self._sealed = self._stored(places, None) or self._made(places)
+
+    def __len__(self) -> int:
+        return len(self._sealed.values)
+
+    def __getitem__(self, places: Array | slice) -> Array:
+        sealed = self._sealed
+        if not sealed.all_sound and sealed.unsound(places):
+            sealed = self._sealed = self._stored(places, sealed) or self._made(places)
+        return sealed.values[places]
+
+    def count_to(self, limits: Array) -> Array:
+        """How many values are at most each limit, if the values ascend."""
+        if self._sealed.all_sound:
+            return np.searchsorted(self._sealed.values, limits, "right")
+        # A search among unchecked values gives a guess, which the two checked values around it can prove.
+        low = np.searchsorted(self._sealed.values, limits, "right")
+        proven = (low == 0) | (self[np.maximum(low - 1, 0)] <= limits)
+        proven &= (low == len(self)) | (self[np.minimum(low, len(self) - 1)] > limits)
+        low, high = low * proven, np.where(proven, low, len(self))
+        while len(active := np.flatnonzero(low < high)):
+            middle = (low[active] + high[active]) // 2
+            after = self[middle] <= limits[active]
+            low[active[after]], high[active[~after]] = middle[after] + 1, middle[~after]
+        return low
+
+    def _checked(self, stored: BinaryIO, places: Array | slice, known: Sealed | None = None) -> Sealed | None:
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context(open(path.with_suffix(".lock"), "wb"))
+            sealed = Sealed(stored, self._key)
+        except ValueError:
+            return None
+        sealed = known if known and known.inode == sealed.inode else sealed
+        if (blocks := sealed.unsound(places)) and self._shared and self._shared.fill(stored, blocks):
+            blocks = sealed.unsound(places)
+        return None if blocks else sealed
+
+    def _stored(self, places: Array | slice, known: Sealed | None) -> Sealed | None:
+        mode = "r+b" if self._shared and os.access(self._path, os.W_OK) else "rb"
+        try:
+            with open(self._path, mode) as stored:
+                sealed = self._checked(stored, places, known)  # type: ignore[arg-type]
+        except OSError:
+            return None
+        if sealed and not known and self._shared and not self._shared.exists() and not sealed.unsound(_ALL):
+            self._shared.upload(str(self._path))
+        return sealed
+
+    def _made(self, places: Array | slice) -> Sealed:
+        path = self._path
+        with contextlib.ExitStack() as stack:
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context(open(path.with_suffix(".lock"), "wb"))
+            except OSError as error:
+                log.warning("cannot keep an index in %s (%s); set JAXSTREAM_CACHE to keep it", path.parent, error)
+                passing = stack.enter_context(tempfile.NamedTemporaryFile())
+                return self._written(passing, passing.name, _ALL)  # type: ignore[arg-type]
+            stack.callback(path.with_suffix(".lock").unlink, missing_ok=True)
+            # The lock only saves work, when hosts start together. Where there is none, the rename keeps it safe.
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if sealed := self._stored(places, None):
+                return sealed
+            descriptor, scratch = tempfile.mkstemp(".tmp", path.stem, path.parent)
+            stack.callback(Path(scratch).unlink, missing_ok=True)
+            sealed = self._written(stack.enter_context(open(descriptor, "w+b")), scratch, places)
+            os.chmod(scratch, 0o644)
+            os.replace(scratch, path)
+            return sealed
+
+    def _written(self, out: BinaryIO, name: str, places: Array | slice) -> Sealed:
+        offered = self._shared is not None and self._shared.begin(out)
+        if offered and (sealed := self._checked(out, places)):
+            return sealed
+        try:
+            out.truncate(0)
+            self._build(out)
+            seal(out, self._key)
         except OSError as error:
-            log.warning("cannot keep an index in %s (%s); set JAXSTREAM_CACHE to keep it", path.parent, error)
-            return _build(stack.enter_context(tempfile.TemporaryFile()), key, build, tempfile.gettempdir())
-        # The lock only saves work, when hosts start together. Where there is none, the rename keeps it safe.
-        with contextlib.suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            with open(path, "rb") as stored:
-                if (values := _load(stored, key)) is not None:
-                    return values
-        descriptor, scratch = tempfile.mkstemp(".tmp", path.stem, path.parent)
-        stack.callback(Path(scratch).unlink, missing_ok=True)
-        values = _build(stack.enter_context(open(descriptor, "w+b")), key, build, str(path.parent))
-        os.chmod(scratch, 0o644)
-        os.replace(scratch, path)
-        path.with_suffix(".lock").unlink(missing_ok=True)
-        return values
+            if error.errno in NO_ROOM:
+                folder = os.path.dirname(name)
+                error.add_note(f"jaxstream was writing an index in {folder}; free some space or set JAXSTREAM_CACHE")
+            raise
+        if self._shared and (offered or not self._shared.exists()):
+            self._shared.upload(name)
+        return Sealed(out, self._key)
 
 
-def _seal(data: Any, key: str) -> bytes:
-    return zlib.crc32(data, zlib.crc32(key.encode(errors="replace"))).to_bytes(8, "little")
+class _Tail:
+    """The values of an `Integers` from `first` on."""
 
+    def __init__(self, whole: Integers, first: int) -> None:
+        self._whole, self._first = whole, first
 
-def _load(stored: BinaryIO, key: str) -> Array | None:
-    size = os.fstat(stored.fileno()).st_size
-    if size < 8 or size % 8:
-        return None
-    data = memoryview(mmap.mmap(stored.fileno(), size, access=mmap.ACCESS_READ))
-    return np.frombuffer(data[:-8], "<i8") if data[-8:] == _seal(data[:-8], key) else None
+    def __len__(self) -> int:
+        return len(self._whole) - self._first
 
-
-def _build(out: BinaryIO, key: str, build: Builder, folder: str) -> Array:
-    try:
-        build(out)
-        size = out.seek(0, os.SEEK_END)
-        out.flush()
-        data = mmap.mmap(out.fileno(), size, access=mmap.ACCESS_READ) if size else b""
-        out.write(_seal(data, key))
-        out.flush()
-    except OSError as error:
-        if error.errno in NO_ROOM:
-            error.add_note(f"jaxstream was writing an index in {folder}; free some space or set JAXSTREAM_CACHE")
-        raise
-    return np.frombuffer(data, "<i8")
+    def __getitem__(self, places: Array | slice) -> Array:
+        if isinstance(places, slice):
+            start, stop, step = places.indices(len(self))
+            return self._whole[self._first + start : self._first + stop : step]
+        return self._whole[places + self._first]
 
 
 class SortedIndex:
@@ -95,13 +173,16 @@ class SortedIndex:
     are counts that are summed over the chunks and stored too.
     """
 
-    def __init__(self, key: str, chunks: Callable[[], Iterable[tuple[Array, Array, list[int]]]]) -> None:
-        self._key, self._chunks = key, chunks
-        stored = cached_integers(key, self._write)
+    def __init__(
+        self, key: str, chunks: Callable[[], Iterable[tuple[Array, Array, list[int]]]], store: Store | None = None
+    ) -> None:
+        self._key, self._chunks, self._store = key, chunks, store
+        stored = Integers(key, self._write, store, slice(2))
         kinds, tallies = stored[:2].tolist()
-        parts = np.split(stored[2:], np.cumsum([tallies, kinds, kinds]))
+        header = 2 + tallies + 2 * kinds
+        parts = np.split(stored[2:header], [tallies, tallies + kinds])
         self.tallies: list[int] = parts[0].tolist()
-        self.keys, self.counts, self.values = parts[1].copy(), parts[2].copy(), parts[3]
+        self.keys, self.counts, self.values = parts[1].copy(), parts[2].copy(), _Tail(stored, header)
         self.starts = offsets_of(self.counts)
 
     def _write(self, out: BinaryIO) -> None:
@@ -135,7 +216,7 @@ class SortedIndex:
         return low
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SortedIndex, (self._key, self._chunks)
+        return SortedIndex, (self._key, self._chunks, self._store)
 
 
 def _histogram(keys: Array) -> tuple[list[int], list[int]]:
