@@ -1,14 +1,67 @@
-"""A loopback object store that takes 30 ms a request. It answers plain HTTP and path-style S3 reads."""
+"""A loopback object store that takes 30 ms a request. It answers plain HTTP, path-style S3 and GCS's JSON API."""
 
 import asyncio
 import os
+import re
 import socket
+import stat
 import sys
+from email.utils import formatdate
 from pathlib import Path
+from xml.sax.saxutils import escape
 
 from aiohttp import web
 
 DELAY = 0.03
+PAGE = 1000
+
+
+def _listing(bucket: Path, request: web.Request) -> web.Response:
+    """S3's ListObjectsV2, for one folder."""
+    prefix, first = request.query.get("prefix", ""), int(request.query.get("continuation-token", 0))
+    folder, _, stem = prefix.rpartition("/")
+    names = (
+        sorted(name for name in os.listdir(bucket / folder) if name.startswith(stem))
+        if (bucket / folder).is_dir()
+        else []
+    )
+    items = []
+    for name in names[first : first + PAGE]:
+        status, key = (bucket / folder / name).stat(), escape(f"{folder}/{name}".lstrip("/"))
+        items.append(
+            f'<Contents><Key>{key}</Key><Size>{status.st_size}</Size><ETag>"{status.st_mtime_ns}"</ETag></Contents>'
+        )
+    more = f"<IsTruncated>true</IsTruncated><NextContinuationToken>{first + PAGE}</NextContinuationToken>"
+    body = f"<ListBucketResult>{''.join(items)}{more * (first + PAGE < len(names))}</ListBucketResult>"
+    return web.Response(text=body, content_type="application/xml")
+
+
+async def _answer(folder: Path, request: web.Request) -> web.Response:
+    gcs = re.fullmatch(r"(/download)?/storage/v1/b(/[^/]+)/o(/.*)", request.path)
+    path = f"{folder}{gcs[2] + gcs[3] if gcs else request.path}"
+    if "list-type" in request.query:
+        return _listing(Path(path), request)
+    if request.method == "PUT":
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        Path(path).write_bytes(await request.read())
+    if not os.path.exists(path) or not stat.S_ISREG((status := os.stat(path)).st_mode):
+        return web.Response(status=404)
+    size, version = status.st_size, str(status.st_mtime_ns)
+    if gcs and not gcs[1]:
+        return web.json_response({"size": size, "generation": version})
+    headers = {
+        "ETag": f'"{version}"',
+        "x-goog-generation": version,
+        "Last-Modified": formatdate(status.st_mtime, usegmt=True),
+    }
+    if request.method != "GET":
+        return web.Response(headers={**headers, "Content-Length": str(size * (request.method == "HEAD"))})
+    start, stop, _ = request.http_range.indices(size)
+    with open(path, "rb", buffering=0) as file:
+        body = os.pread(file.fileno(), stop - start, start)
+    if "Range" not in request.headers:
+        return web.Response(body=body, headers=headers)
+    return web.Response(status=206, body=body, headers={**headers, "Content-Range": f"bytes {start}-{stop - 1}/{size}"})
 
 
 async def serve(folder: Path) -> None:
@@ -18,17 +71,10 @@ async def serve(folder: Path) -> None:
         if request.path == "/counts":
             return web.json_response(counts)
         await asyncio.sleep(DELAY)
+        reply = await _answer(folder, request.clone(client_max_size=1 << 30) if request.method == "PUT" else request)
         counts["requests"] += 1
-        path = folder / request.path.lstrip("/")
-        if not path.is_file():
-            return web.Response(status=404)
-        if request.method == "HEAD":
-            return web.Response(headers={"Content-Length": str(path.stat().st_size), "ETag": '"1"'})
-        with open(path, "rb", buffering=0) as file:
-            span = request.http_range
-            body = os.pread(file.fileno(), span.stop - span.start, span.start)
-        counts["bytes"] += len(body)
-        return web.Response(status=206, body=body)
+        counts["bytes"] += len(reply.body or b"")
+        return reply
 
     runner = web.ServerRunner(web.Server(answer, access_log=None))
     await runner.setup()
