@@ -19,6 +19,8 @@ class RemoteFile(File):
     """The file at `address`. That may hold credentials, so everything else knows it by `url`, which does not."""
 
     remote = True
+    remembered: dict[str, bytes] | None = None
+    """While this is set, each range that is read is put here, and taken from here if it is asked for again."""
 
     def __init__(
         self, store: Store, address: str, size: int, version: str | None, checksums: Checksums | None = None
@@ -58,6 +60,10 @@ class RemoteFile(File):
         self._first_read(0, 0)
 
     def read(self, start: int, stop: int) -> bytes:
+        if (remembered := self.remembered) is not None and start < stop:
+            if (span := f"{start} {stop}") not in remembered:
+                remembered[span] = self._read(start, stop)
+            return remembered[span]
         data = self._first_read(start, stop)
         if data is not None:
             return data
