@@ -1,0 +1,80 @@
+"""What a file plainly is, from its first bytes or its name."""
+
+import codecs
+import logging
+import re
+
+from jaxstream.storage.files import File
+
+log = logging.getLogger("jaxstream")
+
+# Text and raw tokens can begin with any two or three bytes by chance, so each pattern fixes four or more,
+# and those that are letters go on to something that is not text.
+_SIGNATURES = {
+    "a tar archive": rb".{257}ustar(\x0000|  \x00)",
+    "a zip archive": rb"PK(\x03\x04|\x05\x06\x00\x00|\x07\x08PK)",
+    "a 7z archive": rb"7z\xbc\xaf\x27\x1c",
+    "a Parquet file": rb"PAR1\x15",
+    "an Arrow file": rb"ARROW1\x00\x00|\xff\xff\xff\xff.{2}\x00\x00[\x10\x14]\x00\x00\x00",
+    "an HDF5 file": rb"\x89HDF\r\n\x1a\n",
+    "an SQLite database": rb"SQLite format 3\x00",
+    "a NumPy .npy file": rb"\x93NUMPY",
+    "a safetensors file": rb'.{4}\x00{4}\{"[ -~]{1,200}":\{"',
+    "a Megatron index": rb"MMIDIDX\x00\x00",
+    "a Git LFS pointer": rb"version https://git-lfs\.github\.com/spec/",
+    "a gzip file": rb"\x1f\x8b\x08[\x00-\x1f].{4}[\x00\x02\x04][\x00-\x0d\x13\xff]",
+    "a zstd file": rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18\x04\x00\x00\x00",
+    "an xz file": rb"\xfd7zXZ\x00",
+    "a bz2 file": rb"BZh[1-9](1AY&SY|\x17\x72\x45\x38\x50\x90)",
+    "an LZ4 file": rb"\x04\x22\x4d\x18[\x40-\x7f]",
+    "a PDF file": rb"%PDF-\d\.\d\s+%[\x80-\xff]",
+    "a PNG image": rb"\x89PNG\r\n\x1a\n",
+    "a JPEG image": rb"\xff\xd8\xff.{3}(JFIF|Exif)\x00",
+}
+_BYTE_ORDER_MARKS = {"UTF-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "UTF-16": (codecs.BOM_LE, codecs.BOM_BE)}
+_NOT_TEXT = re.compile("[\x00-\x08\x0b\x0e-\x1f\x7f-\x84\x86-\x9f\ufffd]")
+
+# What Spark, Hadoop, archivers and file managers leave behind: a file, or a folder with all that is in it.
+_MARKER = re.compile(
+    r"_(SUCCESS|FAILURE|temporary|metadata|common_metadata|spark_metadata|delta_log|(started|committed)_\w+)"
+    r"|__MACOSX|Thumbs\.db|desktop\.ini|.*_\$folder\$"
+)
+_ABOUT = re.compile(
+    r"(?i:(readme|licen[cs]e)\.(md|txt|rst)|readme|(md5|sha1|sha256)sums(\.txt)?)|LICEN[CS]E|dataset_infos?\.json"
+)
+
+
+def kind_of(head: bytes) -> str | None:
+    """What a file that starts with `head` (its first 1,024 bytes) is, in words that follow "is", or None.
+
+    >>> kind_of(b"version https://git-lfs.github.com/spec/v1"), kind_of("hello".encode("utf-16")), kind_of(b"hello")
+    ('a Git LFS pointer', 'UTF-16 text', None)
+    """
+    for kind, signature in _SIGNATURES.items():
+        if re.match(signature, head, re.DOTALL):
+            return kind
+    for encoding, marks in _BYTE_ORDER_MARKS.items():
+        # The mark is also the token 65279, but what follows a token is not text for long.
+        if head.startswith(marks):
+            text = codecs.getincrementaldecoder(encoding)("replace").decode(head)
+            return None if _NOT_TEXT.search(text) else f"{encoding} text"
+    return None
+
+
+def without_clutter(root: str, files: list[File]) -> list[File]:
+    """One entry of `list_files`, less the READMEs, licences and markers that lie beside the data.
+
+    One warning says what was passed over. A file that the user named is alone in its entry, and always stays.
+    So do READMEs where there is nothing else, or where the data is Markdown too.
+    """
+    names = {file: file.url[len(root) :].lstrip("/").split("/") for file in files}
+    if len(files) == 1 and len(names[files[0]]) == 1:
+        return files
+    unmarked = [file for file in files if not any(map(_MARKER.fullmatch, names[file]))]
+    data = {file for file in unmarked if not _ABOUT.fullmatch(names[file][-1])} or set(unmarked)
+    if any(file.url.lower().endswith(".md") for file in data):
+        data |= {file for file in unmarked if file.url.lower().endswith(".md")}
+    if passed := ["/".join(names[file]) for file in files if file not in data]:
+        shown = ", ".join(map(repr, passed[:3])) + (f" and {len(passed) - 3} more" if len(passed) > 3 else "")
+        log.warning("passed over %s in %r, as not being data; to read such a file, name it", shown, root)
+    return [file for file in files if file in data]
