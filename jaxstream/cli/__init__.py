@@ -23,11 +23,16 @@ class _Commands(click.Group):
 
 
 class _Warnings(logging.Handler):
+    """Shows each once, though building a vocabulary and then a corpus looks at the same files twice."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(f"Warning: {printable(record.getMessage())}", err=True)
-
-
-_warnings = _Warnings(logging.WARNING)
+        if (message := record.getMessage()) not in self._shown:
+            self._shown.add(message)
+            click.echo(f"Warning: {printable(message)}", err=True)
 
 
 @click.group(cls=_Commands, commands=[prepare, info, verify, plan, explain, find])
@@ -35,6 +40,6 @@ _warnings = _Warnings(logging.WARNING)
 @click.pass_context
 def main(ctx: click.Context) -> None:
     """Prepare token corpora, and look into training runs."""
-    log = logging.getLogger("jaxstream")
-    log.addHandler(_warnings)
-    ctx.call_on_close(lambda: log.removeHandler(_warnings))
+    log, warnings = logging.getLogger("jaxstream"), _Warnings()
+    log.addHandler(warnings)
+    ctx.call_on_close(lambda: log.removeHandler(warnings))

@@ -16,7 +16,8 @@ from jaxstream.sources.corpus import tokens_of
 from jaxstream.sources.documents import Scanned
 from jaxstream.sources.opening import open_unchecked
 from jaxstream.sources.verify import problems
-from jaxstream.text.inputs import FORMATS
+from jaxstream.text.inputs import FORMATS, TEXT
+from jaxstream.text.vocabfiles import NUMBERS
 
 _store_options = click.option(
     "--store-options",
@@ -45,18 +46,21 @@ def _corpus_arguments(command: Callable[..., None]) -> Callable[..., None]:
 @click.command()
 @click.argument("inputs", nargs=-1, required=True)
 @click.option("-o", "--output", required=True, help="The corpus folder or URL to write.")
-@click.option("--tokenizer", help="'bytes' (the default), or a Hugging Face tokenizer's name or file.")
-@click.option("--vocabulary", metavar="FILE", help="Split on whitespace, with this token<TAB>id file.")
+@click.option("--tokenizer", help="'bytes' (the default), or a Hugging Face tokenizer's name, folder or file.")
+@click.option("--vocabulary", metavar="FILE", help="Split on whitespace, with this vocabulary.")
+@click.option("--vocabulary-numbers", type=click.Choice(NUMBERS), help="What the numbers in that file are.")
 @click.option("--build-vocabulary", metavar="FILE", help="Split on whitespace; build the vocabulary and save it here.")
 @click.option("--min-count", type=int, help="When building: rarer tokens become unknown.")
 @click.option("--max-size", type=int, help="When building: the most ids, special tokens included.")
 @click.option(
-    "--format", type=click.Choice(FORMATS), help="A document per line, file, JSON line or row. Default: by ending."
+    "--format", type=click.Choice(FORMATS), help="A document per line, file, JSON object or row. Default: by ending."
 )
-@click.option("--field", default="text", show_default=True, help="The JSON field or Parquet column with the text.")
+@click.option("--field", help="The field or column with the text; a.b for a nested one. Default: text.")
 @click.option("--prompt-field", help="A field that goes before --field and is not trained on.")
 @click.option("--eos-id", type=int, help="The id that ends each document. Default: the tokenizer's.")
 @click.option("--skip-empty", is_flag=True, help="Leave out empty lines. Not for parallel files.")
+@click.option("--skip-missing", is_flag=True, help="Leave out, and count, records that have no text.")
+@click.option("--sort/--no-sort", default=True, help="Read the files in sorted order (the default), or as given.")
 @click.option("--max-lines", type=int, help="Stop after this many lines or documents.")
 @click.option("--shard-bytes", type=int, help="Input bytes for each shard. Default: 16 MiB to 1 GiB, by the total.")
 @click.option("--workers", type=int, help="Processes. Default: one for each core.")
@@ -69,28 +73,32 @@ def prepare(
     output: str,
     tokenizer: Any,
     vocabulary: str | None,
+    vocabulary_numbers: str | None,
     build_vocabulary: str | None,
     min_count: int | None,
     max_size: int | None,
     dask: str | None,
     **options: Any,
 ) -> None:
-    """Tokenize text, JSON Lines or Parquet INPUTS (files, folders or globs) into a corpus.
+    """Tokenize text, JSON, CSV or Parquet INPUTS (files, folders or globs) into a corpus.
 
-    Run it again after an interruption, and it resumes.
+    Run it again after an interruption, and it resumes. An output that is up to date is left as it is.
     """
     if sum(choice is not None for choice in (tokenizer, vocabulary, build_vocabulary)) > 1:
         raise click.UsageError("give only one of --tokenizer, --vocabulary and --build-vocabulary")
     if build_vocabulary is None and (min_count, max_size) != (None, None):
         raise click.UsageError("--min-count and --max-size go with --build-vocabulary")
+    if vocabulary is None and vocabulary_numbers is not None:
+        raise click.UsageError("--vocabulary-numbers goes with --vocabulary")
     if vocabulary is not None:
-        tokenizer = js.Vocabulary.load(vocabulary, store=options["store"])
+        tokenizer = js.Vocabulary.load(vocabulary, numbers=vocabulary_numbers, store=options["store"])
     if build_vocabulary is not None:
-        fields = tuple(filter(None, (options["prompt_field"], options["field"])))
-        reading = {name: options[name] for name in ("max_lines", "format", "store")}
+        prompt, field = options["prompt_field"], options["field"]
+        fields = (prompt, field or TEXT) if prompt else (field,) if field else None
+        reading = {name: options[name] for name in ("max_lines", "format", "skip_missing", "sort", "store")}
         tokenizer = js.Vocabulary.build(inputs, min_count=min_count or 1, max_size=max_size, fields=fields, **reading)
         kept = os.path.exists(build_vocabulary) and not options["overwrite"]
-        if kept and js.Vocabulary.load(build_vocabulary) != tokenizer:
+        if kept and js.Vocabulary.load(build_vocabulary, numbers="ids") != tokenizer:
             raise FileExistsError(f"{build_vocabulary} holds another vocabulary; to replace it, pass --overwrite")
         tokenizer.save(build_vocabulary)
     with contextlib.ExitStack() as stack:

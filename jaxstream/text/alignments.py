@@ -1,9 +1,10 @@
 """Word alignments: for each target word, the position of its source word."""
 
+import logging
 import os
 import re
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,19 @@ from jaxstream.storage.files import DataError
 from jaxstream.text.lines import numbered_lines
 
 _LINK = re.compile(r"([0-9]{1,9})[-?pP]([0-9]{1,9})")  # "?" and "p" mark links that are only possible.
+
+log = logging.getLogger("jaxstream")
+
+
+def warn_of_other_spaces(name: str, manifest: Mapping[str, Any]) -> None:
+    """For a corpus that is given alignments: says so if `prepare` found words where an aligner finds none."""
+    if (first := manifest.get("first_other_spaces")) is not None:
+        log.warning(
+            "line %d of the text of %s holds a no-break space or the like (%d lines do). Its words were split there, "
+            "but aligners split at ASCII spaces only, so later links land on the wrong word; replace such spaces, "
+            "then align and prepare again",
+            *(first + 1, name, manifest["prepared"]["other_spaces"]),
+        )
 
 
 class Alignments:

@@ -8,14 +8,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from jaxstream.checks import Array
-from jaxstream.order.arrays import spread
 from jaxstream.sources.shardwriter import Chunk, write_shards
 from jaxstream.storage.folder import SCRATCH, Folder
-from jaxstream.text.inputs import Extent, Texts, first_documents, read_texts
-from jaxstream.text.tokenizers import Tokenizer
+from jaxstream.text.documents import Recipe, Tally
+from jaxstream.text.encoding import Tokenizer
+from jaxstream.text.inputs import Extent, read_records
 
 Receipt = dict[str, Any]
 
@@ -27,9 +24,7 @@ class Preparation:
     folder: Folder
     key: str
     tokenizer: Tokenizer
-    eos_id: int | None
-    fields: tuple[str, ...]
-    skip_empty: bool
+    recipe: Recipe
     max_lines: int | None
 
     def _receipt_name(self, task: int) -> str:
@@ -49,40 +44,20 @@ class Preparation:
     def run(self, task: int, extents: list[Extent], tick: Callable[[int], Any] | None = None) -> Receipt:
         """Running a task twice, even at once, writes the same bytes under the same names.
 
-        `tick` is told how many more characters are done.
+        `tick` is told about how many more bytes are done.
         """
-        empty = 0
+        tally = Tally()
 
         def chunks() -> Iterator[Chunk]:
-            nonlocal empty
-            for texts in first_documents(read_texts(extents, self.fields), self.max_lines):
-                blank = [not text or text.isspace() for text in texts[-1]]
-                empty += sum(blank)
-                if self.skip_empty:
-                    texts = [[text for text, skip in zip(column, blank, strict=True) if not skip] for column in texts]
-                yield self._encode(texts)
+            for records in read_records(extents, self.recipe.fields, self.max_lines):
+                yield self.recipe.encode(self.tokenizer, records, tally)
                 if tick is not None:
-                    tick(sum(sum(map(len, column)) for column in texts))
+                    tick(records.size)
 
-        shards = list(write_shards(self.folder, task, chunks(), self.eos_id))
-        receipt = {"shards": shards, "empty": empty}
+        shards = list(write_shards(self.folder, task, chunks(), self.recipe.eos_id))
+        receipt = {"shards": shards, **vars(tally)}
         self.folder.write(self._receipt_name(task), json.dumps(receipt).encode())
         return receipt
-
-    def _encode(self, texts: Texts) -> Chunk:
-        tokens, lengths = self.tokenizer.encode(texts[-1])
-        if self.eos_id is not None:
-            tokens = tokens.astype(np.promote_types(tokens.dtype, np.min_scalar_type(self.eos_id)), copy=False)
-            tokens, lengths = np.insert(tokens, np.cumsum(lengths), self.eos_id), lengths + 1
-        if len(texts) == 1:
-            return Chunk(tokens, lengths)
-        prompts, prompt_lengths = self.tokenizer.encode(texts[0])
-        lengths = lengths + prompt_lengths
-        trained = np.ones(len(tokens) + len(prompts), bool)
-        trained[spread(np.cumsum(lengths) - lengths, prompt_lengths)[1]] = False
-        joined: Array = np.empty(len(trained), np.result_type(tokens, prompts))
-        joined[trained], joined[~trained] = tokens, prompts
-        return Chunk(joined, lengths, trained)
 
     def packed(self) -> bytes:
         import cloudpickle

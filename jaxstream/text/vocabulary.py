@@ -1,5 +1,6 @@
 """Vocabularies for text that is already split into words or `@@` subwords."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -11,12 +12,11 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
-from jaxstream.storage.files import DataError
 from jaxstream.storage.folder import Folder
 from jaxstream.storage.listing import Paths, as_url
 from jaxstream.storage.remote import Store
-from jaxstream.text.inputs import FORMATS, extents_of, first_documents, format_of, read_texts
-from jaxstream.text.lines import numbered_lines, text_files
+from jaxstream.text.inputs import TEXT, Fields, cut, formats_of, in_name_order, read_records, text_files, with_text
+from jaxstream.text.vocabfiles import NUMBERS, read_vocabulary
 
 MAX_VOCABULARY = 2**26
 
@@ -27,6 +27,8 @@ _SPECIAL = {
     "eos": ("<eos>", "-eod-", "</s>", "<eod>", "-eos-", "[eos]", "<|endoftext|>"),
     "unk": ("<unk>", "-unk-", "[unk]"),
 }
+
+log = logging.getLogger("jaxstream")
 
 
 class Vocabulary:
@@ -64,23 +66,32 @@ class Vocabulary:
         max_size: int | None = None,
         max_lines: int | None = None,
         format: str | None = None,
-        fields: tuple[str, ...] = ("text",),
+        fields: tuple[str, ...] | None = None,
+        skip_missing: bool = False,
+        sort: bool = True,
         store: Store | None = None,
     ) -> "Vocabulary":
         """Counts the tokens of these files in one pass, and orders them by falling count and then by text.
 
-        `max_size` includes the four special tokens. `format` and `fields` are as in `prepare`.
+        Tokens seen fewer than `min_count` times are left out, and `max_size` includes the four special tokens.
+        `fields` are those to count in, by default "text". The other arguments are as in `prepare`.
         """
         checks.integer("min_count", min_count)
         max_size = None if max_size is None else checks.integer("max_size", max_size, len(_SPECIAL))
         max_lines = None if max_lines is None else checks.integer("max_lines", max_lines, 1)
-        format = format and checks.choice("format", format, FORMATS)
         files = text_files(paths, store or Store())
-        extents = [extent for file in files for extent in extents_of(file, format or format_of(file), checks.LIMIT)]
+        named = Fields((fields,) if isinstance(fields, str) else tuple(fields)) if fields else None
+        extents = cut(formats_of(in_name_order(files) if sort else files, format, named), checks.LIMIT)
+        wanted = named or Fields((TEXT,))
         counts: Counter[str] = Counter()
-        for texts in first_documents(read_texts(extents, fields), max_lines):
-            for column in texts:
-                counts.update(" ".join(column).split())
+        skipped = 0
+        for records in read_records(extents, wanted, max_lines):
+            usable = with_text(records, wanted.required, skip_missing)
+            skipped += len(records) - len(usable)
+            for field in wanted.required:
+                counts.update(" ".join(usable.columns[field]).split())
+        if skipped:
+            log.warning("%d records with no text were not counted in the vocabulary", skipped)
         return cls._from_counts(counts, min_count, max_size)
 
     @classmethod
@@ -91,30 +102,29 @@ class Vocabulary:
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], *, special: Mapping[str, str] | None = None, store: Store | None = None
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        special: Mapping[str, str] | None = None,
+        numbers: str | None = None,
+        store: Store | None = None,
     ) -> "Vocabulary":
-        """Reads `token<TAB>id` lines. The file's ids and its own special tokens are kept."""
-        ids: dict[str, int] = {}
-        owners: dict[int, str] = {}
-        for where, line in numbered_lines(path, store):
-            if not line.strip():
-                continue
-            token, _, number = (part.strip(" ") for part in line.rstrip().rpartition("\t"))
-            if not (token and "\t" not in token and number.isascii() and number.isdigit() and len(number) < 9):
-                raise DataError(f"{where} is {line[:60]!r}; each line must be a token, a tab and an id")
-            if token in ids:
-                raise DataError(f"{where} lists {token!r} a second time")
-            if owners.setdefault(int(number), token) != token:
-                raise DataError(f"{where} gives {token!r} the id of {owners[int(number)]!r}; are these counts?")
-            ids[token] = int(number)
-        if not ids:
-            raise DataError(f"{path} lists no tokens")
-        return cls(ids, special=special)
+        """Reads a file of `token<TAB>id` lines, of one token a line (BERT), or of `token count` lines (fairseq).
+
+        Tokens get the ids that the file's own tool gives them. `numbers` is "ids" or "counts", for a file in which
+        they are not what its separator suggests. `special` is as in the constructor, and `store` reaches a URL.
+        """
+        ids, implied = read_vocabulary(path, numbers and checks.choice("numbers", numbers, NUMBERS), store)
+        return cls(ids, special={**implied, **(special or {})})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes `token<TAB>id` lines. The file appears whole or not at all."""
         folder, _, name = as_url(path).rpartition("/")
         Folder(folder, Store()).write(name, saved_form(self))
+        loaded = Vocabulary(self._ids)
+        ids = {role: getattr(self, f"{role}_id") for role in _SPECIAL}
+        if unusual := {role: self._tokens[i] for role, i in ids.items() if i != getattr(loaded, f"{role}_id")}:
+            log.warning("%s does not say which tokens are special; load it with special=%r", name, unusual)
 
     def __len__(self) -> int:
         """One more than the largest id: the size of an embedding table."""

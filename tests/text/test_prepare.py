@@ -124,7 +124,7 @@ def test_inputs_go_in_sorted_order_and_a_corpus_is_not_replaced_unasked(tmp_path
         (tmp_path / name).write_text(name)
     arguments = ["prepare", tmp_path / "in", tmp_path / "*.md", tmp_path / "in/b.txt", "-o", tmp_path / "in/out"]
     assert "100%" in command(*arguments).stderr
-    assert "is a corpus already" in command(*arguments, code=1).output
+    assert "is a corpus already" in command(*arguments, "--max-lines", 1, code=1).output
     command(*arguments, "--overwrite")
     assert texts(js.open_tokens(tmp_path / "in/out")) == ["a.md", "in/b.txt", "in/sub/a.txt"]
     summary = json.loads(command("info", tmp_path / "in/out", "--json").output)

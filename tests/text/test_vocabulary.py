@@ -1,7 +1,12 @@
+import json
+
 import pytest
+from huggingface_hub import hf_hub_download
 
 import jaxstream as js
+from jaxstream.text.alignments import warn_of_other_spaces
 from tests.support import command
+from tests.text.models import BERT, oracle
 from tests.text.test_prepare import SAVED_AS
 
 
@@ -44,6 +49,12 @@ def test_special_tokens_of_other_names(tmp_path):
         (b"a\t0\na\t1\n", "line 2 lists 'a' a second"),
         (b"a\t5\nb\t5\n", "line 2 gives 'b' the id of 'a'"),
         (b"", "no tokens"),
+        (b"a\n\nb\n", "line 2 is empty"),
+        (b"a\nb 5\n", "line 2 is 'b 5'"),
+        (b"a 5\nb\n", "line 2 is 'b'"),
+        (b"a 5\n<unk> 2\n", "line 2 lists '<unk>'"),
+        (b"a,5\nb,4\n", "JSON or CSV"),
+        (b'{"a":0,"b":1}', "JSON or CSV"),
     ],
 )
 def test_a_bad_file_names_the_line(tmp_path, data, message):
@@ -61,3 +72,51 @@ def test_the_command_builds_or_uses_a_vocabulary(tmp_path):
         "another vocabulary"
         in command("prepare", path, "-o", tmp_path / "x", "--build-vocabulary", saved, code=1).output
     )
+
+
+def test_counts_after_a_tab_stay_ids_with_a_warning_or_load_as_counts(tmp_path, caplog):
+    path = file(tmp_path, b"the\t900\nof\t512\n")
+    assert js.Vocabulary.load(path, numbers="counts").encode("the of") == [4, 5]
+    assert js.Vocabulary.load(path, numbers="ids").encode("the of") == [900, 512] and not caplog.records
+    assert js.Vocabulary.load(path).encode("the of") == [900, 512]
+    assert len(caplog.records) == 1 and "numbers='counts'" in caplog.text
+    text = file(tmp_path, b"of the", "b.txt")
+    command("prepare", text, "-o", tmp_path / "out", "--vocabulary", path, "--vocabulary-numbers", "counts")
+    assert js.open_tokens(tmp_path / "out")[0].tolist() == [5, 4, 2]
+
+
+@pytest.mark.parametrize("saved", [*SAVED_AS, lambda b: b + b"\n\n"])
+def test_a_fairseq_dictionary(tmp_path, saved):
+    vocabulary = js.Vocabulary.load(file(tmp_path, saved(b"the 900\n5 512\nof 512\nmadeupword0000 0\n")))
+    assert (vocabulary.bos_id, vocabulary.pad_id, vocabulary.eos_id, vocabulary.unk_id) == (0, 1, 2, 3)
+    assert vocabulary.encode("the 5 of") == [4, 5, 6] and len(vocabulary) == 8
+
+
+def test_ids_after_a_space_are_not_taken_for_counts(tmp_path):
+    path = file(tmp_path, b"<eps> 0\nthe 1\nof 2\n")
+    with pytest.raises(js.DataError, match="look like ids"):
+        js.Vocabulary.load(path)
+    assert js.Vocabulary.load(path, numbers="ids").encode("the of") == [1, 2]
+
+
+@pytest.mark.parametrize("saved", [*SAVED_AS, lambda b: b + b"\n\n"])
+def test_one_token_a_line(tmp_path, saved):
+    vocabulary = js.Vocabulary.load(file(tmp_path, saved("[PAD]\n[UNK]\n[CLS]\n[SEP]\n\u2028\nthe\n".encode())))
+    assert (vocabulary.pad_id, vocabulary.unk_id, vocabulary.bos_id, vocabulary.eos_id) == (0, 1, 2, 3)
+    assert vocabulary.encode("the") == [5] and len(vocabulary) == 6
+
+
+def test_berts_own_file(tmp_path, caplog):
+    theirs = oracle(BERT)
+    vocabulary = js.Vocabulary.load(hf_hub_download(BERT, "vocab.txt"))
+    assert vocabulary.decode(range(len(vocabulary))).split() == theirs.convert_ids_to_tokens(range(len(theirs)))
+    vocabulary.save(tmp_path / "v.tsv")
+    assert "load it with special={'bos': '[CLS]', 'eos': '[SEP]'}" in caplog.text
+
+
+def test_spaces_at_which_aligners_do_not_split_are_noted(tmp_path, caplog):
+    path = file(tmp_path, "a b\nc \u00a0d\n10\u00a0km far\n".encode())
+    js.prepare(path, tmp_path / "out", tokenizer=js.Vocabulary.build(path), shard_bytes=4, workers=1, progress=False)
+    assert not caplog.records
+    warn_of_other_spaces("out", json.loads((tmp_path / "out/manifest.json").read_text()))
+    assert "line 2 of the text of out" in caplog.text and "(2 lines do)" in caplog.text

@@ -1,0 +1,61 @@
+"""What `prepare` asks of a tokenizer."""
+
+import array
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxstream.checks import Array
+
+
+class Tokenizer(ABC):
+    name: str
+    eos_id: int | None = None
+    bos_id: int | None = None
+    pad_id: int | None = None
+    vocab_size: int | None = None
+    saved: tuple[str, bytes] | None = None
+    """The name and content of a file that is kept with the corpus, so that its ids can be decoded."""
+    joiner = ""
+    """What goes between a prompt and its completion."""
+
+    @abstractmethod
+    def encode(self, texts: list[str]) -> tuple[Array, Array]:
+        """All the ids end to end, and how many each text has. A special token's name in a text stays text."""
+
+    def decode(self, ids: Array) -> str | None:
+        return None
+
+    def overlap(self, ids: Sequence[int], head: Sequence[int], rest: str) -> tuple[int, int]:
+        """Places a cut in a text whose `ids` do not start with `head`, the ids of the part before the cut alone.
+
+        `rest` is the text after the cut. Returns how many ids end by the cut, and how many start before it.
+        """
+        same = common_prefix(ids, head)
+        tail = self.encode([rest])[0].tolist()
+        before = len(ids) - len(tail)
+        return (before, before) if before >= same and ids[before:] == tail else (same, min(same + 1, len(ids)))
+
+    def identity(self) -> str | None:
+        """Changes when the output might, so that no other tokenizer's work is taken up. None if nothing can tell."""
+        return self.saved[0] if self.saved else self.name
+
+    def use_one_thread(self) -> None:  # noqa: B027
+        """Called in a worker that shares the machine's cores with others."""
+
+
+def common_prefix(one: Sequence[Any], other: Sequence[Any]) -> int:
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+
+
+def end_to_end(parts: list[Any]) -> tuple[Array, Array]:
+    """Lists or arrays of ids as one array, and their lengths."""
+    lengths = np.fromiter(map(len, parts), np.int64, len(parts))
+    if parts and isinstance(parts[0], list):
+        ids = array.array("I")  # It takes in a list four times as fast as NumPy does.
+        for part in parts:
+            ids.fromlist(part)
+        return np.frombuffer(ids, np.uint32), lengths
+    return np.concatenate([np.empty(0, np.int32), *parts], dtype=np.int32, casting="unsafe"), lengths

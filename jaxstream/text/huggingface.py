@@ -1,0 +1,221 @@
+"""Hugging Face tokenizers, through tokenizers 0.20 and later, whose interface changed at 1.0."""
+
+import logging
+import os
+import re
+import uuid
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+
+from jaxstream import checks
+from jaxstream.checks import Array
+from jaxstream.order.arrays import digest
+from jaxstream.text.encoding import Tokenizer, common_prefix, end_to_end
+
+# Where no config declares a role's token, the first of these that is a special token has it.
+_USUAL = {
+    "eos_token": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"),
+    "bos_token": ("<|begin_of_text|>", "<s>", "<bos>", "[CLS]", "<|endoftext|>"),
+    "pad_token": ("<pad>", "[PAD]"),
+}
+_ENDS_OF_TURNS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
+_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+log = logging.getLogger("jaxstream")
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+class HuggingFace(Tokenizer):
+    """`described` is the content of a tokenizer.json, and `config` that of its tokenizer_config.json."""
+
+    def __init__(self, name: str, described: dict[str, Any], config: dict[str, Any]) -> None:
+        self.name = name
+        known = described["model"]["vocab"]  # A dict of ids, or for Unigram, a list in the order of its ids.
+        known = known if isinstance(known, dict) else {piece: i for i, (piece, _) in enumerate(known)}
+        declared = {key: _content(value) for key, value in config.items() if key.endswith("_token")}
+        declared = {key: token for key, token in declared.items() if isinstance(token, str)}
+        added = _added_tokens(described, config, known, set(declared.values()))
+        text = orjson.dumps({**described, "added_tokens": added})
+        self.saved = f"tokenizer-{digest(text)[:12]}.json", text
+        self._special = {token["content"]: token["id"] for token in added if token.get("special")}
+        usual = {role: next(filter(self._special.__contains__, tokens), None) for role, tokens in _USUAL.items()}
+        tokens: dict[str, Any] = {**usual, **declared}
+        self.eos_id, self.bos_id, self.pad_id = (self._special.get(tokens[role]) for role in _USUAL)
+        self.vocab_size = max([*known.values(), *(token["id"] for token in added)]) + 1
+        self._affixes = [
+            described["model"].get(key) or "" for key in ("continuing_subword_prefix", "end_of_word_suffix")
+        ]
+        self._guessed_end = None if "eos_token" in declared else usual["eos_token"]
+        # Special tokens answer to these names alone, which no text holds. The ids do not depend on them.
+        salt = uuid.uuid4().hex[:16]
+        unfit = [token for token in self._special if token in known and (len(token) == 1 or _BYTE.fullmatch(token))]
+        self._aliases = {token: f"<{salt}{i}>" for token, i in self._special.items() if token not in unfit}
+
+    def check_end(self) -> None:
+        """Call it when the user gave no EOS id."""
+        if self.eos_id is None:
+            raise ValueError(f"cannot tell which token of {self.name} ends a document; give eos_id")
+        if self._guessed_end and (others := [token for token in _ENDS_OF_TURNS if token in self._special]):
+            log.warning(
+                "no tokenizer_config.json declares the EOS of %s, so it is taken to be %s and not %s; "
+                "give the model's name or folder, or eos_id",
+                *(self.name, self._guessed_end, others[0]),
+            )
+
+    def _built(self, text: bytes) -> Any:
+        library = checks.extra("tokenizers", "tokenizers")
+        try:
+            tokenizer = library.Tokenizer.from_str(text.decode())
+            if hasattr(tokenizer, "compile"):
+                tokenizer.truncation = tokenizer.padding = None  # The file's own would cut documents.
+                return tokenizer.compile()
+        except Exception as error:  # The library raises plain Exception.
+            raise ValueError(f"cannot load the tokenizer {self.name}: {error}") from error
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    @cached_property
+    def _original(self) -> Any:
+        assert self.saved is not None
+        return self._built(self.saved[1])
+
+    @cached_property
+    def _renamed(self) -> Any:
+        assert self.saved is not None
+        return self._built(orjson.dumps(_rename(orjson.loads(self.saved[1]), self._aliases)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name not in ("_original", "_renamed")}
+
+    def use_one_thread(self) -> None:
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        if limit := getattr(checks.extra("tokenizers", "tokenizers"), "set_max_threads", None):
+            limit(1)
+
+    def encode(self, texts: list[str]) -> tuple[Array, Array]:
+        if hasattr(self._renamed, "encode_batch_fast"):
+            return end_to_end([each.ids for each in self._renamed.encode_batch_fast(texts, add_special_tokens=False)])
+        encoded = self._renamed.encode_batch(texts, add_special_tokens=False)
+        if sum(map(len, texts)) < 128 * len(texts):  # A list is cheaper than an array for a few ids.
+            return end_to_end([each.ids for each in encoded])
+        return end_to_end([np.from_dlpack(each.ids_dlpack) for each in encoded])
+
+    def _spelling(self, id: int) -> bytes:
+        piece = self._renamed.id_to_token(id)
+        if byte := _BYTE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.removeprefix(self._affixes[0]).removesuffix(self._affixes[1]).encode()
+
+    def overlap(self, ids: Sequence[int], head: Sequence[int], rest: str) -> tuple[int, int]:
+        """Goes by the tokens' spellings, as tokenizers 1.0 gives no offsets."""
+        count = common_prefix(ids, head)
+        left = b"".join(map(self._spelling, head[count:]))
+        while left and count < len(ids) and left.startswith(piece := self._spelling(ids[count])):
+            left, count = left[len(piece) :], count + 1
+        return count, min(count + bool(left), len(ids))
+
+    def decode(self, ids: Array) -> str:
+        return self._original.decode(ids.tolist(), skip_special_tokens=False)
+
+
+def _added_tokens(
+    described: dict[str, Any], config: dict[str, Any], known: dict[str, int], declared: set[str]
+) -> list[dict[str, Any]]:
+    """The file's added tokens as transformers loads them: with the config's own, and those it declares as special."""
+    added = {token["content"]: token for token in described.get("added_tokens") or ()}
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    for id, token in (config.get("added_tokens_decoder") or {}).items():
+        added.setdefault(token["content"], {"id": int(id), **plain, **token})
+    for token in sorted(declared):
+        if token in added or token in known:
+            added[token] = {"id": known.get(token), "content": token, **plain, **added.get(token, {}), "special": True}
+    return sorted(added.values(), key=lambda token: token["id"])
+
+
+def _rename(described: dict[str, Any], aliases: dict[str, str]) -> dict[str, Any]:
+    """Gives special tokens other names, so that text cannot spell them.
+
+    The library's `encode_special_tokens` is not enough: it hands the text to the model, and where the model's own
+    vocabulary lists `</s>`, as every Unigram's does, the model gives the special id all the same.
+    """
+    model = described["model"]
+    for token in described["added_tokens"]:
+        token["content"] = aliases.get(token["content"], token["content"])
+    if isinstance(model["vocab"], list):
+        for entry in model["vocab"]:
+            entry[0] = aliases.get(entry[0], entry[0])
+        return described
+    if model.get("unk_token") in aliases:
+        model["unk_token"] = aliases[model["unk_token"]]
+    listed = aliases.keys() & model["vocab"].keys()
+    for token in listed:
+        model["vocab"][aliases[token]] = model["vocab"].pop(token)
+    if listed and model.get("merges"):
+        prefix = model.get("continuing_subword_prefix") or ""
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+        model["merges"] = [
+            merge
+            for merge, (a, b) in zip(model["merges"], pairs, strict=True)
+            if a not in listed and b not in listed and a + b.removeprefix(prefix) not in listed
+        ]
+    return described
+
+
+def _json(data: bytes | str | None) -> dict[str, Any]:
+    data = data.decode("utf-8-sig") if isinstance(data, bytes) else data
+    return {} if data is None else dict(orjson.loads(data))
+
+
+def from_text(name: str, text: bytes | str, config: dict[str, Any] | None = None) -> HuggingFace:
+    return HuggingFace(name, _json(text), config or {})
+
+
+def from_transformers(given: Any) -> HuggingFace:
+    config = {role: getattr(given, role) for role in _USUAL} | given.special_tokens_map
+    return from_text(Path(given.name_or_path).name, given.backend_tokenizer.to_str(), config)
+
+
+def _from_folder(folder: Path, name: str) -> bytes | None:
+    return (folder / name).read_bytes() if (folder / name).is_file() else None
+
+
+def _from_hub(model: str, name: str) -> bytes | None:
+    hub = checks.extra("huggingface_hub", "tokenizers")
+    try:
+        return Path(hub.hf_hub_download(model, name)).read_bytes()
+    except hub.errors.EntryNotFoundError:
+        if name == "tokenizer.json":
+            raise
+        return None
+
+
+def load(given: str | os.PathLike[str]) -> HuggingFace:
+    """From a model's name, its folder, or a tokenizer file. A file named tokenizer.json has its config beside it."""
+    checks.extra("tokenizers", "tokenizers")
+    if "://" in str(given):  # Not shown, as it may be signed.
+        raise ValueError("a tokenizer cannot be a URL; give the model's name, or download its files")
+    path = Path(given, "tokenizer.json") if os.path.isdir(given) else Path(given)
+    local = path.exists() or path.suffix.lower() == ".json"
+    read: Callable[[str], bytes | None] = (
+        partial(_from_folder, path.parent) if local else partial(_from_hub, str(given))
+    )
+    try:
+        if local and path.name != "tokenizer.json":
+            return from_text(path.name, path.read_bytes())
+        described = _json(path.read_bytes() if local else read("tokenizer.json"))
+        config = _json(read("tokenizer_config.json"))
+        if "eos_token" not in config:
+            config = _json(read("special_tokens_map.json")) | config
+        return HuggingFace(path.name if local else str(given), described, config)
+    except Exception as error:  # The hub's client has many kinds, and so has a file of another shape.
+        reason = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"cannot load the tokenizer {given}: {reason}") from error

@@ -1,0 +1,137 @@
+"""The ids in a corpus are those that the model sees in use."""
+
+import json
+
+import pytest
+
+import jaxstream as js
+from tests.support import ROOT, finish, start_python
+from tests.text.models import BERT, GPT2, ROBERTA, SMOL, T5, XLMR, added, jsonl, model_folder, numbered, oracle
+from tests.text.test_prepare import prepared
+
+TEXTS = ["Hello, world!", "naïve café 😀 東京", "def f(x):\n\n    return x  # 12345", "a " * 200 + "z"]
+PAIRS = [
+    ("Answer: ", "blue"),
+    ("Answer:", " blue"),
+    ("### Response:\n\n", "Yes, it is."),
+    ("unbeliev", "able story"),
+    ("Q: 1+1=", "2"),
+    ("café ", "東京 😀"),
+    ("", "all of it"),
+    ("two spaces  ", "here"),
+]
+
+
+@pytest.mark.parametrize("name", [GPT2, ROBERTA, T5, XLMR, SMOL, BERT])
+def test_real_tokenizers_agree_with_transformers(tmp_path, library, name):
+    theirs = oracle(name)
+    eos = theirs.sep_token_id if name == BERT else theirs.eos_token_id
+    spelled = ["old <s>price</s> new", "\uff1c/s\uff1e", " ".join(theirs.all_special_tokens)]
+    pairs = [*(("", text) for text in TEXTS), *PAIRS]
+    records = [{"q": q, "a": a} for q, a in [*pairs, *(("", text) for text in spelled)]]
+    corpus = prepared(tmp_path, "a.jsonl", jsonl(records), tokenizer=name, prompt_field="q", field="a", **library)
+    assert (corpus.eos_id, corpus.pad_id) == (eos, theirs.pad_token_id)
+    assert corpus.bos_id == (theirs.cls_token_id if name == BERT else theirs.bos_token_id)
+    for number, (prompt, answer) in enumerate(pairs):
+        wanted = theirs(prompt + answer, add_special_tokens=False, return_offsets_mapping=True)
+        assert corpus[number].tolist() == [*wanted["input_ids"], eos]
+        trained = [stop > len(prompt) for _, stop in wanted["offset_mapping"]]
+        assert corpus.loss_mask(number).tolist() == [*trained, True], (prompt, answer)
+    special = {*theirs.all_special_ids} - ({theirs.unk_token_id} if name in (T5, XLMR, BERT) else set())
+    for number in range(len(pairs), len(records)):
+        assert corpus[number][-1] == eos and special.isdisjoint(corpus[number][:-1].tolist())
+
+
+LETTERS = ["?", "</s>", "a", "<", "/", "s", ">"]
+MERGES = [["<", "/"], ["</", "s"], ["</s", ">"]]
+MODELS = {
+    "Unigram": ({"unk_id": 0, "vocab": [[piece, -1.0] for piece in LETTERS]}, [3, 4, 5, 6]),
+    "WordLevel": ({"unk_token": "?", "vocab": numbered(*LETTERS)}, [0]),
+    "BPE": ({"vocab": numbered(*LETTERS, "</", "</s"), "merges": MERGES}, [8, 6]),
+    "WordPiece": (
+        {
+            "unk_token": "?",
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 99,
+            "vocab": numbered(*LETTERS, "##/s>"),
+        },
+        [3, 7],
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_no_kind_of_model_makes_a_special_id_from_text(tmp_path, library, kind):
+    model, spelled = MODELS[kind]
+    folder = model_folder(tmp_path / "m", {"type": kind, **model}, [added(1, "</s>")])
+    assert prepared(tmp_path, "a.txt", b"a </s> a\n", tokenizer=folder, **library)[0].tolist() == [2, *spelled, 2, 1]
+
+
+WORDS = {"type": "WordLevel", "unk_token": "?", "vocab": numbered("?", "<eos>", "<bos>", "<s>", "</s>", "END", "a")}
+
+
+def test_only_a_special_token_is_guessed_to_be_eos_or_bos(tmp_path, library):
+    tags = [added(3, "<s>", special=False), added(4, "</s>", special=False)]
+    folder = model_folder(tmp_path / "m", WORDS, [added(1, "<eos>"), added(2, "<bos>"), *tags])
+    corpus = prepared(tmp_path, "a.txt", b"<s>a</s>\n", tokenizer=folder, **library)
+    assert (corpus[0].tolist(), corpus.eos_id, corpus.bos_id) == ([3, 6, 4, 1], 1, 2)
+    with pytest.raises(ValueError, match="give eos_id"):
+        prepared(tmp_path, "a.txt", b"a\n", tokenizer=model_folder(tmp_path / "n", WORDS, tags))
+
+
+@pytest.mark.parametrize("declared", ["END", {"content": "END"}])
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "special_tokens_map.json"])
+def test_a_declared_eos_comes_before_a_usual_name(tmp_path, declared, file):
+    folder = model_folder(tmp_path / "m", WORDS, [added(1, "<eos>")])
+    (folder / file).write_text(json.dumps({"eos_token": declared}))
+    for given in (folder, folder / "tokenizer.json"):
+        assert prepared(tmp_path, "a.txt", b"a END\n", tokenizer=given)[0].tolist() == [6, 0, 5]
+
+
+def test_tokens_that_only_the_config_adds(tmp_path, library):
+    config = {"added_tokens_decoder": {"7": {"content": "<tool>", "special": False}}}
+    folder = model_folder(tmp_path / "m", WORDS, [added(1, "<eos>")], config)
+    corpus = prepared(tmp_path, "a.txt", b"a<tool>\n", tokenizer=folder, **library)
+    assert (corpus[0].tolist(), corpus.vocab_size) == ([6, 7, 1], 8)
+
+
+def test_tokenizer_objects(tmp_path, caplog):
+    theirs = oracle(SMOL)
+    corpus = prepared(tmp_path, "a.txt", b"hi\n", tokenizer=theirs)
+    assert (corpus.eos_id, corpus.bos_id) == (2, 1) and not caplog.text
+    assert prepared(tmp_path, "a.txt", b"hi\n", tokenizer=theirs.backend_tokenizer).eos_id == 0
+    assert "taken to be <|endoftext|> and not <|im_end|>" in caplog.text
+
+
+def test_a_tokenizer_object_of_version_1(tmp_path, version_1):
+    script = (
+        "import sys, tokenizers, jaxstream as js\n"
+        "tokenizer = tokenizers.Tokenizer.from_pretrained(sys.argv[1])\n"
+        "print(tokenizers.__version__[0], js.prepare('a.txt', 'out', tokenizer=tokenizer)[0].tolist())"
+    )
+    (tmp_path / "a.txt").write_text("one price</s>\n")
+    wanted = [*oracle(T5).encode("one price", add_special_tokens=False), 2, 87, 7, 3155, 1]
+    run = start_python("-c", script, T5, cwd=tmp_path, env={"PYTHONPATH": f"{version_1}:{ROOT}"})
+    assert finish(run).strip() == f"1 {wanted}"
+
+
+def test_a_function_gets_prompt_and_completion_as_one_text(tmp_path):
+    theirs, records = oracle(GPT2), jsonl({"q": q, "a": a} for q, a in PAIRS)
+    by_name = prepared(tmp_path, "a.jsonl", records, tokenizer=GPT2, prompt_field="q", field="a")
+    wanted = [(by_name[i].tolist(), by_name.loss_mask(i).tolist()) for i in range(len(PAIRS))]
+    options = {"tokenizer": lambda text: theirs.encode(text), "eos_id": 50256}
+    corpus = prepared(tmp_path, "a.jsonl", records, prompt_field="q", field="a", **options)
+    assert [(corpus[i].tolist(), corpus.loss_mask(i).tolist()) for i in range(len(PAIRS))] == wanted
+
+
+def test_a_completion_starts_a_new_word_of_a_vocabulary(tmp_path):
+    vocabulary = js.Vocabulary(numbered("a", "b", "ab"))
+    corpus = prepared(tmp_path, "a.jsonl", b'{"q": "a", "text": "b"}', tokenizer=vocabulary, prompt_field="q")
+    assert (corpus[0].tolist(), corpus.loss_mask(0).tolist()) == ([0, 1, vocabulary.eos_id], [False, True, True])
+
+
+@pytest.mark.parametrize("content", ["{", "{}", "[1]", '{"model": {"type": "Other", "vocab": {"a": 0}}}'])
+def test_a_file_that_is_no_tokenizer(tmp_path, content):
+    (tmp_path / "t.json").write_text(content)
+    with pytest.raises(ValueError, match=r"cannot load the tokenizer .*t\.json"):
+        prepared(tmp_path, "a.txt", b"a\n", tokenizer=tmp_path / "t.json", eos_id=0)
