@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from jaxstream import __version__
-from jaxstream.cli.corpus import info, prepare, verify
+from jaxstream.cli.corpus import info, prepare, show, verify
 from jaxstream.cli.runs import explain, find, plan
 from jaxstream.cli.terminal import printable
 
@@ -35,7 +35,7 @@ class _Warnings(logging.Handler):
             click.echo(f"Warning: {printable(message)}", err=True)
 
 
-@click.group(cls=_Commands, commands=[prepare, info, verify, plan, explain, find])
+@click.group(cls=_Commands, commands=[prepare, info, show, verify, plan, explain, find])
 @click.version_option(__version__)
 @click.pass_context
 def main(ctx: click.Context) -> None:

@@ -1,4 +1,4 @@
-"""`prepare`, `info` and `verify`."""
+"""`prepare`, `info`, `show` and `verify`."""
 
 import contextlib
 import json
@@ -11,12 +11,16 @@ from tqdm import tqdm
 
 import jaxstream as js
 from jaxstream import checks
+from jaxstream.cli import marking
 from jaxstream.cli.terminal import say, table
 from jaxstream.sources.corpus import tokens_of
 from jaxstream.sources.documents import Scanned
 from jaxstream.sources.opening import open_unchecked
 from jaxstream.sources.verify import problems
+from jaxstream.text.chat import TRAIN_ON
 from jaxstream.text.inputs import FORMATS, TEXT
+from jaxstream.text.report import described
+from jaxstream.text.tokenizers import as_tokenizer, tokenizer_of
 from jaxstream.text.vocabfiles import NUMBERS
 
 _store_options = click.option(
@@ -29,9 +33,11 @@ _store_options = click.option(
 )
 
 
-def _corpus_arguments(command: Callable[..., None]) -> Callable[..., None]:
+_paths = click.argument("paths", nargs=-1, required=True)
+
+
+def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
     for add in (
-        click.argument("paths", nargs=-1, required=True),
         click.option(
             "--dtype", type=click.Choice(["uint8", "uint16", "uint32", "int32", "int64"]), help="For headerless files."
         ),
@@ -57,8 +63,30 @@ def _corpus_arguments(command: Callable[..., None]) -> Callable[..., None]:
 )
 @click.option("--field", help="The field or column with the text; a.b for a nested one. Default: text.")
 @click.option("--prompt-field", help="A field that goes before --field and is not trained on.")
+@click.option("--messages-field", help="In place of --field, one that holds a conversation.")
+@click.option("--chat-template", metavar="TEXT|FILE", help="Default: the tokenizer's own.")
+@click.option(
+    "--template-variables",
+    metavar="JSON",
+    callback=lambda context, option, text: text and json.loads(text),
+    help="An object of what else the template sees.",
+)
+@click.option("--date", metavar="YYYY-MM-DD", help="The day that the template takes for today.")
+@click.option(
+    "--train-on",
+    type=click.Choice(TRAIN_ON),
+    default="assistant",
+    help="Every answer (the default), the last, or every token.",
+)
+@click.option("--add-bos/--no-add-bos", default=None, help="Start each document with BOS. Default: no.")
+@click.option("--add-eos/--no-add-eos", default=True, help="End each text with EOS. Default: yes.")
+@click.option("--bos-id", type=int, help="The id that --add-bos adds. Default: the tokenizer's.")
 @click.option("--eos-id", type=int, help="The id that ends each document. Default: the tokenizer's.")
-@click.option("--skip-empty", is_flag=True, help="Leave out empty lines. Not for parallel files.")
+@click.option(
+    "--skip-empty",
+    is_flag=True,
+    help="Leave out empty lines, and conversations with no answer. Not for parallel files.",
+)
 @click.option("--skip-missing", is_flag=True, help="Leave out, and count, records that have no text.")
 @click.option("--sort/--no-sort", default=True, help="Read the files in sorted order (the default), or as given.")
 @click.option("--max-lines", type=int, help="Stop after this many lines or documents.")
@@ -90,6 +118,8 @@ def prepare(
         raise click.UsageError("--min-count and --max-size go with --build-vocabulary")
     if vocabulary is None and vocabulary_numbers is not None:
         raise click.UsageError("--vocabulary-numbers goes with --vocabulary")
+    if build_vocabulary is not None and options["messages_field"] is not None:
+        raise click.UsageError("--build-vocabulary counts plain text; for conversations, give --tokenizer")
     if vocabulary is not None:
         tokenizer = js.Vocabulary.load(vocabulary, numbers=vocabulary_numbers, store=options["store"])
     if build_vocabulary is not None:
@@ -108,9 +138,14 @@ def prepare(
         _describe(js.prepare(inputs, output, tokenizer=tokenizer or "bytes", **options))
 
 
+def _manifest(corpus: js.Corpus) -> dict[str, Any]:
+    """What `prepare` recorded, if the corpus is the output of one run."""
+    manifests = tokens_of(corpus).notes["manifests"]
+    return manifests[0][1] if len(manifests) == 1 else {}
+
+
 def _summary(corpus: js.Corpus) -> dict[str, Any]:
-    tokens = tokens_of(corpus)
-    manifest: dict[str, Any] = next((manifest for _, manifest in tokens.notes["manifests"]), {})
+    tokens, manifest = tokens_of(corpus), _manifest(corpus)
     return {
         "corpus": corpus.name,
         "format": ", ".join(dict.fromkeys(shard.format for shard in tokens.shards)) or "jaxstream",
@@ -133,23 +168,42 @@ def _summary(corpus: js.Corpus) -> dict[str, Any]:
 def _describe(corpus: js.Corpus) -> None:
     known = {name: value for name, value in _summary(corpus).items() if value is not None and value is not False}
     counts = ("tokens", "documents")
+    known |= described(_manifest(corpus))
     table([(name, f"{value:,}" if name in counts else str(value)) for name, value in known.items()])
 
 
 @click.command()
-@_corpus_arguments
+@_paths
+@_corpus_options
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def info(paths: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Describe the corpus at PATHS."""
     corpus = js.open_tokens(paths, **options)
     if as_json:
-        click.echo(json.dumps(_summary(corpus), indent=1))
+        figures = {name: _manifest(corpus).get(name) for name in ("trained_tokens", "length_percentiles")}
+        click.echo(json.dumps(_summary(corpus) | figures, indent=1))
     else:
         _describe(corpus)
 
 
 @click.command()
-@_corpus_arguments
+@click.argument("path", metavar="CORPUS")
+@click.argument("document", metavar="[N]", type=int, default=0)
+@click.option("--tokenizer", help="To decode a corpus that does not keep its own.")
+@_corpus_options
+def show(path: str, document: int, tokenizer: str | None, **options: Any) -> None:
+    """Print document N of CORPUS (by default 0), with the tokens that are trained on marked."""
+    corpus = js.open_tokens(path, **options)
+    tokens, trained = corpus[document], corpus.loss_mask(document)
+    how = "in colour" if marking.in_colour() else f"between {marking.OPEN} and {marking.CLOSE}"
+    say(f"document {document}: {len(tokens):,} tokens, of which {trained.sum():,} are trained on, {how}")
+    decoder = tokenizer_of(tokens_of(corpus)) if tokenizer is None else as_tokenizer(tokenizer)
+    click.echo(marking.marked(marking.runs_of(tokens, trained, decoder), keep_lines=True))
+
+
+@click.command()
+@_paths
+@_corpus_options
 def verify(paths: tuple[str, ...], **options: Any) -> None:
     """Read all of the corpus at PATHS, check every checksum and offset, and name what is damaged."""
     tokens = open_unchecked(paths, **options)

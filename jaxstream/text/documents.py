@@ -6,11 +6,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from jaxstream.checks import Array
+from jaxstream.order.arrays import offsets_of
 from jaxstream.sources.shardwriter import Chunk
+from jaxstream.storage.files import DataError
 from jaxstream.text import masks
+from jaxstream.text.chat import Chat
 from jaxstream.text.encoding import Tokenizer
-from jaxstream.text.inputs import Fields, with_text
+from jaxstream.text.inputs import SKIP_MISSING, Fields, with_text
+from jaxstream.text.messages import NoText, is_sharegpt, listed, messages_of, tools_of
 from jaxstream.text.readers import Records
+from jaxstream.text.templates import Message, Refusal
 from jaxstream.text.tokenizers import Words
 
 _OTHER_SPACE = re.compile(r"[^\S \t\n\r\v\f]")
@@ -21,25 +27,44 @@ class Tally:
     """What one task has seen. `first_other_spaces` is the first of its documents that aligners split otherwise."""
 
     documents: int = 0
+    trained_tokens: int = 0
+    lengths: Counter[int] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
     first_other_spaces: int | None = None
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Every option that decides a record's tokens, bar the tokenizer. Its repr says whether two runs agree."""
+    """Every option that decides a record's tokens, bar the tokenizer. Its repr says whether two runs agree.
+
+    With `chat`, `field` holds messages.
+    """
 
     field: str
     prompt_field: str | None
+    chat: Chat | None
+    masked: bool
+    bos_id: int | None
     eos_id: int | None
+    add_bos: bool
+    add_eos: bool
     skip_empty: bool
     skip_missing: bool
 
     @property
     def fields(self) -> Fields:
-        return Fields((self.field,) if self.prompt_field is None else (self.prompt_field, self.field))
+        required = (self.field,) if self.prompt_field is None else (self.prompt_field, self.field)
+        return Fields(required, ("tools", "system") if self.chat else ())
 
     def encode(self, tokenizer: Tokenizer, records: Records, tally: Tally) -> Chunk:
+        chunk = (self._texts if self.chat is None else self._conversations)(tokenizer, records, tally)
+        chunk = chunk if self.masked else Chunk(chunk.tokens, chunk.lengths)
+        tally.documents += len(chunk.lengths)
+        tally.trained_tokens += len(chunk.tokens) if chunk.loss_mask is None else int(np.count_nonzero(chunk.loss_mask))
+        tally.lengths.update(chunk.lengths.tolist())
+        return chunk
+
+    def _texts(self, tokenizer: Tokenizer, records: Records, tally: Tally) -> Chunk:
         read = len(records)
         records = with_text(records, self.fields.required, self.skip_missing)
         tally.counts["skipped_missing"] += read - len(records)
@@ -54,8 +79,58 @@ class Recipe:
             chunk = Chunk(*tokenizer.encode(texts))
         else:
             chunk = masks.completions(tokenizer, records.columns[self.prompt_field], texts)
-        tally.documents += len(records)
-        return chunk if self.eos_id is None else _closed(chunk, self.eos_id)
+        every = np.ones(len(texts), bool)
+        if self.add_bos and self.bos_id is not None:
+            chunk = _inserted(chunk, every, self.bos_id, at_end=False)
+        return _inserted(chunk, every, self.eos_id, at_end=True) if self.add_eos and self.eos_id is not None else chunk
+
+    def _messages(self, records: Records, number: int) -> tuple[list[Message], int]:
+        """A record's messages, and how many of them are the prompt's."""
+        value, system = listed(records.columns[self.field][number]), records.columns["system"][number]
+        own = messages_of(value, self.field, None if self.prompt_field is None else "assistant")
+        prompt = []
+        if self.prompt_field is not None:
+            value = listed(records.columns[self.prompt_field][number])
+            prompt = messages_of(value, self.prompt_field, "user")
+            if own[: len(prompt)] == prompt:  # Many sets of pairs have the prompt both apart and in each side.
+                own = own[len(prompt) :]
+        if not prompt and not own:
+            raise NoText(f"has no messages in {self.field!r}")
+        if isinstance(system, str) and system and is_sharegpt(value) and (prompt or own)[0]["role"] != "system":
+            prompt = [{"role": "system", "content": system}, *prompt]
+        return prompt + own, len(prompt)
+
+    def _conversations(self, tokenizer: Tokenizer, records: Records, tally: Tally) -> Chunk:
+        assert self.chat is not None
+        documents, kept = [], []
+        for number in range(len(records)):
+            try:
+                messages, first = self._messages(records, number)
+                trained = self.chat.trained(messages, first)
+                if not trained and (self.skip_empty or not self.chat.makes_prompts):
+                    tally.counts["skipped_empty" if self.skip_empty else "no_answer"] += 1
+                if trained or not self.skip_empty:
+                    documents.append(self.chat.render(messages, tools_of(records.columns["tools"][number]), trained))
+                    kept.append(number)
+            except Refusal as error:
+                if not (isinstance(error, NoText) and self.skip_missing):
+                    remedy = f"; {SKIP_MISSING}" * isinstance(error, NoText)
+                    raise DataError(f"{records.where(number)} {error}{remedy}") from None
+                tally.counts["skipped_missing"] += 1
+        try:
+            chunk = masks.conversations(tokenizer, documents)
+        except masks.LostMarker as error:
+            raise DataError(
+                f"{records.where(kept[error.args[0]])} gets a special token from the chat template that the tokenizer "
+                "does not read as one there, so its answers cannot be placed; use the model's own template"
+            ) from None
+        if self.bos_id is None:
+            return chunk
+        lacking = chunk.lengths == 0
+        lacking[~lacking] = chunk.tokens[offsets_of(chunk.lengths)[:-1][~lacking]] != self.bos_id
+        if tokenizer.adds_bos and not self.add_bos:
+            tally.counts["no_bos"] += int(lacking.sum())
+        return _inserted(chunk, lacking, self.bos_id, at_end=False) if self.add_bos else chunk
 
 
 def _note_other_spaces(texts: list[str], tally: Tally) -> None:
@@ -66,8 +141,9 @@ def _note_other_spaces(texts: list[str], tally: Tally) -> None:
             tally.first_other_spaces = number if tally.first_other_spaces is None else tally.first_other_spaces
 
 
-def _closed(chunk: Chunk, eos_id: int) -> Chunk:
-    ends = np.cumsum(chunk.lengths)
-    tokens = chunk.tokens.astype(np.promote_types(chunk.tokens.dtype, np.min_scalar_type(eos_id)), copy=False)
-    mask = None if chunk.loss_mask is None else np.insert(chunk.loss_mask, ends, True)
-    return Chunk(np.insert(tokens, ends, eos_id), chunk.lengths + 1, mask)
+def _inserted(chunk: Chunk, chosen: Array, id: int, at_end: bool) -> Chunk:
+    """With `id` added to the chosen documents: at the end, where it is trained on, or at the start, where it is not."""
+    places = offsets_of(chunk.lengths)[slice(1, None) if at_end else slice(-1)][chosen]
+    tokens = chunk.tokens.astype(np.promote_types(chunk.tokens.dtype, np.min_scalar_type(id)), copy=False)
+    mask = None if chunk.loss_mask is None else np.insert(chunk.loss_mask, places, at_end)
+    return Chunk(np.insert(tokens, places, id), chunk.lengths + chosen, mask)

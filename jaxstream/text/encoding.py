@@ -21,9 +21,35 @@ class Tokenizer(ABC):
     joiner = ""
     """What goes between a prompt and its completion."""
 
+    adds_bos = False
+    """Whether the model's own code starts every text with BOS."""
+
+    @property
+    def markers(self) -> dict[str, int]:
+        """The special tokens that a chat template can write, and their ids."""
+        return {text: id for text, id in (("<eos>", self.eos_id), ("<bos>", self.bos_id)) if id is not None}
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """`eos_token` and the like, as a chat template sees them."""
+        return {f"{text[1:-1]}_token": text for text in self.markers}
+
+    def chat_templates(self) -> dict[str, str]:
+        return {}
+
     @abstractmethod
     def encode(self, texts: list[str]) -> tuple[Array, Array]:
         """All the ids end to end, and how many each text has. A special token's name in a text stays text."""
+
+    def encode_parts(self, documents: list[list[str]]) -> tuple[Array, Array, Array]:
+        """As `encode`, for documents of text, marker, text, ... Also gives the markers' places among the ids."""
+        ids, sizes = self.encode([text for parts in documents for text in parts[::2]])
+        lasts = np.cumsum([len(parts) // 2 + 1 for parts in documents], dtype=np.int64) - 1
+        ends, known = np.cumsum(sizes), self.markers
+        before = np.delete(ends, lasts)
+        ids = np.insert(ids.astype(np.int32), before, [known[marker] for parts in documents for marker in parts[1::2]])
+        lengths = np.diff(ends[lasts], prepend=0) + np.diff(lasts, prepend=-1) - 1
+        return ids, lengths, before + np.arange(len(before))
 
     def decode(self, ids: Array) -> str | None:
         return None

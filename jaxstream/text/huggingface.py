@@ -26,6 +26,8 @@ _USUAL = {
 _ENDS_OF_TURNS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
+Read = Callable[[str], bytes | None]
+
 log = logging.getLogger("jaxstream")
 
 
@@ -34,10 +36,13 @@ def _content(token: Any) -> Any:
 
 
 class HuggingFace(Tokenizer):
-    """`described` is the content of a tokenizer.json, and `config` that of its tokenizer_config.json."""
+    """`described` is the content of a tokenizer.json, and `config` that of its tokenizer_config.json.
 
-    def __init__(self, name: str, described: dict[str, Any], config: dict[str, Any]) -> None:
-        self.name = name
+    `read` gives another of the model's files, or None.
+    """
+
+    def __init__(self, name: str, described: dict[str, Any], config: dict[str, Any], read: Read | None = None) -> None:
+        self.name, self._read, self._templates = name, read, config.get("chat_template")
         known = described["model"]["vocab"]  # A dict of ids, or for Unigram, a list in the order of its ids.
         known = known if isinstance(known, dict) else {piece: i for i, (piece, _) in enumerate(known)}
         declared = {key: _content(value) for key, value in config.items() if key.endswith("_token")}
@@ -49,6 +54,11 @@ class HuggingFace(Tokenizer):
         usual = {role: next(filter(self._special.__contains__, tokens), None) for role, tokens in _USUAL.items()}
         tokens: dict[str, Any] = {**usual, **declared}
         self.eos_id, self.bos_id, self.pad_id = (self._special.get(tokens[role]) for role in _USUAL)
+        leading = _leading_id(described.get("post_processor"))
+        self.bos_id = leading if self.bos_id is None else self.bos_id
+        self.adds_bos = self.bos_id is not None and (leading == self.bos_id or config.get("add_bos_token") is True)
+        self._named = {role: token for role, token in usual.items() if token and role not in config} | declared
+        self._unknown = described["model"].get("unk_id", known.get(described["model"].get("unk_token")))
         self.vocab_size = max([*known.values(), *(token["id"] for token in added)]) + 1
         self._affixes = [
             described["model"].get(key) or "" for key in ("continuing_subword_prefix", "end_of_word_suffix")
@@ -58,6 +68,23 @@ class HuggingFace(Tokenizer):
         salt = uuid.uuid4().hex[:16]
         unfit = [token for token in self._special if token in known and (len(token) == 1 or _BYTE.fullmatch(token))]
         self._aliases = {token: f"<{salt}{i}>" for token, i in self._special.items() if token not in unfit}
+
+    @property
+    def markers(self) -> dict[str, int]:
+        """Not the model's unknown token, which text can give too."""
+        return {token: self._special[token] for token in self._aliases if self._special[token] != self._unknown}
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        return self._named
+
+    def chat_templates(self) -> dict[str, str]:
+        if self._read and (default := self._read("chat_template.jinja")):
+            files = {"default": default, "tool_use": self._read("additional_chat_templates/tool_use.jinja")}
+            return {name: data.decode("utf-8-sig") for name, data in files.items() if data}
+        if isinstance(self._templates, list):
+            return {entry["name"]: entry["template"] for entry in self._templates}
+        return {"default": self._templates} if isinstance(self._templates, str) else dict(self._templates or {})
 
     def check_end(self) -> None:
         """Call it when the user gave no EOS id."""
@@ -109,6 +136,16 @@ class HuggingFace(Tokenizer):
             return end_to_end([each.ids for each in encoded])
         return end_to_end([np.from_dlpack(each.ids_dlpack) for each in encoded])
 
+    def encode_parts(self, documents: list[list[str]]) -> tuple[Array, Array, Array]:
+        """Each document goes to the library whole, as it treats the text beside a special token in ways of its own."""
+        texts = []
+        for parts in documents:
+            renamed = list(parts)
+            renamed[1::2] = map(self._aliases.__getitem__, parts[1::2])
+            texts.append("".join(renamed))
+        ids, lengths = self.encode(texts)
+        return ids, lengths, np.flatnonzero(np.isin(ids, list(self.markers.values()), kind="table"))
+
     def _spelling(self, id: int) -> bytes:
         piece = self._renamed.id_to_token(id)
         if byte := _BYTE.fullmatch(piece):
@@ -125,6 +162,17 @@ class HuggingFace(Tokenizer):
 
     def decode(self, ids: Array) -> str:
         return self._original.decode(ids.tolist(), skip_special_tokens=False)
+
+
+def _leading_id(processor: dict[str, Any] | None) -> int | None:
+    """The id that a post-processor puts before a text, in the layouts of either version."""
+    if not processor or "processors" in processor:
+        inner = map(_leading_id, (processor or {}).get("processors", ()))
+        return next((id for id in inner if id is not None), None)
+    first = (processor.get("single") or [{}])[0]
+    if "SpecialToken" in first:
+        first = processor["special_tokens"][first["SpecialToken"]["id"]]
+    return processor["cls"][1] if "cls" in processor else first.get("ids", [None])[0]
 
 
 def _added_tokens(
@@ -181,6 +229,7 @@ def from_text(name: str, text: bytes | str, config: dict[str, Any] | None = None
 
 def from_transformers(given: Any) -> HuggingFace:
     config = {role: getattr(given, role) for role in _USUAL} | given.special_tokens_map
+    config["chat_template"] = given.chat_template
     return from_text(Path(given.name_or_path).name, given.backend_tokenizer.to_str(), config)
 
 
@@ -205,9 +254,7 @@ def load(given: str | os.PathLike[str]) -> HuggingFace:
         raise ValueError("a tokenizer cannot be a URL; give the model's name, or download its files")
     path = Path(given, "tokenizer.json") if os.path.isdir(given) else Path(given)
     local = path.exists() or path.suffix.lower() == ".json"
-    read: Callable[[str], bytes | None] = (
-        partial(_from_folder, path.parent) if local else partial(_from_hub, str(given))
-    )
+    read: Read = partial(_from_folder, path.parent) if local else partial(_from_hub, str(given))
     try:
         if local and path.name != "tokenizer.json":
             return from_text(path.name, path.read_bytes())
@@ -215,7 +262,7 @@ def load(given: str | os.PathLike[str]) -> HuggingFace:
         config = _json(read("tokenizer_config.json"))
         if "eos_token" not in config:
             config = _json(read("special_tokens_map.json")) | config
-        return HuggingFace(path.name if local else str(given), described, config)
+        return HuggingFace(path.name if local else str(given), described, config, read)
     except Exception as error:  # The hub's client has many kinds, and so has a file of another shape.
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot load the tokenizer {given}: {reason}") from error

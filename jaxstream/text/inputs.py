@@ -23,6 +23,8 @@ FORMATS = ("lines", "files", "jsonl", "json", "csv", "tsv", "plain-tsv", "parque
 TEXT = "text"
 """The default field, and the only one that plain text has."""
 
+SKIP_MISSING = "to skip and count such records, give skip_missing=True (--skip-missing)"
+
 _BY_ENDING = {"jsonl": "jsonl", "ndjson": "jsonl", "json": "json", "csv": "csv", "tsv": "tsv", "parquet": "parquet"}
 
 log = logging.getLogger("jaxstream")
@@ -163,10 +165,7 @@ def lacks(where: str, what: str, field: str, value: Any) -> DataError:
     found = value if isinstance(value, Missing) else f"{json.dumps(value, default=repr):.40} there"
     # A row is in a table, and so has columns.
     kind = "in column" if ", row " in where else "field"
-    return DataError(
-        f"{where} has no {what} {kind} {field!r}; it has {found}; "
-        "to skip and count such records, give skip_missing=True (--skip-missing)"
-    )
+    return DataError(f"{where} has no {what} {kind} {field!r}; it has {found}; {SKIP_MISSING}")
 
 
 def with_text(records: Records, fields: tuple[str, ...], skip_missing: bool) -> Records:

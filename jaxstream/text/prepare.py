@@ -1,9 +1,10 @@
 """`prepare`: text in, corpus out, on all cores or on a cluster, and resumable."""
 
+import datetime
 import logging
 import os
 import uuid
-from collections import Counter
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any
 
@@ -11,23 +12,22 @@ from jaxstream import checks
 from jaxstream.order.arrays import digest
 from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.opening import open_tokens
-from jaxstream.sources.writing import commit, current_manifest
-from jaxstream.storage.files import DataError, File
+from jaxstream.sources.writing import current_manifest
+from jaxstream.storage.files import File
 from jaxstream.storage.folder import Folder
 from jaxstream.storage.listing import Paths, as_url
 from jaxstream.storage.remote import Store
+from jaxstream.text.chat import TRAIN_ON, Chat
 from jaxstream.text.documents import Recipe
+from jaxstream.text.encoding import Tokenizer
 from jaxstream.text.huggingface import HuggingFace
 from jaxstream.text.inputs import TEXT, cut, formats_of, in_name_order, text_files
+from jaxstream.text.report import NO_BOS, finish
 from jaxstream.text.reuse import made_from, staleness
 from jaxstream.text.running import cores, run_tasks
-from jaxstream.text.tasks import Preparation, Receipt, group_into_tasks
+from jaxstream.text.tasks import Preparation, group_into_tasks
+from jaxstream.text.templates import templates_of
 from jaxstream.text.tokenizers import as_tokenizer
-
-_WARNINGS = {
-    "kept_empty": "%d empty lines or texts were kept as documents; skip_empty leaves them out",
-    "skipped_missing": "%d records with no text were skipped",
-}
 
 log = logging.getLogger("jaxstream")
 
@@ -40,6 +40,14 @@ def prepare(
     format: str | None = None,
     field: str | None = None,
     prompt_field: str | None = None,
+    messages_field: str | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    template_variables: Mapping[str, Any] | None = None,
+    date: datetime.date | str | None = None,
+    train_on: str = "assistant",
+    add_bos: bool | None = None,
+    add_eos: bool = True,
+    bos_id: int | None = None,
     eos_id: int | None = None,
     skip_empty: bool = False,
     skip_missing: bool = False,
@@ -64,8 +72,16 @@ def prepare(
             each file's ending.
         field: The field or column with the text, by default "text". `a.b` reaches into a nested one.
         prompt_field: A field that goes before `field` and is not trained on. The two are tokenized as one text.
-        eos_id: The id that ends each document, by default the tokenizer's.
-        skip_empty: Leave out empty lines and texts, and count them.
+        messages_field: In place of `field`, one that holds a conversation. Its ids are the chat template's.
+        chat_template: Jinja text, a file, or the name of one of the tokenizer's. By default, the tokenizer's own.
+        template_variables: What else the template sees, such as `{"enable_thinking": False}`.
+        date: The day that the template takes for today. It never sees the real one.
+        train_on: "assistant" for every answer, "last" for the last one, or "all" for every token.
+        add_bos: Start each document with BOS, unless its chat template does.
+        add_eos: End each document with EOS. A conversation ends as its template ends it, with nothing added.
+        bos_id: The BOS id, by default the tokenizer's.
+        eos_id: The EOS id, by default the tokenizer's.
+        skip_empty: Leave out empty lines and texts, and conversations with no answer, and count them.
         skip_missing: Leave out records that have no text in a field, and count them. Otherwise one stops the run.
         sort: Read the files in sorted order. If False, in the order given.
         max_lines: Stop after this many lines or records.
@@ -73,7 +89,7 @@ def prepare(
         workers: Processes, by default one for each core.
         executor: Runs the tasks instead, for instance on a cluster.
         overwrite: Make the corpus again, whatever is there, and replace the old one once the new one is complete.
-        progress: Show a progress bar.
+        progress: Show a progress bar, and at the end the share of trained tokens and the documents' lengths.
         store: How to reach an object store.
 
     >>> _ = (folder / "a.txt").write_text("hi\\nyo\\n")
@@ -83,12 +99,30 @@ def prepare(
     max_lines = None if max_lines is None else checks.integer("max_lines", max_lines, 1)
     workers = cores() if workers is None else max(checks.integer("workers", workers, 0, 4096), 1)
     folder, coder = Folder(as_url(output), store or Store()), as_tokenizer(tokenizer)
-    if eos_id is None and isinstance(coder, HuggingFace):
-        coder.check_end()
+    ends = checks.flag("add_eos", add_eos) and messages_field is None
+    _settle_ids(coder, bos_id, eos_id, add_bos, ends, warn=messages_field is None)
+    checks.choice("train_on", train_on, TRAIN_ON)
+    chat = None
+    if messages_field is not None:
+        if field is not None:
+            raise ValueError("give field for text or messages_field for conversations, not both")
+        chat = Chat(templates_of(coder, chat_template, template_variables, date), tuple(coder.markers), train_on)
+        if not chat.ends_answers:
+            log.warning(
+                "the chat template ends an answer with no token, so a model cannot learn to stop; "
+                "write {{ eos_token }} after each"
+            )
+    elif (chat_template, template_variables, date) != (None, None, None):
+        raise ValueError("chat_template, template_variables and date go with messages_field")
     recipe = Recipe(
-        field=TEXT if field is None else field,
+        field=next(name for name in (messages_field, field, TEXT) if name is not None),
         prompt_field=prompt_field,
-        eos_id=coder.eos_id if eos_id is None else checks.token_id("eos_id", eos_id),
+        chat=chat,
+        masked=train_on != "all" and (prompt_field, chat) != (None, None),
+        bos_id=coder.bos_id,
+        eos_id=coder.eos_id,
+        add_bos=bool(add_bos),
+        add_eos=ends,
         skip_empty=bool(skip_empty),
         skip_missing=checks.flag("skip_missing", skip_missing),
     )
@@ -98,7 +132,7 @@ def prepare(
     size = checks.integer("shard_bytes", shard_bytes, 1)
     named = field is not None or recipe.fields.required != (TEXT,)
     formats = formats_of(files, format, recipe.fields if named else None)
-    origin = made_from(formats, coder.identity(), repr((recipe, coder.bos_id, coder.pad_id, max_lines, size)))
+    origin = made_from(formats, coder.identity(), repr((recipe, coder.pad_id, max_lines, size)))
     # Looking needs no lock, so that every host of a job can ask for a corpus that is ready.
     if overwrite or not _is_current(folder, origin):
         key = digest(*(part or uuid.uuid4().hex for part in origin.values()))
@@ -108,8 +142,20 @@ def prepare(
             if overwrite or not _is_current(folder, origin):
                 extents = cut(formats, size)
                 tasks = [extents] if max_lines else group_into_tasks(extents, size)
-                _finish(preparation, run_tasks(preparation, tasks, workers, executor, progress), len(files), origin)
+                receipts = run_tasks(preparation, tasks, workers, executor, progress)
+                finish(preparation, receipts, len(files), origin, add_bos is None, progress)
     return open_tokens(folder.url, store=folder.store)
+
+
+def _settle_ids(coder: Tokenizer, bos_id: Any, eos_id: Any, add_bos: bool | None, ends: bool, warn: bool) -> None:
+    if eos_id is None and ends and isinstance(coder, HuggingFace):
+        coder.check_end()
+    coder.bos_id = coder.bos_id if bos_id is None else checks.token_id("bos_id", bos_id)
+    coder.eos_id = coder.eos_id if eos_id is None else checks.token_id("eos_id", eos_id)
+    if add_bos is not None and checks.flag("add_bos", add_bos) and coder.bos_id is None:
+        raise ValueError(f"the tokenizer {coder.name} has no BOS token to add; give bos_id")
+    if add_bos is None and coder.adds_bos and warn:
+        log.warning(NO_BOS, coder.name)
 
 
 def _ordered(files: list[File], sort: bool) -> list[File]:
@@ -132,33 +178,3 @@ def _is_current(folder: Folder, origin: dict[str, str | None]) -> bool:
         raise FileExistsError(f"{folder.url} is a corpus already, and {reason}; to replace it, pass overwrite")
     log.info("%s is up to date", folder.url)
     return True
-
-
-def _finish(preparation: Preparation, receipts: list[Receipt], files: int, origin: dict[str, str | None]) -> None:
-    folder, coder, recipe = preparation.folder, preparation.tokenizer, preparation.recipe
-    counts = sum((Counter(receipt["counts"]) for receipt in receipts), Counter[str]())
-    if counts["skipped_missing"] and not any(receipt["documents"] for receipt in receipts):
-        raise DataError(f"none of the records has text in {' and '.join(map(repr, recipe.fields.required))}")
-    details = {
-        "eos_id": recipe.eos_id,
-        "bos_id": coder.bos_id,
-        "pad_id": coder.pad_id,
-        "tokenizer": coder.name,
-        "tokenizer_file": coder.saved and coder.saved[0],
-        "vocab_size": coder.vocab_size and max(coder.vocab_size, (recipe.eos_id or 0) + 1),
-        "prepared": {"files": files, "skipped_empty" if recipe.skip_empty else "kept_empty": 0, **counts},
-        "made_from": origin,
-    }
-    before = 0
-    for receipt in receipts:
-        if receipt["first_other_spaces"] is not None:
-            details.setdefault("first_other_spaces", before + receipt["first_other_spaces"])
-        before += receipt["documents"]
-    if coder.saved:
-        folder.write(*coder.saved)
-    commit(folder, [shard for receipt in receipts for shard in receipt["shards"]], details)
-    if not before:
-        log.warning("the inputs hold no documents, so the corpus %s is empty", folder.url)
-    for name, message in _WARNINGS.items():
-        if counts[name]:
-            log.warning(message, counts[name])

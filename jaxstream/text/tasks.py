@@ -56,8 +56,8 @@ class Preparation:
 
         shards = list(write_shards(self.folder, task, chunks(), self.recipe.eos_id))
         receipt = {"shards": shards, **vars(tally)}
-        self.folder.write(self._receipt_name(task), json.dumps(receipt).encode())
-        return receipt
+        self.folder.write(self._receipt_name(task), text := json.dumps(receipt).encode())
+        return json.loads(text)  # As a run that resumes would read it.
 
     def packed(self) -> bytes:
         import cloudpickle
