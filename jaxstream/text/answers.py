@@ -6,7 +6,8 @@ themselves, which may have been trimmed, have lost their reasoning, or be tool c
 """
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -25,12 +26,15 @@ SAID = ("content", "tool_calls", "function_call", *REASONING)
 class _Turn:
     """How a template writes an answer's turn.
 
-    `opening` comes after the generation prompt and before the content, so the model has to write it. `end` matches
-    what ends the turn, and `after` is what follows that in a conversation's last turn. `closed` is false if
-    nothing but spaces does.
+    `header` is the generation prompt. `opening` comes after it and before the content, so the model has to write it.
+    `no_reasoning` stands before the content unless there is reasoning, as an empty <think> block does. `end` matches
+    what ends the turn, and `after` is what follows that in a conversation's last turn. `closed` is false if only
+    spaces end it.
     """
 
+    header: str
     opening: str
+    no_reasoning: str
     end: re.Pattern[str]
     after: str
     closed: bool
@@ -51,9 +55,9 @@ class Answers:
             return found
         spans = []
         for number in wanted:
-            found = self._between_frames(turn, messages, tools, [number], text)
-            if found is None:
-                found = self._as_last_turn(turn, messages[: number + 1], tools, text)
+            found = next(
+                (found for found in self._attempts(turn, messages, tools, number, text) if found is not None), None
+            )
             if found is None or (not found and number == wanted[-1]):
                 raise Refusal(
                     f"has an answer, message {number}, that cannot be placed with certainty in the chat template's "
@@ -61,6 +65,16 @@ class Answers:
                 )
             spans += found
         return spans
+
+    def _attempts(
+        self, turn: _Turn, messages: list[Message], tools: Any, number: int, text: str
+    ) -> Iterator[list[Span] | None]:
+        """Ways to place one answer. Each is certain when it succeeds."""
+        yield self._between_frames(turn, messages, tools, [number], text)
+        yield self._between_frames(replace(turn, opening=turn.no_reasoning), messages, tools, [number], text)
+        so_far = messages[: number + 1]
+        yield self._as_last_turn(turn, so_far, tools, text)
+        yield self._as_last_turn(turn, [_without(message, REASONING) for message in so_far], tools, text)
 
     @property
     def are_closed(self) -> bool:
@@ -77,19 +91,21 @@ class Answers:
         bare, prompt = (self._template.render(before, tools, prompt=prompt) for prompt in (False, True))
         whole = self._template.render([*before, {"role": "assistant", "content": _ANSWER}], tools, prompt=False)
         lead, _, closing = whole.partition(_ANSWER)
-        has_header = prompt[common_prefix(bare, prompt) :].strip() and lead.startswith(prompt)
+        header = prompt[common_prefix(bare, prompt) :]
+        opening = lead[len(prompt) :] if header.strip() and lead.startswith(prompt) else ""
+        thinking = {"role": "assistant", **dict.fromkeys(("content", "thinking", "reasoning_content"), _ANSWER)}
+        same = common_prefix(lead, self._template.render([*before, thinking], tools, prompt=False))
+        no_reasoning = lead[same:] if same >= common_prefix(lead, bare) else ""
         # A marker after an answer may be the next turn's header, unless it is known to close a turn.
         known = self._markers.findall(closing) + self._markers.findall(bare.partition(_QUESTION)[2])
         plain, *marked = self._markers.split(closing)
         ends = [rf"\s*{re.escape(marker)}" for marker in sorted(set(known))]
         ends += map(re.escape, [plain + "".join(marked[:1])] * bool(marked) + [plain.rstrip() or plain])
         end = re.compile("|".join([*ends, ""]))
-        return _Turn(
-            lead[len(prompt) :] if has_header else "", end, closing[_past(end, closing, 0) :], bool(closing.strip())
-        )
+        return _Turn(header, opening, no_reasoning, end, closing[_past(end, closing, 0) :], bool(closing.strip()))
 
     def _tagged(self, turn: _Turn, messages: list[Message], tools: Any, wanted: list[int], text: str) -> list[Span]:
-        """The template's own {% generation %} blocks, and the end of the turn where a block stops short of it."""
+        """The template's own {% generation %} blocks, less a header, and with the turn's end if they stop short."""
         parts = re.split(f"({OPEN}|{CLOSE})", self._template.render(messages, tools, marked=True))
         if "".join(parts[::2]) != text or parts[1::2] != [OPEN, CLOSE] * (len(parts) // 4):
             return []
@@ -97,7 +113,9 @@ class Answers:
         for before, block in zip(parts[::4], parts[2::4], strict=False):
             start, at = at + len(before), at + len(before) + len(block)
             ended = any(turn.end.fullmatch(marker) for marker in self._markers.findall(block)[-1:])
-            spans.append((start, at if ended else _past(turn.end, text, at)))
+            spans.append(
+                (start + len(turn.header) * block.startswith(turn.header), at if ended else _past(turn.end, text, at))
+            )
         answers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
         if wanted == answers:
             return spans
@@ -113,13 +131,21 @@ class Answers:
         signed = list(messages)
         for number in wanted:
             parts = isinstance(messages[number].get("content"), list)
-            signed[number] = {key: value for key, value in messages[number].items() if key not in SAID}
+            signed[number] = _without(messages[number], SAID)
             signed[number]["content"] = [{"type": "text", "text": _ANSWER}] if parts else _ANSWER
         try:
             *frames, last = self._template.render(signed, tools, **how).split(_ANSWER)
+            # Some write a tool's result as part of its call, and it would pass for part of the answer.
+            results = any(message["role"] == "tool" for message in messages)
+            if results and self._results_shown(signed, tools) != self._results_shown(messages, tools):
+                return []
         except Refusal:  # Some refuse a tool's result that follows no call.
             return []
         return [*(frame.removesuffix(turn.opening) for frame in frames), last]
+
+    def _results_shown(self, messages: list[Message], tools: Any) -> int:
+        signed = [{**message, "content": _QUESTION} if message["role"] == "tool" else message for message in messages]
+        return self._template.render(signed, tools).count(_QUESTION)
 
     def _between_frames(
         self, turn: _Turn, messages: list[Message], tools: Any, wanted: list[int], text: str
@@ -139,6 +165,10 @@ class Answers:
         so_far = self._template.render(messages, tools, prompt=False).removesuffix(turn.after)
         heads = [head for head in (frames[0], frames[0].rstrip(" ")) if so_far.startswith(head)]
         return [(len(heads[0]), len(so_far))] if heads and text.startswith(so_far) else None
+
+
+def _without(message: Message, keys: tuple[str, ...]) -> Message:
+    return {key: value for key, value in message.items() if key not in keys}
 
 
 def _past(end: re.Pattern[str], text: str, at: int) -> int:

@@ -105,6 +105,29 @@ KINDS = {
         [*turns("Q", "A", "R"), {"role": "assistant", "content": "B", "reasoning": "hm"}],
         [f"A{END}", f"{THOUGHT}B{END}"],
     ),
+    "writes an empty block for no reasoning": (
+        WRITES_REASONING.replace(" and loop.last", "").replace(
+            "assistant\n{% endif", "assistant\n<think>\n\n</think>\n\n{% endif"
+        ),
+        [*turns("Q", "A", "R"), {"role": "assistant", "content": "B", "reasoning_content": "hm"}],
+        [f"A{END}", f"hm\n</think>\n\nB{END}"],
+    ),
+    "writes a result inside its call": (
+        each_turn(
+            "{% if m.role != 'tool' %}" + HEADER + "{{ m.content }}{% if m.tool_calls %}call<|endoftext|>"
+            "{{ loop.nextitem.content + '<|im_end|>' if loop.nextitem }}{% else %}<|im_end|>{% endif %}{% endif %}"
+        ),
+        USES_A_TOOL,
+        ["call<|endoftext|>", f"Four{END}"],
+    ),
+    "tags around the header too": (
+        tagged("{{ m.content }}<|im_end|>", "")
+        .replace(HEADER, "")
+        .replace("{{ m.content }}", HEADER + "{{ m.content }}")
+        + PROMPT,
+        TALK,
+        AS_WRITTEN,
+    ),
     "tags": (tagged("{{ m.content }}<|im_end|>", "{{ '\n' }}"), TALK, AS_WRITTEN),
     "tags that stop short": (tagged("{{ m.content }}", "<|im_end|>\n"), TALK, AS_WRITTEN),
     "a token straddles the start": (
