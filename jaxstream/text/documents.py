@@ -1,5 +1,6 @@
 """From records to documents of ids."""
 
+import itertools
 import re
 from collections import Counter
 from dataclasses import dataclass, field
@@ -146,4 +147,9 @@ def _inserted(chunk: Chunk, chosen: Array, id: int, at_end: bool) -> Chunk:
     places = offsets_of(chunk.lengths)[slice(1, None) if at_end else slice(-1)][chosen]
     tokens = chunk.tokens.astype(np.promote_types(chunk.tokens.dtype, np.min_scalar_type(id)), copy=False)
     mask = None if chunk.loss_mask is None else np.insert(chunk.loss_mask, places, at_end)
-    return Chunk(np.insert(tokens, places, id), chunk.lengths + chosen, mask)
+    if len(tokens) < 512 * len(places):
+        return Chunk(np.insert(tokens, places, id), chunk.lengths + chosen, mask)
+    # Long documents are copied whole, which is several times as fast.
+    added, edges = np.array(id, tokens.dtype).tobytes(), [0, *places.tolist(), len(tokens)]
+    data = added.join([tokens.data[start:stop] for start, stop in itertools.pairwise(edges)])
+    return Chunk(np.frombuffer(data, tokens.dtype), chunk.lengths + chosen, mask)

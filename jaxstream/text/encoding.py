@@ -76,12 +76,9 @@ def common_prefix(one: Sequence[Any], other: Sequence[Any]) -> int:
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
-def end_to_end(parts: list[Any]) -> tuple[Array, Array]:
-    """Lists or arrays of ids as one array, and their lengths."""
-    lengths = np.fromiter(map(len, parts), np.int64, len(parts))
-    if parts and isinstance(parts[0], list):
-        ids = array.array("I")  # It takes in a list four times as fast as NumPy does.
-        for part in parts:
-            ids.fromlist(part)
-        return np.frombuffer(ids, np.uint32), lengths
-    return np.concatenate([np.empty(0, np.int32), *parts], dtype=np.int32, casting="unsafe"), lengths
+def end_to_end(parts: list[list[int]]) -> tuple[Array, Array]:
+    """Lists of ids as one array, and their lengths."""
+    ids = array.array("I")  # It takes in a list four times as fast as NumPy does.
+    for part in parts:
+        ids.fromlist(part)
+    return np.frombuffer(ids, np.uint32), np.fromiter(map(len, parts), np.int64, len(parts))

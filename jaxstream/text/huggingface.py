@@ -14,7 +14,8 @@ import orjson
 
 from jaxstream import checks
 from jaxstream.checks import Array
-from jaxstream.order.arrays import digest
+from jaxstream.order.arrays import digest, offsets_of
+from jaxstream.text import wordcache
 from jaxstream.text.encoding import Tokenizer, common_prefix, end_to_end
 
 # Where no config declares a role's token, the first of these that is a special token has it.
@@ -49,6 +50,7 @@ class HuggingFace(Tokenizer):
         declared = {key: token for key, token in declared.items() if isinstance(token, str)}
         added = _added_tokens(described, config, known, set(declared.values()))
         text = orjson.dumps({**described, "added_tokens": added})
+        self._by_words = wordcache.suits({**described, "added_tokens": added})
         self.saved = f"tokenizer-{digest(text)[:12]}.json", text
         self._special = {token["content"]: token["id"] for token in added if token.get("special")}
         usual = {role: next(filter(self._special.__contains__, tokens), None) for role, tokens in _USUAL.items()}
@@ -68,6 +70,7 @@ class HuggingFace(Tokenizer):
         salt = uuid.uuid4().hex[:16]
         unfit = [token for token in self._special if token in known and (len(token) == 1 or _BYTE.fullmatch(token))]
         self._aliases = {token: f"<{salt}{i}>" for token, i in self._special.items() if token not in unfit}
+        self._plain = [token["content"] for token in added if token["content"] not in self._aliases]
 
     @property
     def markers(self) -> dict[str, int]:
@@ -120,8 +123,16 @@ class HuggingFace(Tokenizer):
         assert self.saved is not None
         return self._built(orjson.dumps(_rename(orjson.loads(self.saved[1]), self._aliases)))
 
+    @cached_property
+    def _words(self) -> wordcache.WordCache | None:
+        """Version 1.0 is quicker without one."""
+        if not (self._by_words and self.markers and hasattr(self._renamed, "encode_batch_fast")):
+            return None
+        marker, id = next(iter(self.markers.items()))
+        return wordcache.WordCache(self._encode, self._plain, (self._aliases[marker], id))
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name not in ("_original", "_renamed")}
+        return {name: value for name, value in self.__dict__.items() if name not in ("_original", "_renamed", "_words")}
 
     def use_one_thread(self) -> None:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -129,15 +140,24 @@ class HuggingFace(Tokenizer):
             limit(1)
 
     def encode(self, texts: list[str]) -> tuple[Array, Array]:
+        return self._encode(texts) if self._words is None else self._words.encode(texts)
+
+    def _encode(self, texts: list[str]) -> tuple[Array, Array]:
         if hasattr(self._renamed, "encode_batch_fast"):
             return end_to_end([each.ids for each in self._renamed.encode_batch_fast(texts, add_special_tokens=False)])
         encoded = self._renamed.encode_batch(texts, add_special_tokens=False)
         if sum(map(len, texts)) < 128 * len(texts):  # A list is cheaper than an array for a few ids.
             return end_to_end([each.ids for each in encoded])
-        return end_to_end([np.from_dlpack(each.ids_dlpack) for each in encoded])
+        lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
+        ids, edges = np.empty(lengths.sum(), np.min_scalar_type(self.vocab_size or 0)), offsets_of(lengths).tolist()
+        for each, start, stop in zip(encoded, edges, edges[1:], strict=False):
+            ids[start:stop] = np.from_dlpack(each.ids_dlpack)  # One int64 copy at a time stays in the CPU's cache.
+        return ids, lengths
 
     def encode_parts(self, documents: list[list[str]]) -> tuple[Array, Array, Array]:
         """Each document goes to the library whole, as it treats the text beside a special token in ways of its own."""
+        if self._words is not None:  # Not this kind.
+            return super().encode_parts(documents)
         texts = []
         for parts in documents:
             renamed = list(parts)

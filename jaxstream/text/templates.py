@@ -49,9 +49,16 @@ def _compiled(source: str, marked: bool) -> Any:
             before, after = ([nodes.Output([nodes.TemplateData(sign)])] * marked for sign in (OPEN, CLOSE))
             return nodes.Scope(before + body + after).set_lineno(line)
 
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
-    )
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    class Sandbox(sandbox.ImmutableSandboxedEnvironment):  # type: ignore[name-defined]
+        def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+            """Jinja's verdict goes by the type and the name alone, and finding it takes half of a rendering's time."""
+            if (key := (type(obj), attr)) not in verdicts:
+                verdicts[key] = super().is_safe_attribute(obj, attr, value)
+            return verdicts[key]
+
+    environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols])
     environment.filters["tojson"], environment.globals["raise_exception"] = _to_json, _raise
     del environment.filters["random"], environment.globals["lipsum"]  # The same input must give the same corpus.
     try:

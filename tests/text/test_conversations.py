@@ -426,6 +426,7 @@ def test_bos_and_eos_for_plain_text(tmp_path, caplog):
     model = small_model(tmp_path)
     assert ids(tokenizer=model, add_bos=True) == [[1, 3, 4, 2], [1, 2]]
     assert ids(tokenizer=model, add_bos=False, add_eos=False) == [[3, 4], []]
+    assert ids(b"a" * 2000 + b"\n\n", add_bos=True) == [[257, *b"a" * 2000, 256], [257, 256]]
     assert ids(b"a", tokenizer=lambda text: [5], add_bos=True, bos_id=70_000) == [[70_000, 5]]
     assert ids(b'{"q": "a", "text": "b"}', "a.jsonl", prompt_field="q", add_bos=True, add_eos=False) == [[257, 97, 98]]
     assert js.open_tokens(tmp_path / "out").loss_mask(0).tolist() == [False, False, True]

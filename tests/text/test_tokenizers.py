@@ -2,9 +2,12 @@
 
 import json
 
+import numpy as np
 import pytest
+import tokenizers
 
 import jaxstream as js
+from jaxstream.text import wordcache
 from tests.support import ROOT, finish, start_python
 from tests.text.models import BERT, GPT2, ROBERTA, SMOL, T5, XLMR, added, jsonl, model_folder, numbered, oracle
 from tests.text.test_prepare import prepared
@@ -40,6 +43,49 @@ def test_real_tokenizers_agree_with_transformers(tmp_path, library, name):
     special = {*theirs.all_special_ids} - ({theirs.unk_token_id} if name in (T5, XLMR, BERT) else set())
     for number in range(len(pairs), len(records)):
         assert corpus[number][-1] == eos and special.isdisjoint(corpus[number][:-1].tolist())
+
+
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+SPLITTERS = [
+    [BYTE_LEVEL],
+    [{"type": "Digits", "individual_digits": True}, BYTE_LEVEL],
+    *(
+        [
+            {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False},
+            {**BYTE_LEVEL, "use_regex": False},
+        ]
+        for regex in wordcache.EXPRESSIONS
+    ),
+    [{**BYTE_LEVEL, "add_prefix_space": True}],
+    [{**BYTE_LEVEL, "use_regex": False}],
+]
+
+
+@pytest.mark.parametrize("steps", SPLITTERS, ids=range(len(SPLITTERS)))
+def test_remembered_words_give_the_librarys_own_ids(tmp_path, monkeypatch, steps):
+    """Every piece of the text has its own id here, so any cut that the library would not make shows."""
+    monkeypatch.setattr(wordcache, "_MOST_WORDS", 2500)
+    rng, bits = (
+        np.random.default_rng(0),
+        [*"ab Z's  \n\n\r\t.(_19\u00e9\u0301\u0338\u00a0\x1c\u212a<東", "'ll", "'S", "<t b>"],
+    )
+    texts = ["".join(rng.choice(bits, rng.integers(12))) for _ in range(6000)]
+    parts = {"normalizer": {"type": "NFC"}, "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+
+    def built(name, pieces):
+        model = {"type": "WordLevel", "unk_token": "?", "vocab": numbered("?", "</s>", "<t b>", *pieces)}
+        folder = model_folder(tmp_path / name, model, [added(1, "</s>"), added(2, "<t b>", special=False)], **parts)
+        return folder, tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    bare = built("bare", [])[1]
+    normalized = (bare.normalizer.normalize_str(part) for text in texts for part in text.split("<t b>"))
+    folder, theirs = built(
+        "full", {piece for text in normalized for piece, _ in bare.pre_tokenizer.pre_tokenize_str(text)}
+    )
+    corpus = prepared(
+        tmp_path, "a.jsonl", jsonl({"text": text} for text in texts), tokenizer=folder, shard_bytes=40_000
+    )
+    assert [document[:-1].tolist() for document in corpus] == [each.ids for each in theirs.encode_batch(texts)]
 
 
 LETTERS = ["?", "</s>", "a", "<", "/", "s", ">"]
