@@ -136,6 +136,21 @@ class Vocabulary:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Vocabulary) and (self._ids, self._ordinary) == (other._ids, other._ordinary)
 
+    def id_of(self, token: str) -> int:
+        """The id of one token, a special one too, or `unk_id` if the vocabulary lacks it.
+
+        >>> vocabulary = Vocabulary({"a": 0, "<unk>": 1})
+        >>> vocabulary.id_of("a"), vocabulary.id_of("b"), vocabulary.token_of(0)
+        (0, 1, 'a')
+        """
+        if not isinstance(token, str):
+            raise TypeError(f"token must be a string, not {token!r}")
+        return self._ids.get(token, self.unk_id)
+
+    def token_of(self, id: int) -> str:
+        """The token that has this id."""
+        return self.decode([checks.integer("id", id)])
+
     def encode(self, text: str) -> list[int]:
         known, unknown = self._ordinary, self.unk_id
         return [known.get(token, unknown) for token in text.split()]

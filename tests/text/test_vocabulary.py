@@ -24,6 +24,14 @@ def test_threshold_order_and_cap(tmp_path):
     assert js.Vocabulary.build(path, min_count=0, max_lines=1).encode("a b c") == [4, 5, 3]
 
 
+def test_a_word_to_its_id_and_back():
+    vocabulary = js.Vocabulary({"a": 0, "b c": 5, "</s>": 2})
+    assert [vocabulary.id_of(word) for word in ("a", "b c", "</s>", "d")] == [0, 5, 2, vocabulary.unk_id]
+    assert [vocabulary.token_of(id) for id in (0, 5, 2)] == ["a", "b c", "</s>"]
+    with pytest.raises(ValueError, match="no id 1"):
+        vocabulary.token_of(1)
+
+
 def test_save_and_load(tmp_path):
     vocabulary = js.Vocabulary.build(file(tmp_path, 'né "q # <s> -UNK- 1 <unk>'.encode()))
     vocabulary.save(tmp_path / "v.tsv")
