@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import click
+import numpy as np
 from tqdm import tqdm
 
 import jaxstream as js
@@ -15,6 +16,7 @@ from jaxstream.cli import marking
 from jaxstream.cli.terminal import say, table
 from jaxstream.sources.corpus import tokens_of
 from jaxstream.sources.documents import Scanned
+from jaxstream.sources.kept import Kept
 from jaxstream.sources.opening import open_unchecked
 from jaxstream.sources.verify import problems
 from jaxstream.text.chat import TRAIN_ON
@@ -82,6 +84,7 @@ def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--add-eos/--no-add-eos", default=True, help="End each text with EOS. Default: yes.")
 @click.option("--bos-id", type=int, help="The id that --add-bos adds. Default: the tokenizer's.")
 @click.option("--eos-id", type=int, help="The id that ends each document. Default: the tokenizer's.")
+@click.option("--keep", metavar="FIELD", multiple=True, help="Keep this field beside the tokens. May be repeated.")
 @click.option(
     "--skip-empty",
     is_flag=True,
@@ -161,6 +164,7 @@ def _summary(corpus: js.Corpus) -> dict[str, Any]:
         "pad_id": corpus.pad_id,
         "loss_mask": tokens.loss_mask is not None,
         **{name: count for name, count in manifest.get("prepared", {}).items() if name != "files" and count},
+        **({"kept": list(kept)} if (kept := Kept(tokens)) else {}),
         "fingerprint": corpus.fingerprint,
     }
 
@@ -197,7 +201,10 @@ def show(path: str, document: int, tokenizer: str | None, **options: Any) -> Non
     tokens, trained = corpus[document], corpus.loss_mask(document)
     how = "in colour" if marking.in_colour() else f"between {marking.OPEN} and {marking.CLOSE}"
     say(f"document {document}: {len(tokens):,} tokens, of which {trained.sum():,} are trained on, {how}")
-    decoder = tokenizer_of(tokens_of(corpus)) if tokenizer is None else as_tokenizer(tokenizer)
+    source = tokens_of(corpus)
+    if len(tokens) and (values := Kept(source).at(int(source.documents.starts(np.array([document]))[0]))):
+        say(marking.kept_line(values))
+    decoder = tokenizer_of(source) if tokenizer is None else as_tokenizer(tokenizer)
     click.echo(marking.marked(marking.runs_of(tokens, trained, decoder), keep_lines=True))
 
 
@@ -208,10 +215,13 @@ def verify(paths: tuple[str, ...], **options: Any) -> None:
     """Read all of the corpus at PATHS, check every checksum and offset, and name what is damaged."""
     tokens = open_unchecked(paths, **options)
     found = [problem for shard in tqdm(tokens.shards, unit="shard", disable=None) for problem in problems(shard)]
+    kept = Kept(tokens)
+    found += kept.problems()
     for problem in found:
         say(problem)
     files = tokens.content.files
+    count = len(files) + kept.file_count
     if found:
-        raise click.ClickException(f"{len(found)} of {len(files)} files are damaged")
+        raise click.ClickException(f"{len(found)} of {count} files are damaged")
     unsummed = " (their format has no checksums)" if any(file.checksums is None for file in files) else ""
-    say(f"all {len(files)} files are sound{unsummed}")
+    say(f"all {count} files are sound{unsummed}")

@@ -1,8 +1,10 @@
 """Shows which tokens are trained on: in colour on a terminal, and between brackets elsewhere."""
 
 import itertools
+import json
 import os
 import sys
+from typing import Any
 
 import click
 import numpy as np
@@ -32,6 +34,10 @@ def runs_of(tokens: Array, trained: Array, decoder: Tokenizer | None) -> list[Ru
         cuts.append(max(cuts[-1], len(head) if text.startswith(head) else common_prefix(head, text)))
     pieces = itertools.pairwise([*cuts, len(text)])
     return [(text[a:b], bool(trained[edge])) for (a, b), edge in zip(pieces, edges, strict=False)]
+
+
+def kept_line(values: dict[str, Any]) -> str:
+    return "  ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in values.items())
 
 
 def in_colour() -> bool:

@@ -9,12 +9,15 @@ import sys
 from typing import Any
 
 import click
+import numpy as np
 
 import jaxstream as js
+from jaxstream.cli import marking
 from jaxstream.cli.forecast import draw, forecast
 from jaxstream.cli.terminal import say, table
 from jaxstream.pipeline.definition import node_of
 from jaxstream.pipeline.provenance import Span
+from jaxstream.sources.kept import Kept
 from jaxstream.text.tokenizers import as_tokenizer, tokenizer_of
 
 
@@ -47,36 +50,48 @@ _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def explain(
     batches: js.Batches, step: int, only: tuple[int, ...], tokenizer: str | None, chars: int, as_json: bool
 ) -> None:
-    """Show what a step holds: each row's source, epoch, documents, token spans, files and text."""
-    given = None if tokenizer is None else as_tokenizer(tokenizer)
-    own = functools.cache(tokenizer_of)
+    """Show what a step holds: each row's source, epoch, documents, token spans, files, kept fields and text.
 
-    def described(span: Span) -> dict[str, Any]:
+    In a corpus with a loss mask, the tokens that are trained on are marked.
+    """
+    given = None if tokenizer is None else as_tokenizer(tokenizer)
+    own, kept = functools.cache(tokenizer_of), functools.cache(Kept)
+
+    def described(span: Span) -> tuple[dict[str, Any], list[marking.Run]]:
         fields = {name: getattr(span, name) for name in ("document", "start", "stop", "files", "masked")}
         if span.corpus is None:
-            return fields
+            return fields, []
         tokens, decoder = span.tokens(), given or own(span.corpus)
-        return {**fields, "text": decoder.decode(tokens)} if decoder else {**fields, "tokens": tokens.tolist()}
+        trained = np.zeros(len(tokens), bool)  # With no mask, every token is, and none needs a mark.
+        if span.corpus.loss_mask is not None:
+            trained = span.corpus.trained(np.array([span.first]), np.array([len(tokens)]))
+        runs = marking.runs_of(tokens, trained, decoder)
+        fields |= {"text": decoder.decode(tokens)} if decoder else {"tokens": tokens.tolist()}
+        if span.corpus.loss_mask is not None:
+            fields["trained"] = trained.tolist()
+        if len(tokens) and (values := kept(span.corpus).at(span.first)):
+            fields["kept"] = values
+        return fields, runs
 
-    rows: list[dict[str, Any]] = [
-        {"row": row.row, "source": row.source, "epoch": row.epoch, "spans": [described(span) for span in row.spans]}
-        for row in batches.explain(step)
-        if not only or row.row in only
+    rows = [
+        (row, [described(span) for span in row.spans]) for row in batches.explain(step) if not only or row.row in only
     ]
     if as_json:
-        click.echo(json.dumps({"step": step, "rows": rows}))
+        listed = [
+            {"row": row.row, "source": row.source, "epoch": row.epoch, "spans": [fields for fields, _ in spans]}
+            for row, spans in rows
+        ]
+        click.echo(json.dumps({"step": step, "rows": listed}))
         return
-    for row in rows:
-        say(f"row {row['row']}" + (f"  source {row['source']}" if row["source"] else "") + f"  epoch {row['epoch']}")
-        for span in row["spans"]:
+    for row, spans in rows:
+        say(f"row {row.row}" + (f"  source {row.source}" if row.source else "") + f"  epoch {row.epoch}")
+        for span, runs in spans:
             what = "record {document}" if span["start"] is None else "document {document}  tokens {start}:{stop}"
             say(f"  {what.format(**span)}{'  masked' * span['masked']}  {', '.join(span['files'])}".rstrip())
-            if text := span.get("text") or " ".join(map(str, span.get("tokens", ()))):
-                say(
-                    f"    {text[:chars]}... ({len(text) - chars} more characters)"
-                    if 0 < chars < len(text)
-                    else f"    {text}"
-                )
+            if "kept" in span:
+                say(f"    {marking.kept_line(span['kept'])}")
+            if text := marking.marked(runs, chars=chars):
+                click.echo(f"    {text}")
 
 
 @click.command()

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxstream import checks
 from jaxstream.checks import MAX_ID, Array
+from jaxstream.sources import kept
 from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.formats import native
 from jaxstream.sources.opening import open_tokens
@@ -21,9 +22,10 @@ from jaxstream.storage.listing import as_url, find_file
 from jaxstream.storage.remote import Store
 
 # Everything that a writer puts in the folder beside the manifest: shards, scratch files, prepare's notes of
-# finished tasks, and the tokenizer.
+# finished tasks, kept fields, and the tokenizer.
 _OURS = re.compile(
-    rf"{native.SHARD_NAME.pattern}|{re.escape(SCRATCH)}.*|(tokenizer|vocabulary)-[0-9a-f]{{12}}\.(json|tsv)"
+    rf"{native.SHARD_NAME.pattern}|{kept.PART_NAME.pattern}|{re.escape(SCRATCH)}.*"
+    rf"|(tokenizer|vocabulary)-[0-9a-f]{{12}}\.(json|tsv)"
 )
 
 
@@ -85,12 +87,13 @@ def commit(folder: Folder, shards: list[dict[str, Any]], details: dict[str, Any]
     }
     folder.write(native.MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
     listed = {file["name"] for shard in shards for file in shard["files"].values()}
+    listed |= kept.file_names(details.get("kept", {}).get("parts", []))
     _sweep(folder, {*listed, details.get("tokenizer_file") or ""})
 
 
-def _sweep(folder: Folder, kept: set[str]) -> None:
+def _sweep(folder: Folder, spared: set[str]) -> None:
     for name in folder.names():
-        if name not in kept and _OURS.fullmatch(name):
+        if name not in spared and _OURS.fullmatch(name):
             folder.remove(name)
 
 

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from jaxstream.text.chat import Chat
 from jaxstream.text.encoding import Tokenizer
 from jaxstream.text.inputs import SKIP_MISSING, Fields, with_text
 from jaxstream.text.messages import NoText, is_sharegpt, listed, messages_of, tools_of
-from jaxstream.text.readers import Records
+from jaxstream.text.readers import Missing, Records
 from jaxstream.text.templates import Message, Refusal
 from jaxstream.text.tokenizers import Words
 
@@ -31,6 +32,7 @@ class Tally:
     trained_tokens: int = 0
     lengths: Counter[int] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
+    kept_values: Counter[str] = field(default_factory=Counter)
     first_other_spaces: int | None = None
 
 
@@ -51,23 +53,30 @@ class Recipe:
     add_eos: bool
     skip_empty: bool
     skip_missing: bool
+    keep: tuple[str, ...]
+
+    @property
+    def text_fields(self) -> tuple[str, ...]:
+        return (self.field,) if self.prompt_field is None else (self.prompt_field, self.field)
 
     @property
     def fields(self) -> Fields:
-        required = (self.field,) if self.prompt_field is None else (self.prompt_field, self.field)
-        return Fields(required, ("tools", "system") if self.chat else ())
+        return Fields(self.text_fields + self.keep, ("tools", "system") if self.chat else ())
 
-    def encode(self, tokenizer: Tokenizer, records: Records, tally: Tally) -> Chunk:
-        chunk = (self._texts if self.chat is None else self._conversations)(tokenizer, records, tally)
+    def encode(self, tokenizer: Tokenizer, records: Records, tally: Tally) -> tuple[Chunk, dict[str, list[Any]]]:
+        """The documents, and their values of each field that is kept."""
+        chunk, used = (self._texts if self.chat is None else self._conversations)(tokenizer, records, tally)
+        kept = {name: [None if isinstance(v, Missing) else v for v in used.columns[name]] for name in self.keep}
+        tally.kept_values.update({name: len(values) - values.count(None) for name, values in kept.items()})
         chunk = chunk if self.masked else Chunk(chunk.tokens, chunk.lengths)
         tally.documents += len(chunk.lengths)
         tally.trained_tokens += len(chunk.tokens) if chunk.loss_mask is None else int(np.count_nonzero(chunk.loss_mask))
         tally.lengths.update(chunk.lengths.tolist())
-        return chunk
+        return chunk, kept
 
-    def _texts(self, tokenizer: Tokenizer, records: Records, tally: Tally) -> Chunk:
+    def _texts(self, tokenizer: Tokenizer, records: Records, tally: Tally) -> tuple[Chunk, Records]:
         read = len(records)
-        records = with_text(records, self.fields.required, self.skip_missing)
+        records = with_text(records, self.text_fields, self.skip_missing)
         tally.counts["skipped_missing"] += read - len(records)
         filled = [i for i, text in enumerate(records.columns[self.field]) if text and not text.isspace()]
         tally.counts["skipped_empty" if self.skip_empty else "kept_empty"] += len(records) - len(filled)
@@ -83,7 +92,9 @@ class Recipe:
         every = np.ones(len(texts), bool)
         if self.add_bos and self.bos_id is not None:
             chunk = _inserted(chunk, every, self.bos_id, at_end=False)
-        return _inserted(chunk, every, self.eos_id, at_end=True) if self.add_eos and self.eos_id is not None else chunk
+        if self.add_eos and self.eos_id is not None:
+            chunk = _inserted(chunk, every, self.eos_id, at_end=True)
+        return chunk, records
 
     def _messages(self, records: Records, number: int) -> tuple[list[Message], int]:
         """A record's messages, and how many of them are the prompt's."""
@@ -93,17 +104,20 @@ class Recipe:
         if self.prompt_field is not None:
             value = listed(records.columns[self.prompt_field][number])
             prompt = messages_of(value, self.prompt_field, "user")
-            if own[: len(prompt)] == prompt:  # Many sets of pairs have the prompt both apart and in each side.
-                own = own[len(prompt) :]
+            # Many sets of pairs have the prompt both apart and in each side, where a system turn may come first.
+            for at in range(1 + (bool(own) and own[0]["role"] == "system")):
+                if own[at : at + len(prompt)] == prompt:
+                    prompt, own = own[: at + len(prompt)], own[at + len(prompt) :]
+                    break
         if not prompt and not own:
             raise NoText(f"has no messages in {self.field!r}")
         if isinstance(system, str) and system and is_sharegpt(value) and (prompt or own)[0]["role"] != "system":
             prompt = [{"role": "system", "content": system}, *prompt]
         return prompt + own, len(prompt)
 
-    def _conversations(self, tokenizer: Tokenizer, records: Records, tally: Tally) -> Chunk:
+    def _conversations(self, tokenizer: Tokenizer, records: Records, tally: Tally) -> tuple[Chunk, Records]:
         assert self.chat is not None
-        documents, kept = [], []
+        documents, used = [], []
         for number in range(len(records)):
             try:
                 messages, first = self._messages(records, number)
@@ -112,7 +126,7 @@ class Recipe:
                     tally.counts["skipped_empty" if self.skip_empty else "no_answer"] += 1
                 if trained or not self.skip_empty:
                     documents.append(self.chat.render(messages, tools_of(records.columns["tools"][number]), trained))
-                    kept.append(number)
+                    used.append(number)
             except Refusal as error:
                 if not (isinstance(error, NoText) and self.skip_missing):
                     remedy = f"; {SKIP_MISSING}" * isinstance(error, NoText)
@@ -122,9 +136,12 @@ class Recipe:
             chunk = masks.conversations(tokenizer, documents)
         except masks.LostMarker as error:
             raise DataError(
-                f"{records.where(kept[error.args[0]])} gets a special token from the chat template that the tokenizer "
+                f"{records.where(used[error.args[0]])} gets a special token from the chat template that the tokenizer "
                 "does not read as one there, so its answers cannot be placed; use the model's own template"
             ) from None
+        return self._with_one_bos(chunk, tokenizer, tally), records.take(used)
+
+    def _with_one_bos(self, chunk: Chunk, tokenizer: Tokenizer, tally: Tally) -> Chunk:
         if self.bos_id is None:
             return chunk
         lacking = chunk.lengths == 0

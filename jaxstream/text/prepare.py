@@ -4,7 +4,7 @@ import datetime
 import logging
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
@@ -49,6 +49,7 @@ def prepare(
     add_eos: bool = True,
     bos_id: int | None = None,
     eos_id: int | None = None,
+    keep: str | Iterable[str] = (),
     skip_empty: bool = False,
     skip_missing: bool = False,
     sort: bool = True,
@@ -81,6 +82,7 @@ def prepare(
         add_eos: End each document with EOS. A conversation ends as its template ends it, with nothing added.
         bos_id: The BOS id, by default the tokenizer's.
         eos_id: The EOS id, by default the tokenizer's.
+        keep: Fields to keep beside the tokens, such as an id, a URL or a score. `corpus.kept` has them.
         skip_empty: Leave out empty lines and texts, and conversations with no answer, and count them.
         skip_missing: Leave out records that have no text in a field, and count them. Otherwise one stops the run.
         sort: Read the files in sorted order. If False, in the order given.
@@ -125,6 +127,7 @@ def prepare(
         add_eos=ends,
         skip_empty=bool(skip_empty),
         skip_missing=checks.flag("skip_missing", skip_missing),
+        keep=tuple(dict.fromkeys([keep] if isinstance(keep, str) else keep)),
     )
     files = _ordered(text_files(inputs, folder.store, folder.url), checks.flag("sort", sort))
     if shard_bytes is None:  # Enough tasks to keep a large machine busy, and few enough files to map them all.

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxstream.sources import kept
 from jaxstream.sources.writing import commit
 from jaxstream.storage.files import DataError
 from jaxstream.text.tasks import Preparation, Receipt
@@ -33,7 +34,7 @@ def finish(
     counts = _total(receipts, "counts")
     shards = [shard for receipt in receipts for shard in receipt["shards"]]
     if counts["skipped_missing"] and not shards:
-        raise DataError(f"none of the records has text in {' and '.join(map(repr, recipe.fields.required))}")
+        raise DataError(f"none of the records has text in {' and '.join(map(repr, recipe.text_fields))}")
     lack_bos = counts.pop("no_bos", 0)
     details: dict[str, Any] = {
         "eos_id": recipe.eos_id,
@@ -48,6 +49,8 @@ def finish(
         "length_percentiles": _percentiles(receipts),
         "made_from": origin,
     }
+    if recipe.keep:
+        details["kept"] = kept.section(recipe.keep, [part for receipt in receipts for part in receipt["kept"]])
     before = 0
     for receipt in receipts:
         if receipt["first_other_spaces"] is not None:
@@ -61,6 +64,12 @@ def finish(
     for name, message in _WARNINGS.items():
         if counts[name]:
             log.warning(message, counts[name])
+    documents, present = sum(shard["documents"] for shard in shards), _total(receipts, "kept_values")
+    for name in recipe.keep:
+        if present[name] < documents:
+            log.warning(
+                "%d of the %d documents have no value in the kept field %r", documents - present[name], documents, name
+            )
     if lack_bos and ask_of_bos:
         log.warning(NO_BOS, coder.name)
     if lines := described({**details, "tokens": sum(shard["tokens"] for shard in shards)}):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from jaxstream.sources.kept import KeptWriter, file_names
 from jaxstream.sources.shardwriter import Chunk, write_shards
 from jaxstream.storage.folder import SCRATCH, Folder
 from jaxstream.text.documents import Recipe, Tally
@@ -37,6 +38,7 @@ class Preparation:
         try:
             receipt = json.loads(self.folder.read(self._receipt_name(task)) or b"")
             files = {file["name"] for shard in receipt["shards"] for file in shard["files"].values()}
+            files |= file_names(receipt["kept"])
         except (ValueError, KeyError, TypeError):
             return None
         return receipt if files <= names else None
@@ -46,16 +48,19 @@ class Preparation:
 
         `tick` is told about how many more bytes are done.
         """
-        tally = Tally()
+        tally, kept = Tally(), KeptWriter(self.folder, task, self.recipe.keep)
 
         def chunks() -> Iterator[Chunk]:
             for records in read_records(extents, self.recipe.fields, self.max_lines):
-                yield self.recipe.encode(self.tokenizer, records, tally)
+                chunk, values = self.recipe.encode(self.tokenizer, records, tally)
+                kept.add(values)
+                yield chunk
                 if tick is not None:
                     tick(records.size)
 
         shards = list(write_shards(self.folder, task, chunks(), self.recipe.eos_id))
-        receipt = {"shards": shards, **vars(tally)}
+        kept.flush()
+        receipt = {"shards": shards, "kept": kept.parts, **vars(tally)}
         self.folder.write(self._receipt_name(task), text := json.dumps(receipt).encode())
         return json.loads(text)  # As a run that resumes would read it.
 

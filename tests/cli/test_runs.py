@@ -62,6 +62,21 @@ def test_explain_decodes_with_the_corpuss_own_tokenizer():
     assert "record" in command("explain", "my_run:drawn", "--step", 0).stdout
 
 
+def test_explain_marks_trained_tokens_and_shows_kept_fields(tmp_path):
+    records = [{"q": "ask ", "text": f"yes {i}", "url": f"\x1b/{i}"} for i in range(4)]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    js.prepare("a.jsonl", "tuned", prompt_field="q", keep="url", progress=False)
+    (tmp_path / "tune.py").write_text(
+        "import jaxstream as js\nbatches = js.windows(js.open_tokens('tuned').split([1, 1])[1], 14).batch(1)"
+    )
+    shown = command("explain", "tune.py:batches", "--step", 0).stdout.splitlines()
+    assert shown[2:4] == ['    url="\\u001b/2"', "    ask \u27e6yes 2<eos>\u27e7"]
+    assert "ask \u27e6ye\u27e7... (8 more" in command("explain", "tune.py:batches", "--step", 0, "--chars", 6).stdout
+    span = as_json("explain", "tune.py:batches", "--step", 0)["rows"][0]["spans"][1]
+    assert (span["kept"], span["trained"]) == ({"url": "\x1b/3"}, [False] * 4 + [True])
+    assert "\u27e6" not in command("explain", "my_run:batches", "--step", 0).stdout
+
+
 def test_find_says_when_it_scans():
     assert "scanned" in command("find", "my_run:drawn", "--document", 3).stdout
     assert "scanned" not in command("find", "my_run:pairs", "--document", 1).stdout

@@ -286,6 +286,18 @@ def test_the_sides_of_a_preference_pair(tmp_path):
     last = "user: c<EOS>assistant: d<EOS>"
     assert [spelled(document) for document in corpus] == [f"user: a<EOS>assistant: b<EOS>{last}"] * 4 + [last]
     assert [answers(corpus, i) for i in range(5)] == [["d<EOS>"]] * 5
+    record = {"prompt": "c", "messages": [{"role": "system", "content": "s"}, *turns("c", "d")]}
+    assert spelled(chats(tmp_path, [record], prompt_field="prompt", chat_template=PLAIN)[0]) == f"system: s<EOS>{last}"
+
+
+def test_a_vocabulary_or_a_function_as_the_tokenizer(tmp_path):
+    vocabulary, talk = (
+        js.Vocabulary(numbered("user:", "assistant:", "a", "b", "<eos>", "<unk>")),
+        turns("a <eos>", "b a"),
+    )
+    for options in ({"tokenizer": vocabulary}, {"tokenizer": vocabulary.encode, "eos_id": 4}):
+        corpus = chats(tmp_path, [talk], chat_template=PLAIN, **options)
+        assert corpus[0].tolist() == [0, 2, 5, 4, 1, 3, 2, 4] and answers(corpus, decode=list) == [[3, 2, 4]]
 
 
 def test_a_conversation_with_no_answer_is_counted_and_reported(tmp_path, caplog):

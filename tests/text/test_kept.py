@@ -1,0 +1,136 @@
+"""Fields that are kept beside the tokens."""
+
+import datetime
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxstream as js
+from jaxstream.sources import kept
+from jaxstream.sources.corpus import tokens_of
+from tests.support import command
+from tests.text.models import jsonl
+from tests.text.test_conversations import PLAIN, chats, turns
+from tests.text.test_inputs import WRITERS, parquet
+from tests.text.test_prepare import contents, prepared
+
+GOLDEN = Path(__file__).parents[1] / "golden" / "corpus-kept"
+RECORDS = [
+    {"text": "one", "id": 2**40, "meta": {"url": "https://example.org/é", "score": 0.5}},
+    {"text": "", "id": 1, "meta": {"url": "empty", "score": 1.0}},
+    {"text": None, "id": 2, "meta": {"url": "none", "score": 1.0}},
+    {"text": "two", "id": -3, "meta": {"url": None, "score": None}},
+]
+OPTIONS = {"keep": ["id", "meta.url", "meta.score"], "skip_empty": True, "skip_missing": True}
+
+
+def kept_of(corpus):
+    return kept.Kept(tokens_of(corpus))
+
+
+def assert_as_recorded(corpus):
+    fields = kept_of(corpus)
+    assert list(fields) == OPTIONS["keep"] and fields["id"].dtype == np.int64
+    assert fields["id"].tolist() == [2**40, -3] and fields["meta.url"].tolist() == ["https://example.org/é", None]
+    np.testing.assert_array_equal(fields["meta.score"], [0.5, np.nan])
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_fields_follow_their_documents_and_leave_the_fingerprint_alone(tmp_path, caplog, name):
+    bare = prepared(tmp_path, name, WRITERS[name](RECORDS), **{**OPTIONS, "keep": []})
+    fingerprint = bare.fingerprint
+    assert not kept_of(bare)
+    with pytest.raises(KeyError, match="name it in prepare's keep"):
+        kept_of(bare)["id"]
+    corpus = prepared(tmp_path, name, WRITERS[name](RECORDS), **OPTIONS)
+    assert_as_recorded(corpus)
+    assert corpus.fingerprint == fingerprint
+    assert "1 of the 2 documents have no value in the kept field 'meta.url'" in caplog.text
+    prepared(tmp_path, name, WRITERS[name](RECORDS), skip_missing=True)
+    assert not list((tmp_path / "out").glob("*.kept.json"))
+
+
+def test_a_stored_corpus_opens_and_its_fields_are_written_alike(tmp_path):
+    assert_as_recorded(js.open_tokens(GOLDEN))
+    prepared(tmp_path, "a.jsonl", jsonl(RECORDS), shard_bytes=100, **OPTIONS)
+    new, old = contents(tmp_path / "out"), contents(GOLDEN)
+    assert json.loads(new.pop("manifest.json"))["kept"] == json.loads(old.pop("manifest.json"))["kept"] and new == old
+
+
+VALUES = [
+    st.none(),
+    st.booleans(),
+    st.integers(-(2**63), 2**64 - 1),
+    st.floats(-9, 9),
+    st.text(max_size=2),
+    st.just([1]),
+]
+
+
+@given(
+    st.sets(st.sampled_from(VALUES), min_size=1, max_size=2).flatmap(
+        lambda kinds: st.lists(st.one_of(*kinds), max_size=7)
+    )
+)
+def test_no_value_changes_wherever_the_parts_end(tmp_path, monkeypatch, values):
+    data = jsonl({"text": "a", "v": value} for value in values)
+    whole = kept_of(prepared(tmp_path, "a.jsonl", data, keep="v"))["v"]
+    with monkeypatch.context() as patch:
+        patch.setattr(kept, "PART_DOCUMENTS", 2)
+        corpus = prepared(tmp_path, "a.jsonl", data, keep="v", shard_bytes=100)
+    for array in (whole, kept_of(corpus)["v"]):
+        assert array.dtype == whole.dtype and [None if value != value else value for value in array.tolist()] == values
+    assert [kept_of(corpus).at(2 * number)["v"] for number in range(len(values))] == values
+
+
+def test_other_kinds_of_input(tmp_path):
+    assert kept_of(prepared(tmp_path, "a.csv", b"n,text\n07,a\n", keep="n"))["n"].tolist() == ["07"]
+    data = parquet([{"text": "a", "when": datetime.date(2025, 1, 31), "hash": b"\xff"}])
+    assert kept_of(prepared(tmp_path, "a.parquet", data, keep=["when", "hash"])).at(0) == {
+        "when": "2025-01-31",
+        "hash": "ff",
+    }
+    records = [{"messages": turns(*said), "id": said} for said in ("a", "ab")]
+    assert kept_of(chats(tmp_path, records, chat_template=PLAIN, keep="id", skip_empty=True))["id"].tolist() == ["ab"]
+    for name, content in {"a.txt": b"a", "a.csv": b"text\na", "a.parquet": data}.items():
+        with pytest.raises(js.DataError, match=r"no (field|column) 'id'"):
+            prepared(tmp_path, name, content, keep="id")
+
+
+def test_corpora_that_are_opened_as_one(tmp_path):
+    prepared(tmp_path, "a.jsonl", b'{"text": "a", "id": 7, "other": 0}', keep=["other", "id"])
+    both = kept_of(js.open_tokens([tmp_path / "out", GOLDEN]))
+    assert list(both) == ["id"] and both["id"].tolist() == [7, 2**40, -3]
+    js.write_tokens(tmp_path / "bare", [[1]])
+    assert not kept_of(js.open_tokens([tmp_path / "bare", GOLDEN]))
+
+
+def test_the_commands_and_damage(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(jsonl(RECORDS[:1]))
+    command("prepare", tmp_path / "a.jsonl", "-o", tmp_path / "out", "--keep", "id", "--keep", "meta.score")
+    assert f"id={2**40}  meta.score=0.5" in command("show", tmp_path / "out").stdout
+    assert "all 4 files are sound" in command("verify", tmp_path / "out").stdout
+    for path in (tmp_path / "out").glob("*.kept.json"):
+        path.write_text("[0]")
+    assert "2 of 4 files are damaged" in command("verify", tmp_path / "out", code=1).output
+    with pytest.raises(js.DataError, match=r"kept\.json is damaged"):
+        kept_of(js.open_tokens(tmp_path / "out"))["id"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(lambda it: it.update(version=2), "upgrade jaxstream"), (lambda it: it["parts"].pop(), "do not add up")],
+)
+def test_tokens_open_whatever_the_manifest_says_of_fields(tmp_path, change, message):
+    manifest = json.loads((shutil.copytree(GOLDEN, tmp_path / "copy") / "manifest.json").read_text())
+    change(manifest["kept"])
+    (tmp_path / "copy/manifest.json").write_text(json.dumps(manifest))
+    corpus = js.open_tokens(tmp_path / "copy")
+    assert len(corpus) == 2
+    with pytest.raises(ValueError, match=message):
+        kept_of(corpus)["id"]
