@@ -23,8 +23,9 @@ import jaxstream as js
 from benchmarks.harness import Result, compare, seconds, take_turns
 
 TOKENIZER, CHAT_MODEL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT_BYTES = {"0": 130_000_000, "1": 500_000_000}
-CONVERSATIONS = 9_000  # They use up the source once. Text that came again would flatter the cache of words.
+# On 0.2x the source goes by once, as text that came again would flatter the cache of words. 1.0 has no such cache.
+TEXT_BYTES = {"0": 30_000_000, "1": 500_000_000}
+CONVERSATIONS = 9_000  # They too use up the source once.
 
 
 @functools.cache

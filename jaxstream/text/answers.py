@@ -22,6 +22,11 @@ _ANSWER, _QUESTION = f"{SALT}answer", f"{SALT}question"
 SAID = ("content", "tool_calls", "function_call", *REASONING)
 
 
+def is_answer(message: Message) -> bool:
+    """The template sees the role as it was written, and Gemma's take "model"."""
+    return message["role"].strip().lower() in ("assistant", "model")
+
+
 @dataclass(frozen=True)
 class _Turn:
     """How a template writes an answer's turn.
@@ -116,7 +121,7 @@ class Answers:
             spans.append(
                 (start + len(turn.header) * block.startswith(turn.header), at if ended else _past(turn.end, text, at))
             )
-        answers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+        answers = [number for number, message in enumerate(messages) if is_answer(message)]
         if wanted == answers:
             return spans
         if len(spans) == len(answers):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from jaxstream.text.answers import Answers
+from jaxstream.text.answers import Answers, is_answer
 from jaxstream.text.masks import Rendered
 from jaxstream.text.templates import SALT, Message, Refusal, Template
 
@@ -56,7 +56,7 @@ class Chat:
 
     def trained(self, messages: list[Message], first: int) -> list[int]:
         """The answers to train on, from message `first`. A weight of 0 is how OpenAI's files leave one out."""
-        answers = [number for number in range(first, len(messages)) if messages[number]["role"] == "assistant"]
+        answers = [number for number in range(first, len(messages)) if is_answer(messages[number])]
         return [n for n in answers[-1 if self.train_on == "last" else 0 :] if messages[n].get("weight") != 0]
 
     def render(self, messages: list[Message], tools: Any, trained: list[int]) -> Rendered:
@@ -94,7 +94,7 @@ class Chat:
             return _each_text(value, lambda text: self._marker.sub(sign, text))
 
         def attempt(kept: Collection[str]) -> tuple[list[Message], Any] | None:
-            changed = [escape(m, kept if m["role"] == "assistant" else ()) for m in messages], escape(tools)
+            changed = [escape(m, kept if is_answer(m) else ()) for m in messages], escape(tools)
             return changed if _unescaped(template.render(*changed)) == wanted else None
 
         wanted = template.render(messages, tools)

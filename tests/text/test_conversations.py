@@ -144,6 +144,11 @@ KINDS = {
     "an EOS after the last turn": (CHATML + "<|endoftext|>", TALK, AS_WRITTEN),
     "headers and no ends": (each_turn("<|im_start|>{{ m.role }}\n{{ m.content }}"), turns(*"abcd"), ["b", "d"]),
     "answers that repeat the question": (CHATML, turns(*["assistant\nuser"] * 4), [f"assistant\nuser{END}"] * 2),
+    "other names for the role": (
+        CHATML,
+        [*turns("Hi"), {"role": "Assistant", "content": "A"}, *turns("Hi"), {"role": "model", "content": "B"}],
+        [f"A{END}", f"B{END}"],
+    ),
     "an empty answer": (CHATML, turns("Hi", "", "Hi", "Yes"), [END, f"Yes{END}"]),
     "tool calls": (CALLS, USES_A_TOOL, [CALLED, f"Four{END}"]),
     "tool calls with their own end": (OWN_END_FOR_CALLS, USES_A_TOOL, ["add<|endoftext|>", f"Four{END}"]),
