@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from jaxstream import __version__
-from jaxstream.cli.corpus import info, prepare, verify
+from jaxstream.cli.corpus import info, prepare, show, verify
 from jaxstream.cli.runs import explain, find, plan
 from jaxstream.cli.terminal import printable
 
@@ -23,18 +23,23 @@ class _Commands(click.Group):
 
 
 class _Warnings(logging.Handler):
+    """Shows each once, though building a vocabulary and then a corpus looks at the same files twice."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(f"Warning: {printable(record.getMessage())}", err=True)
+        if (message := record.getMessage()) not in self._shown:
+            self._shown.add(message)
+            click.echo(f"Warning: {printable(message)}", err=True)
 
 
-_warnings = _Warnings(logging.WARNING)
-
-
-@click.group(cls=_Commands, commands=[prepare, info, verify, plan, explain, find])
+@click.group(cls=_Commands, commands=[prepare, info, show, verify, plan, explain, find])
 @click.version_option(__version__)
 @click.pass_context
 def main(ctx: click.Context) -> None:
     """Prepare token corpora, and look into training runs."""
-    log = logging.getLogger("jaxstream")
-    log.addHandler(_warnings)
-    ctx.call_on_close(lambda: log.removeHandler(_warnings))
+    log, warnings = logging.getLogger("jaxstream"), _Warnings()
+    log.addHandler(warnings)
+    ctx.call_on_close(lambda: log.removeHandler(warnings))
