@@ -1,11 +1,7 @@
 """Object stores: throughput at 30 ms a request, bytes and requests, and the block shuffle's quality."""
 
 import itertools
-import json
-import subprocess
-import sys
-import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +12,7 @@ import jaxstream as js
 from benchmarks import data
 from benchmarks.data import BATCH, LENGTH
 from benchmarks.harness import Result, compare, seconds, take_turns
+from benchmarks.slowstore import SlowStore
 
 
 def _drain(batches: Any, steps: int) -> None:
@@ -24,21 +21,12 @@ def _drain(batches: Any, steps: int) -> None:
 
 
 def remote(folder: Path, rounds: int) -> Iterator[Result]:
-    command = [sys.executable, "-m", "benchmarks.slowstore", str(folder)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
-        assert server.stdout is not None
-        yield from _measure(folder, f"http://127.0.0.1:{int(server.stdout.readline())}", rounds)
+    with SlowStore(folder) as store:
+        yield from _measure(folder, store, rounds)
 
 
-def _measure(folder: Path, url: str, rounds: int) -> Iterator[Result]:
-    def cost(run: Callable[[], Any]) -> dict[str, int]:
-        def counts() -> dict[str, int]:
-            with urllib.request.urlopen(f"{url}/counts") as reply:
-                return json.load(reply)
-
-        before = counts()
-        run()
-        return {name: count - before[name] for name, count in counts().items()}
+def _measure(folder: Path, store: SlowStore, rounds: int) -> Iterator[Result]:
+    url, cost = store.url, store.cost
 
     def rows(place: str, **options: Any) -> js.Rows:
         return js.windows(js.open_tokens(place, store=js.Store(**options)), LENGTH)
@@ -51,15 +39,8 @@ def _measure(folder: Path, url: str, rounds: int) -> Iterator[Result]:
         return batches.skip(range(steps, len(batches)))
 
     name = Path(data.web(folder).name).name
-    s3 = {
-        "options": {
-            "endpoint_url": url,
-            "key": "dummy",
-            "secret": "dummy",
-            "client_kwargs": {"region_name": "us-east-1"},
-        }
-    }
-    for client, place, options in (("HTTP", f"{url}/{name}", {}), ("S3", f"s3://{name}", s3)):
+    for client, root in (("HTTP", f"{url}/"), ("GCS", "gs://"), ("S3", "s3://")):
+        place, options = root + name, {"options": store.options(root)}
         runs = {
             "ours": first(rows(place, **options).shuffle(0).batch(BATCH), 16),
             "one request at a time": first(rows(place, concurrency=1, **options).shuffle(0).batch(BATCH), 1),
@@ -69,6 +50,12 @@ def _measure(folder: Path, url: str, rounds: int) -> Iterator[Result]:
         unit = "one request at a time", "M tokens/s", 1e-6
         yield compare(f"{client} client, full shuffle", samples, "ours", *unit, ">= 20")
         yield compare(f"{client} client, block shuffle", samples, "blocks", *unit, ">= 20")
+
+    # Any option beyond an endpoint and credentials leaves the reads to s3fs.
+    clients = {"ours": store.options("s3://"), "s3fs alone": {**store.options("s3://"), "default_block_size": 50 << 20}}
+    runs = {label: first(rows(f"s3://{name}", options=o).shuffle(0).batch(BATCH), 16) for label, o in clients.items()}
+    samples = take_turns({label: partial(tokens_a_second, run) for label, run in runs.items()}, min(rounds, 3))
+    yield compare("S3 through obstore, full shuffle", samples, "ours", "s3fs alone", "M tokens/s", 1e-6)
 
     whole = rows(f"{url}/{name}")
     full, blocks = (

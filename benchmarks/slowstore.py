@@ -1,19 +1,63 @@
 """A loopback object store that takes 30 ms a request. It answers plain HTTP, path-style S3 and GCS's JSON API."""
 
 import asyncio
+import json
 import os
 import re
 import socket
 import stat
+import subprocess
 import sys
+import urllib.request
+from collections.abc import Callable
 from email.utils import formatdate
 from pathlib import Path
+from typing import Any
 from xml.sax.saxutils import escape
 
 from aiohttp import web
 
 DELAY = 0.03
 PAGE = 1000
+
+
+class SlowStore:
+    """Serves a folder from another process. Its subfolders are the buckets."""
+
+    def __init__(self, folder: Path) -> None:
+        # The clients must not look for a cloud's metadata server, or for their own updates.
+        os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", GCSFS_NO_TELEMETRY="1")
+        os.environ.update(LITDATA_DISABLE_VERSION_CHECK="1")
+        command = [sys.executable, "-m", "benchmarks.slowstore", str(folder)]
+        self._server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        assert self._server.stdout is not None
+        self.url = f"http://127.0.0.1:{int(self._server.stdout.readline())}"
+
+    def options(self, place: str) -> dict[str, Any]:
+        """The `Store` options that reach this server, for a place's protocol."""
+        s3 = {
+            "endpoint_url": self.url,
+            "key": "dummy",
+            "secret": "dummy",
+            "client_kwargs": {"region_name": "us-east-1"},
+        }
+        return {"s3": s3, "gs": {"endpoint_url": self.url, "token": "anon"}}.get(place.partition(":")[0], {})
+
+    def counts(self) -> dict[str, int]:
+        """The `requests` answered so far, and their `bytes`."""
+        with urllib.request.urlopen(f"{self.url}/counts") as reply:
+            return json.load(reply)
+
+    def cost(self, run: Callable[[], Any]) -> dict[str, int]:
+        before = self.counts()
+        run()
+        return {name: count - before[name] for name, count in self.counts().items()}
+
+    def __enter__(self) -> "SlowStore":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._server.communicate()
 
 
 def _listing(bucket: Path, request: web.Request) -> web.Response:

@@ -10,8 +10,10 @@ import numpy as np
 from jaxstream.checks import Array
 from jaxstream.order.arrays import groups, offsets_of, spread
 from jaxstream.sources.shard import Delimiter, Index
-from jaxstream.storage.indexcache import cached_integers
+from jaxstream.storage.client import Store
+from jaxstream.storage.indexcache import Integers, cached_integers
 from jaxstream.storage.pool import each
+from jaxstream.storage.recording import identity
 from jaxstream.storage.tape import Tape
 
 _SCAN = 1 << 22
@@ -63,12 +65,21 @@ class Documents(ABC):
 
 
 class Indexed(Documents):
-    def __init__(self, tape: Tape, indexes: list[Index]) -> None:
-        self._tape, self._indexes, self.tokens = tape, indexes, tape.count
+    def __init__(self, tape: Tape, indexes: list[Index], store: Store | None = None) -> None:
+        self._tape, self._indexes, self._store, self.tokens = tape, indexes, store, tape.count
 
     @cached_property
     def _firsts(self) -> Array:
-        return offsets_of([index.count for index in self._indexes])
+        slow = self._tape.remote and not all(index.knows_count for index in self._indexes)
+
+        def count() -> Array:
+            return offsets_of(each(lambda index: index.count, self._indexes, concurrent=slow)).astype("<i8")
+
+        def write(out: BinaryIO) -> None:
+            out.write(count().data)
+
+        name = identity(index.file for index in self._indexes) if slow else None
+        return cached_integers(f"documents {name}", write, self._store) if name else count()
 
     @property
     def count(self) -> int:
@@ -99,12 +110,13 @@ class Indexed(Documents):
 class Scanned(Documents):
     """Documents marked by a delimiter, which may straddle files. The first use scans once and caches."""
 
-    def __init__(self, tape: Tape, delimiter: Delimiter, key: Callable[[], str]) -> None:
+    def __init__(self, tape: Tape, delimiter: Delimiter, key: Callable[[], str], store: Store | None = None) -> None:
         self._tape, self._delimiter, self._key, self.tokens = tape, delimiter, key, tape.count
+        self._store = store
 
     @cached_property
-    def _offsets(self) -> Array:
-        return cached_integers(f"delimiters {self._delimiter} {self._key()}", self._scan)
+    def _offsets(self) -> Integers:
+        return Integers(f"delimiters {self._delimiter} {self._key()}", self._scan, self._store)
 
     def _scan(self, out: BinaryIO) -> None:
         total = self._tape.count
@@ -129,7 +141,7 @@ class Scanned(Documents):
         return self._offsets[documents]
 
     def locate(self, tokens: Array) -> Array:
-        return np.searchsorted(self._offsets, tokens, "right") - 1
+        return self._offsets.count_to(tokens) - 1
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "_offsets"}

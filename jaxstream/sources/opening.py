@@ -16,6 +16,7 @@ from jaxstream.storage.files import CHECKED_WHOLE, DataError, File
 from jaxstream.storage.kinds import without_clutter
 from jaxstream.storage.listing import Listing
 from jaxstream.storage.pool import each
+from jaxstream.storage.recording import Watch, recorded
 from jaxstream.storage.remote import Store, address_of
 
 _FORMATS = token_formats()
@@ -24,6 +25,7 @@ _COMPANION_SUFFIXES = (*(suffix for module in _FORMATS for suffix in module.COMP
 
 # Opening checks this much up front, so that its cost has a bound. The rest is checked as it is read.
 _CHECKED_FILES, _CHECKED_BYTES = 64, 16 << 20
+_WITH_UNTRUSTED_INDEX = ("Megatron", "datatrove")
 
 log = logging.getLogger("jaxstream")
 
@@ -35,34 +37,40 @@ def open_tokens(
 
     `paths` is a file, folder, glob or URL, or a list of them, which keeps its order. Headerless files need
     `dtype`. In files with no document index, `eos_id` ends each document, or else `bos_id` starts it; with
-    neither, each file is one document. Opening reads headers only.
+    neither, each file is one document. `store` says how to reach URLs. Opening reads headers only.
     """
-    tokens = open_unchecked(paths, dtype, eos_id, bos_id, store or Store())
-    files, remote = tokens.content.files, tokens.tape.remote
-    for file in files:
-        if file.checksums and not file.remote:
+    tokens = _open(paths, dtype, eos_id, bos_id, store or Store(), checked=True)
+    local = [file for file in tokens.content.files if not file.remote]
+    for file in local:
+        if file.checksums:
             file.check_size()
-    first = files[:_CHECKED_FILES]
-    spent = np.cumsum([0 if file.remote else min(file.size, CHECKED_WHOLE) for file in first])
-    each(lambda file: file.check(), first[: np.searchsorted(spent, _CHECKED_BYTES)], concurrent=remote)
-    foreign = [shard for shard in tokens.shards if shard.format in ("Megatron", "datatrove")]
-    each(_check_ends, foreign, concurrent=remote)
+    spent = np.cumsum([min(file.size, CHECKED_WHOLE) for file in local[:_CHECKED_FILES]])
+    for file in local[: np.searchsorted(spent, _CHECKED_BYTES)]:
+        file.check()
+    # In a store each check is a request, so one shard stands for all.
+    sample = next((shard.files for shard in tokens.shards if shard.tokens.file.remote), [])
+    each(lambda file: file.check(), sample, concurrent=True)
     budget = _CHECKED_BYTES
-    for index in (shard.index for shard in foreign):
-        if index is not None and not remote and (budget := budget - index.file.size - (1 << 16)) > 0:
+    for index in (shard.index for shard in tokens.shards if shard.format in _WITH_UNTRUSTED_INDEX):
+        if index is not None and not index.file.remote and (budget := budget - index.file.size - (1 << 16)) > 0:
             index.check_all()
     return Corpus(tokens)
 
 
 def _check_ends(shard: Shard) -> None:
     try:
-        if shard.index is not None:
+        if shard.index is not None and shard.format in _WITH_UNTRUSTED_INDEX:
             shard.index.check_ends()
     except DataError as error:
         raise DataError(f"{error} (or {shard.tokens.file.url} is truncated)") from None
 
 
 def open_unchecked(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | None, store: Store) -> Tokens:
+    """For `verify`, which reads everything afresh and lists the faults itself."""
+    return _open(paths, dtype, eos_id, bos_id, store, checked=False)
+
+
+def _open(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | None, store: Store, *, checked: bool) -> Tokens:
     ids = {"eos_id": checks.token_id("eos_id", eos_id), "bos_id": checks.token_id("bos_id", bos_id), "pad_id": None}
     if dtype is not None and ((dtype := np.dtype(dtype)).kind not in "iu" or not dtype.isnative):
         raise ValueError(f"dtype is {dtype}; tokens must be little-endian integers, such as 'uint16'")
@@ -73,13 +81,26 @@ def open_unchecked(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | N
     remote = any(map(is_remote, given))
     found = [entry for entries in each(lambda url: _find(url, listing), given, concurrent=remote) for entry in entries]
 
-    def shards_of(entry: tuple[File, dict[str, Any] | None]) -> list[Shard]:
+    def shards_of(watch: Watch, entry: tuple[File, dict[str, Any] | None]) -> list[Shard]:
         file, manifest = entry
         if manifest is not None:
             return native.open_shards(address_of(file), manifest, store)
-        return [_claim(file, Hints(dtype, delimiter, partial(_beside, listing, file)))]
 
-    shards = [shard for opened in each(shards_of, found, concurrent=remote) for shard in opened]
+        def beside(url: str) -> File | None:
+            if neighbour := _beside(listing, file, url):
+                watch(neighbour)
+            return neighbour
+
+        shard = _claim(file, Hints(dtype, delimiter, beside))
+        if checked:
+            _check_ends(shard)
+        return [shard]
+
+    def all_shards(watch: Watch) -> list[Shard]:
+        return [shard for opened in each(partial(shards_of, watch), found, concurrent=remote) for shard in opened]
+
+    foreign = [file for file, manifest in found if manifest is None and checked]
+    shards = recorded(f"opening {dtype} {delimiter}", foreign, store, all_shards)
     manifests = [(file, manifest) for file, manifest in found if manifest is not None]
     for file, manifest in manifests:
         for name in native.SPECIAL_IDS:

@@ -17,6 +17,9 @@ CHUNK = 1 << 20
 class Index(ABC):
     """Where a shard's documents start. It is read on demand, and what is read is checked."""
 
+    knows_count = True
+    """False if the whole index must be read to count the documents."""
+
     def __init__(self, file: File, tokens: int) -> None:
         self.file, self.tokens = file, tokens
 

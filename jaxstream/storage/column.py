@@ -1,19 +1,33 @@
 """An array of integers that lies in a file."""
 
+import os
 import threading
+import weakref
 from typing import Any
 
 import numpy as np
 from cachetools import LRUCache
 
 from jaxstream.checks import Array
+from jaxstream.storage import job
 from jaxstream.storage.files import File
+from jaxstream.storage.pool import Pending
 
 _PAGE = 512  # Small, because a remote index is searched, and each probe should cost far less than a row.
 _MAX_RUN = 1 << 14
+_READ_WHOLE = 16 << 10  # A column this small costs less in one request than in a few probes.
 
 _pages: LRUCache[tuple[object, int], bytes] = LRUCache(1 << 16)
 _pages_lock = threading.Lock()
+
+
+def _after_fork() -> None:
+    """Another thread may have been halfway through a change."""
+    global _pages, _pages_lock
+    _pages, _pages_lock = LRUCache(_pages.maxsize), threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class Column:
@@ -26,6 +40,7 @@ class Column:
         self.file, self.offset, self.dtype, self.count = file, offset, np.dtype(dtype), count
         self.values: Array | None = None
         self.address, self._identity = 0, object()
+        self._held: list[weakref.ref[Stretch]] = []
 
     def byte(self, index: int) -> int:
         return self.offset + index * self.dtype.itemsize
@@ -43,6 +58,20 @@ class Column:
             return values[part]
         return np.frombuffer(self.file.read(self.byte(part.start), self.byte(part.stop)), self.dtype)
 
+    def stretch(self, start: int, stop: int) -> "Stretch":
+        """A stretch that covers these values: one that is held, or else a new one."""
+        covering = (held for held in self.held() if held.start <= start and stop <= held.stop)
+        return next(covering, None) or Stretch(self, start, stop)
+
+    def hold(self, start: int, stop: int) -> "Stretch":
+        """The same, and reads within it are served from it for as long as the caller keeps it."""
+        stretch = self.stretch(start, stop)
+        self._held = [weakref.ref(held) for held in dict.fromkeys([*self.held(), stretch])]
+        return stretch
+
+    def held(self) -> list["Stretch"]:
+        return [stretch for reference in self._held if (stretch := reference()) is not None]
+
     def take(self, indices: Array) -> Array:
         """The values at scattered indices. Those that are not mapped come in small pages, and are remembered."""
         if (values := self.mapped()) is not None:
@@ -55,8 +84,9 @@ class Column:
     def _fetch(self, wanted: list[int]) -> list[bytes]:
         with _pages_lock:
             known = {page: _pages.get((self._identity, page), b"") for page in wanted}
+        missing, size = [page for page, data in known.items() if not data], self.count * self.dtype.itemsize
         runs: list[list[int]] = []
-        for page in (page for page, data in known.items() if not data):
+        for page in range(-(-size // _PAGE)) if missing and size <= _READ_WHOLE else missing:
             if runs and runs[-1][1] == page and page - runs[-1][0] < _MAX_RUN:
                 runs[-1][1] += 1
             else:
@@ -69,7 +99,38 @@ class Column:
             known.update(fresh)
             with _pages_lock:
                 _pages.update(((self._identity, page), content) for page, content in fresh.items())
-        return list(known.values())
+        return [known[page] for page in wanted]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Column, (self.file, self.offset, self.dtype, self.count)
+
+
+class Stretch:
+    """Values [start, stop) of a column, read in one request when first wanted, and sliced as the column is."""
+
+    def __init__(self, column: Column, start: int, stop: int) -> None:
+        self.column, self.start, self.stop = column, start, stop
+        self.bytes = (stop - start) * column.dtype.itemsize
+        self._pending: Pending[bytes] | None = None
+        self._arrived: list[Array] = []
+
+    def begin(self) -> Pending[bytes]:
+        if (pending := self._pending) is None:
+            pending = self._pending = self.column.file.start(self.column.byte(self.start), self.column.byte(self.stop))
+        return pending
+
+    def values(self) -> Array:
+        """Waits for them. It is always the same array, so its address can be kept."""
+        while not self._arrived:
+            try:
+                self._arrived.append(np.frombuffer(self.begin().result(), self.column.dtype))
+            except job.Cancelled:
+                self._pending = None
+                job.current.get().check()  # If this passes, it was another loader that began the read, and closed.
+            except Exception:
+                self._pending = None  # So that the next try asks again.
+                raise
+        return self._arrived[0]
+
+    def __getitem__(self, part: slice) -> Array:
+        return self.values()[part.start - self.start : part.stop - self.start]

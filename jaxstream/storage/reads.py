@@ -11,26 +11,7 @@ from jaxstream.checks import Array
 from jaxstream.order.arrays import offsets_of
 from jaxstream.storage import job
 from jaxstream.storage.column import Column
-from jaxstream.storage.pool import Pending
-
-_MERGED_GAP = 256  # Bytes between two runs that are cheaper to fetch than to step over.
-_MERGED_MOST = 8 << 20
-
-
-class _Request:
-    """Neighbouring runs of one remote column, fetched together."""
-
-    def __init__(self, column: Column, start: int, stop: int) -> None:
-        self.column, self.start, self.stop = column, start, stop
-        self._pending: Pending[bytes] | None = None
-
-    def begin(self) -> Pending[bytes]:
-        if self._pending is None:
-            self._pending = self.column.file.start(self.column.byte(self.start), self.column.byte(self.stop))
-        return self._pending
-
-    def __getitem__(self, part: slice) -> Array:
-        return np.frombuffer(self.begin().result(), self.column.dtype)[part.start - self.start : part.stop - self.start]
+from jaxstream.storage.merging import Requests
 
 
 class _DiskWatch:
@@ -63,45 +44,17 @@ class Reads:
         self._columns, self._numbers, self._starts, self._counts = columns, numbers, starts, counts
         self._widths = np.array([column.dtype.itemsize for column in columns], np.int64)
         self._bytes_before = offsets_of(counts * self._widths[numbers])
-        self._remote, self._merged = any(column.file.remote for column in columns), False
+        remote = any(column.file.remote for column in columns)
+        self._requests = Requests(columns, numbers, starts, counts) if remote else None
 
     def url(self, run: int) -> str:
         return self._columns[self._numbers[run]].file.url
 
     @cached_property
     def _holders(self) -> Array:
-        """For each run, what to slice: its column's mapped values, the column, or a request."""
+        """For each run, what to slice: its column's mapped values, the column, or a stretch of a remote one."""
         holders = (column if column.values is None else column.values for column in self._columns)
         return np.fromiter(holders, object, len(self._columns))[self._numbers]
-
-    def _merge(self, first: int, stop: int) -> None:
-        """Replaces remote columns by requests, one for each set of neighbouring runs."""
-        request = None
-        order = first + np.lexsort((self._starts[first:stop], self._numbers[first:stop]))
-        for run, start, count in zip(
-            *(a.tolist() for a in (order, self._starts[order], self._counts[order])), strict=True
-        ):
-            column = self._holders[run]
-            if not isinstance(column, Column) or not column.file.remote:
-                continue
-            width = column.dtype.itemsize
-            if (
-                request is None
-                or request.column is not column
-                or (start - request.stop) * width > _MERGED_GAP
-                or (start + count - request.start) * width > _MERGED_MOST
-            ):
-                request = _Request(column, start, start)
-            request.stop = max(request.stop, start + count)
-            self._holders[run] = request
-
-    def _request(self, first: int, stop: int, ahead: bool) -> None:
-        if not self._merged:
-            self._merge(first, len(self._starts) if ahead else stop)
-            self._merged = ahead
-        for holder in self._holders[first:stop].tolist():
-            if isinstance(holder, _Request):
-                holder.begin()
 
     def _listed(self, first: int, stop: int, leading: Array) -> Any:
         starts = self._starts[first:stop]
@@ -110,21 +63,24 @@ class Reads:
 
     def fetch(self, first: int, stop: int) -> None:
         """Starts on these runs in the background, merged with any later ones that adjoin them."""
-        if self._remote:
-            self._request(first, stop, ahead=True)
+        if self._requests:
+            self._requests.fetch(first, stop)
         elif _disk.cold():
             for number, start, end in self._listed(first, stop, self._numbers):
                 column = self._columns[number]
                 column.file.advise(column.byte(start), column.byte(end))
 
-    def _begin(self, first: int, stop: int) -> None:
-        if self._remote:
-            self._request(first, stop, ahead=False)
+    def _count(self, first: int, stop: int) -> None:
         job.current.get().bytes_read += self._bytes_before.item(stop) - self._bytes_before.item(first)
 
     def arrays(self, first: int, stop: int) -> list[Array]:
         """Each run's values, read-only."""
-        self._begin(first, stop)
+        self._count(first, stop)
+        if requests := self._requests:
+            requests.origins(first, stop)
+            for run, place in enumerate(requests.of[first:stop].tolist(), first):
+                if place >= 0:
+                    self._holders[run] = requests.stretches[place]
         return [holder[start:end] for holder, start, end in self._listed(first, stop, self._holders)]
 
     @cached_property
@@ -137,11 +93,17 @@ class Reads:
 
     def addresses(self, first: int, stop: int) -> tuple[Array, list[Array]]:
         """[runs, 3] of address, count and bytes a value (negative if signed), and arrays to hold while using it."""
-        self._begin(first, stop)
+        self._count(first, stop)
         table, complete = self._table
-        table, held = table[first:stop], []
+        table = table[first:stop]
+        held: list[Array] = []
         if not complete:
             table = table.copy()
+            if requests := self._requests:  # It holds the bytes for as long as this object lives.
+                far = requests.origins(first, stop) + self._starts[first:stop] * np.abs(table[:, 2])
+                table[:, 0] = np.where(requests.of[first:stop] >= 0, far, table[:, 0])
+                if table[:, 0].all():
+                    return table, held
             for run, (holder, start, end) in enumerate(self._listed(first, stop, self._holders)):
                 if not table[run, 0]:
                     held.append(holder[start:end])

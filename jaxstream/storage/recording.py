@@ -1,4 +1,4 @@
-"""What opening many remote files read of them, kept so that the next opening need not ask."""
+"""What a start reads of many remote files, kept so that the next start need not ask."""
 
 import base64
 import json
@@ -7,8 +7,9 @@ from typing import TypeVar
 
 from jaxstream.order.arrays import digest
 from jaxstream.storage.client import Store
-from jaxstream.storage.files import File
+from jaxstream.storage.files import File, sample_pieces
 from jaxstream.storage.indexcache import cached_bytes
+from jaxstream.storage.pool import each
 from jaxstream.storage.remote import RemoteFile
 
 T = TypeVar("T")
@@ -19,6 +20,19 @@ def identity(files: Iterable[File]) -> str | None:
     """A name for these files as they are now. None if one could be replaced without its version showing it."""
     names = [f"{file.url} {file.size} {file.version}" if file.version else "" for file in files]
     return digest(*names) if all(names) else None
+
+
+def summaries(files: list[File], store: Store) -> list[str]:
+    """For a fingerprint: each file's checksum if a manifest gives it, or else a hash of samples of it."""
+    sampled, pieces = [file for file in files if not file.checksums], sample_pieces(len(files))
+    remote = any(file.remote for file in sampled)
+
+    def sample() -> bytes:
+        return " ".join(each(lambda file: file.sample(pieces), sampled, concurrent=remote)).encode()
+
+    name = identity(sampled) if remote else None
+    hashes = iter((cached_bytes(f"samples {pieces} {name}", sample, store) if name else sample()).decode().split())
+    return [file.checksums.sha256 if file.checksums else next(hashes) for file in files]
 
 
 def recorded(purpose: str, files: list[File], store: Store, run: Callable[[Watch], T]) -> T:

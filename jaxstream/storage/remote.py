@@ -60,6 +60,8 @@ class RemoteFile(File):
         self._first_read(0, 0)
 
     def read(self, start: int, stop: int) -> bytes:
+        if self._gzipped:
+            raise gzipped(self.address)
         if (remembered := self.remembered) is not None and start < stop:
             if (span := f"{start} {stop}") not in remembered:
                 remembered[span] = self._read(start, stop)
@@ -99,8 +101,6 @@ class RemoteFile(File):
                 raise OSError(f"short read: {len(reply.data)} of {stop - start} bytes")
             return reply
 
-        if self._gzipped:
-            raise gzipped(self.address)
         try:
             reply = client_of(self.store).request(self.address, attempt)
         except FileNotFoundError:

@@ -101,12 +101,12 @@ def test_an_s3_object_that_is_replaced_in_mid_run_is_an_error(tmp_path, bucket, 
 
 
 def test_a_shard_of_ours_that_is_replaced_is_an_error_before_or_after_its_first_use(tmp_path, web):
-    js.write_tokens(tmp_path / "c", [[i] * 3000 for i in range(1, 41)], shard_tokens=3000)
+    js.write_tokens(tmp_path / "c", [[i] * 3000 for i in range(1, 6)], shard_tokens=3000)
     corpus = js.open_tokens(f"{web.url}/c")
     assert set(corpus[1]) == {2}
     for path in (tmp_path / "c").glob("*.tokens.npy"):
         path.write_bytes(path.read_bytes()[:128] + bytes(3000))
-    for document, message in [(1, "has changed since it was opened"), (39, "damaged or was replaced")]:
+    for document, message in [(1, "has changed since it was opened"), (2, "damaged or was replaced")]:
         with pytest.raises(js.DataError, match=message):
             corpus[document]
 

@@ -20,6 +20,8 @@ RANK, SUFFIXES, COMPANIONS = 2, (".bin", ".npy"), (".csv.gz",)
 class _Spans(Index):
     """The CSV can only be read from its start, so it is turned into a cached array on first use."""
 
+    knows_count = False
+
     @cached_property
     def _offsets(self) -> Array:
         file = self.file

@@ -86,7 +86,9 @@ class Backend:
         return self._inside(folder, self.system.ls(folder, detail=True)), None
 
     def _inside(self, folder: str, infos: list[dict[str, Any]]) -> list[Entry]:
-        prefix = f"{self.system._strip_protocol(folder).strip('/')}/".lstrip("/")
+        from fsspec.core import strip_protocol
+
+        prefix = f"{strip_protocol(folder).strip('/')}/".lstrip("/")
         named = ((info["name"].strip("/"), info) for info in infos)
         return [entry_of(name[len(prefix) :], info) for name, info in named if name.startswith(prefix) and name]
 

@@ -58,7 +58,7 @@ class Backend(base.Backend):
         with self._lock:
             path = self._path(folder)
             infos = list(self.system.find(path, detail=True).values()) if deep else self.system.ls(path, detail=True)
-        return self._inside(path, infos), None
+        return self._inside(f"hf://{path.removeprefix('hf://')}", infos), None
 
     def read(self, address: str, start: int, stop: int, version: str | None) -> Reply:
         """One request for these bytes alone. The client's own reads fetch 5 MiB more."""

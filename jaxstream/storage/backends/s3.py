@@ -1,7 +1,7 @@
 """`s3://`, through s3fs."""
 
-import asyncio
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxstream.storage.backends import base, shortcut
@@ -39,46 +39,61 @@ class Backend(base.Backend):
         folders = [Entry(o["Prefix"][len(prefix) : -1], folder=True) for o in page.get("CommonPrefixes", [])]
         return files + folders, page["NextContinuationToken"] if page.get("IsTruncated") else None
 
-    async def _read(self, address: str, start: int, stop: int, version: str | None) -> Reply:
+    def _read(self, address: str, start: int, stop: int, version: str | None) -> Reply:
         bucket, key, _ = self.system.split_path(address)
         asked = {"Range": range_header(start, stop)["Range"], **({"IfMatch": version} if version else {})}
-        reply = await self.system._call_s3("get_object", Bucket=bucket, Key=key, **self.system.req_kw, **asked)
-        try:
-            # S3 sends the stored bytes whatever their Content-Encoding, so that header is left out.
-            headers = {"Content-Length": reply.get("ContentLength", 0), "Content-Range": reply.get("ContentRange")}
-            size = size_in_reply(address, start, stop, reply["ResponseMetadata"]["HTTPStatusCode"], headers)
-            return Reply(await reply["Body"].read(), size, reply.get("ETag"))
-        finally:
-            reply["Body"].close()
+        reply = self._call("get_object", Bucket=bucket, Key=key, **asked)
 
-    async def _watched_read(self, address: str, start: int, stop: int, version: str | None) -> tuple[Reply, Any, Any]:
-        """A read, the last request that was sent for it, and the credentials that signed that, if any did."""
-        await self.system.set_session()
-        client, task, sent = await self.system.get_s3(self.system.split_path(address)[0]), asyncio.current_task(), []
+        async def body() -> Reply:
+            try:
+                # S3 sends the stored bytes whatever their Content-Encoding, so that header is left out.
+                headers = {"Content-Length": reply.get("ContentLength", 0), "Content-Range": reply.get("ContentRange")}
+                size = size_in_reply(address, start, stop, reply["ResponseMetadata"]["HTTPStatusCode"], headers)
+                return Reply(await reply["Body"].read(), size, reply.get("ETag"))
+            finally:
+                reply["Body"].close()
+
+        return self._wait(body)
+
+    @contextlib.contextmanager
+    def _watched(self, bucket: str) -> Iterator[list[Any]]:
+        """The reads that the client sends meanwhile, as they are after signing and redirection."""
+        sent: list[Any] = []
 
         def watch(request: Any, **_: Any) -> None:
-            if asyncio.current_task() is task:
-                sent.append(request)
+            sent.append(request)
 
-        client.meta.events.register("before-send.s3.GetObject", watch)
+        self.system.connect(timeout=self.timeout)
+        events = self._wait(self.system.get_s3, bucket).meta.events
+        events.register("before-send.s3.GetObject", watch)
         try:
-            reply = await self._read(address, start, stop, version)
+            yield sent
         finally:
-            client.meta.events.unregister("before-send.s3.GetObject", watch)
-        credentials = getattr(getattr(client, "_request_signer", None), "_credentials", None)
-        return reply, sent[-1] if sent else None, credentials and await credentials.get_frozen_credentials()
+            events.unregister("before-send.s3.GetObject", watch)
+
+    async def _credentials(self) -> shortcut.Credentials | None:
+        system, given = self.system, self.system.client_kwargs
+        if system.anon:
+            return None
+        if key := system.key or given.get("aws_access_key_id"):
+            return (
+                key,
+                system.secret or given.get("aws_secret_access_key"),
+                system.token or given.get("aws_session_token"),
+            )
+        found = await system.session.get_credentials()
+        return found and tuple(await found.get_frozen_credentials())[:3]
 
     def read(self, address: str, start: int, stop: int, version: str | None) -> Reply:
-        if self._shortcuts is not None:
-            bucket, key, _ = self.system.split_path(address)
-            quick = self._shortcuts.get(bucket) or self._shortcuts.setdefault(
-                bucket, shortcut.Shortcut(bucket, self.timeout)
-            )
-            if quick.is_due():
-                reply, request, credentials = self._wait(self._watched_read, address, start, stop, version)
-                if request is not None:
-                    quick.learn(request, key, credentials)
-                return reply
-            if quickly := quick.read(key, start, stop, version):
-                return quickly
-        return self._wait(self._read, address, start, stop, version)
+        if self._shortcuts is None:
+            return self._read(address, start, stop, version)
+        bucket, key, _ = self.system.split_path(address)
+        quick = self._shortcuts.get(bucket) or self._shortcuts.setdefault(
+            bucket, shortcut.Shortcut(bucket, self.timeout)
+        )
+        if not quick.is_due():
+            return quick.read(key, start, stop, version) or self._read(address, start, stop, version)
+        with self._watched(bucket) as sent:
+            reply = self._read(address, start, stop, version)
+        quick.learn(sent, key, self._wait(self._credentials))
+        return reply

@@ -16,6 +16,9 @@ from urllib.parse import quote
 
 from jaxstream.storage.backends.base import Reply
 
+Credentials = tuple[str, str, str | None]
+"""The key, the secret and the session token."""
+
 LIFE = 60.0
 """Seconds until s3fs makes a request again. It renews credentials at least ten minutes before they run out."""
 
@@ -55,11 +58,12 @@ class Shortcut:
             self._learned = time.monotonic()
         return due
 
-    def learn(self, request: Any, key: str, credentials: Any) -> None:
-        """Takes after botocore's `request` for `key`, which succeeded, unless it has something out of the ordinary."""
+    def learn(self, sent: list[Any], key: str, credentials: Credentials | None) -> None:
+        """Takes after the last of botocore's requests that was for `key`, unless it was out of the ordinary."""
         from obstore.store import S3Store
 
-        config = _config(request, key, credentials)
+        configs = (_config(request, self._bucket, key, credentials) for request in reversed(sent))
+        config = next(filter(None, configs), None)
         if config != self._config:
             options: Any = {"allow_http": True, "timeout": timedelta(seconds=self._timeout)}
             settings: Any = {"config": config, "client_options": options, "retry_config": {"max_retries": 0}}
@@ -82,18 +86,18 @@ class Shortcut:
         return Reply(data, about["size"], about["e_tag"])
 
 
-def _config(request: Any, key: str, credentials: Any) -> dict[str, Any] | None:
+def _config(request: Any, bucket: str, key: str, credentials: Credentials | None) -> dict[str, Any] | None:
     endpoint = request.url.removesuffix(f"/{quote(key)}")
     headers = {name.lower(): value for name, value in request.headers.items()}
-    if endpoint == request.url or {name for name in headers if name.startswith("x-amz-")} - _PLAIN_HEADERS:
+    in_bucket = endpoint.endswith(f"/{bucket}") or re.fullmatch(rf"https?://{re.escape(bucket)}\.[^/]+", endpoint)
+    if not in_bucket or {name for name in headers if name.startswith("x-amz-")} - _PLAIN_HEADERS:
         return None
     # Both endpoints, or one in the environment would win. This style takes the endpoint as the bucket's own.
     config = {"endpoint": endpoint, "aws_endpoint_url_s3": endpoint, "virtual_hosted_style_request": True}
     if "authorization" not in headers:
         return {**config, "skip_signature": True}
-    signed = re.match(rb"AWS4-HMAC-SHA256 Credential=(.+)/\d+/([^/]+)/s3/", os.fsencode(headers["authorization"]))
-    if not signed or credentials is None or signed[1].decode() != credentials.access_key:
+    signed = re.match(r"AWS4-HMAC-SHA256 Credential=(.+)/\d+/([^/]+)/s3/", os.fsdecode(headers["authorization"]))
+    if not signed or credentials is None or signed[1] != credentials[0]:
         return None
-    config |= {"region": signed[2].decode(), "access_key_id": credentials.access_key}
-    token = {"session_token": credentials.token} if credentials.token else {}
-    return {**config, "secret_access_key": credentials.secret_key, "skip_signature": False, **token}
+    named = zip(("access_key_id", "secret_access_key", "session_token"), credentials, strict=True)
+    return {**config, "region": signed[2], "skip_signature": False, **{name: value for name, value in named if value}}

@@ -1,0 +1,97 @@
+"""Runs of remote columns, merged into few requests, which are made well before they are needed."""
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.order.arrays import offsets_of
+from jaxstream.storage.column import Column, Stretch
+
+_MERGED_GAP = 256  # Bytes between two runs that are cheaper to fetch than to step over.
+_MERGED_MOST = 8 << 20
+
+# With small shards a few steps need few requests, and waiting for those alone would leave the connections idle.
+_REQUESTS_AHEAD, _BYTES_AHEAD = 512, 64 << 20
+
+
+class Requests:
+    """Of the runs that `Reads` describes, those in remote files. `of[run]` is a place in `stretches`, or -1."""
+
+    def __init__(self, columns: list[Column], numbers: Array, starts: Array, counts: Array) -> None:
+        self._columns, self._numbers, self._starts, self._counts = columns, numbers, starts, counts
+        self._widths = np.array([column.dtype.itemsize for column in columns], np.int64)
+        self._waiting = np.array([column.file.remote for column in columns])[numbers]
+        self.of = np.full(len(numbers), -1)
+        self.stretches: list[Stretch] = []
+        # Where value 0 of each stretch's column would be in memory, once the stretch is here.
+        self._origins, self._here = np.zeros(len(numbers), np.int64), np.zeros(len(numbers), bool)
+        self._line: tuple[Array, Array, Array] | None = None
+        self._begun = 0
+
+    def _merge(self, first: int, stop: int) -> None:
+        """Gives each of these runs a stretch: one that its column holds already, or one shared with its neighbours."""
+        runs = first + np.flatnonzero(self._waiting[first:stop])
+        if not len(runs):
+            return
+        self._waiting[runs] = False
+        # All the columns on one axis of bytes, too far apart to merge.
+        bases = offsets_of([column.byte(column.count) + 2 * _MERGED_GAP for column in self._columns])
+        widths = self._widths[self._numbers[runs]]
+        low = bases[self._numbers[runs]] + self._starts[runs] * widths
+        high = low + self._counts[runs] * widths
+        order = np.argsort(low, kind="stable")
+        order = order[~self._use_held(runs[order], low[order], high[order], bases)]
+        if not len(order):
+            return
+        runs, low, high = runs[order], low[order], high[order]
+        opens = np.append(True, low[1:] - np.maximum.accumulate(high)[:-1] > _MERGED_GAP)
+        part = (low - low[opens][np.cumsum(opens) - 1]) // _MERGED_MOST
+        opens[1:] |= part[1:] != part[:-1]
+        self.of[runs] = len(self.stretches) + np.cumsum(opens) - 1
+        stops = np.maximum.reduceat(self._starts[runs] + self._counts[runs], np.flatnonzero(opens))
+        leaders = runs[opens]
+        spans = zip(self._numbers[leaders].tolist(), self._starts[leaders].tolist(), stops.tolist(), strict=True)
+        self.stretches += [Stretch(self._columns[number], start, end) for number, start, end in spans]
+
+    def _use_held(self, runs: Array, low: Array, high: Array, bases: Array) -> Array:
+        """Which runs lie within a stretch that is held. `low` and `high` are their ends, and `low` ascends."""
+        covered = np.zeros(len(runs), bool)
+        for column, base in zip(self._columns, bases.tolist(), strict=False):
+            for stretch in column.held():
+                start, stop = (base + place * column.dtype.itemsize for place in (stretch.start, stretch.stop))
+                near = slice(low.searchsorted(start), low.searchsorted(stop))
+                if (inside := (high[near] <= stop) & ~covered[near]).any():
+                    self.of[runs[near][inside]] = len(self.stretches)
+                    self.stretches.append(stretch)
+                    covered[near] |= inside
+        return covered
+
+    def fetch(self, first: int, stop: int) -> None:
+        """Begins on runs [first, stop), merged with any later ones that adjoin them, and on some after them."""
+        if self._line is None:
+            self._merge(first, len(self.of))
+            used, needed_at = np.unique(self.of[first:], return_index=True)
+            order = np.argsort(needed_at)
+            order = order[used[order] >= 0]
+            sizes = [self.stretches[place].bytes for place in used[order].tolist()]
+            self._line = used[order], first + needed_at[order], offsets_of(sizes)
+        line, needed_at, bytes_before = self._line
+        if self._begun < len(line):
+            needed = int(needed_at.searchsorted(stop))
+            allowed = int(bytes_before.searchsorted(bytes_before[needed] + _BYTES_AHEAD, "right")) - 1
+            until = max(min(needed + _REQUESTS_AHEAD, allowed), self._begun)
+            for place in line[self._begun : until].tolist():
+                self.stretches[place].begin()
+            self._begun = until
+
+    def origins(self, first: int, stop: int) -> Array:
+        """Waits for these runs. For each, where its column's value 0 would be in memory; anything, if it is local."""
+        self._merge(first, stop)
+        places = self.of[first:stop]
+        if len(absent := places[~self._here[places] & (places >= 0)]):
+            stretches = {place: self.stretches[place] for place in absent.tolist()}
+            for stretch in stretches.values():
+                stretch.begin()
+            for place, stretch in stretches.items():
+                values = stretch.values()
+                self._origins[place], self._here[place] = values.ctypes.data - stretch.start * values.itemsize, True
+        return self._origins[places]
