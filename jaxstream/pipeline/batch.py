@@ -11,6 +11,7 @@ from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import Frame, Pieces
 from jaxstream.order.arrays import offsets_of
 from jaxstream.order.ramp import Ramp
+from jaxstream.pipeline.advice import warn_of_moved_rows
 from jaxstream.pipeline.node import Hits, Node, Places, Query, RowChoice, Usage, scaled
 from jaxstream.sources.fields import Spec
 
@@ -37,6 +38,9 @@ def chosen_rows(
 class Batched(Node):
     def __init__(self, rows: Node, sizes: Ramp, drop_remainder: bool) -> None:
         rows.check_batch(sizes)
+        if len(rows.specs) > 1:
+            rows.check_shapes()
+        warn_of_moved_rows(rows)
         self.parents, self.sizes, self.drop_remainder = [rows], sizes, drop_remainder
         self._row_spec, self._filler = rows.specs[0], rows.filler
         if "mask" in self._row_spec:

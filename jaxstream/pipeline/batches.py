@@ -13,7 +13,6 @@ from jaxstream.pipeline.edits import Edited, Selected
 from jaxstream.pipeline.node import Places, Query
 from jaxstream.pipeline.provenance import Found, Occurrence, RowOrigin, by_row
 from jaxstream.pipeline.reader import Reader
-from jaxstream.pipeline.repeat import Repeated
 from jaxstream.pipeline.stages import Chained
 from jaxstream.sources.fields import Spec
 
@@ -60,7 +59,7 @@ class Batches(Definition):
 
     def repeat(self, epochs: int | None = None) -> "Batches":
         """These batches `epochs` times over, or without end. Shuffles are new each epoch."""
-        return Batches(Repeated(self._node, epochs))
+        return Batches(self._repeated(epochs))
 
     def then(self, later: "Batches", *, at: int | None = None) -> "Batches":
         """These batches until step `at` (by default, their end), and then `later` from its own step 0."""

@@ -4,12 +4,19 @@ import sys
 from abc import ABC, abstractmethod
 from typing import Any
 
+from jaxstream.pipeline.advice import warn_of_one_order
 from jaxstream.pipeline.node import Node
+from jaxstream.pipeline.repeat import Repeated
 
 
 class Definition(ABC):
     def __init__(self, node: Node) -> None:
         self._node = node
+
+    def _repeated(self, epochs: int | None) -> Node:
+        node = Repeated(self._node, epochs)
+        warn_of_one_order(node)
+        return node
 
     def to_grain(self) -> Any:
         """A `grain.MapDataset` with the same elements; an infinite one if these are endless."""

@@ -15,9 +15,10 @@ from jaxstream.order.arrays import groups, matches
 from jaxstream.order.mixture import MixtureOrder
 from jaxstream.order.ramp import Ramp
 from jaxstream.order.shares import exact_weight, normalised
+from jaxstream.pipeline.advice import warn_of_tokenizers
 from jaxstream.pipeline.batches import Batches
 from jaxstream.pipeline.definition import node_of
-from jaxstream.pipeline.node import Hits, Node, Places, Query, Usage, check_agree, distinct, scaled
+from jaxstream.pipeline.node import Hits, Node, Places, Query, Usage, check_agree, check_rows_agree, distinct, scaled
 from jaxstream.pipeline.rows import Rows
 from jaxstream.sources.fields import Spec
 
@@ -76,7 +77,9 @@ def mix(
         raise ValueError("a schedule's stages are steps, so mix() needs the batch_size; pass 1 to count in rows")
     sizes = None if batch_size is None or batch_size == 1 else Ramp(batch_size)
     nodes = {name: node_of(source) for name, source in sources.items()}
-    return cast(Kind, kind(Mixed(nodes, shares, stop, seed, sizes, batched=kind is Batches)))
+    mixed = Mixed(nodes, shares, stop, seed, sizes, batched=kind is Batches)
+    warn_of_tokenizers(nodes, "source")
+    return cast(Kind, kind(mixed))
 
 
 def _shares(sources: Mapping[str, Rows | Batches], weights: Weights) -> list[Fraction]:
@@ -108,10 +111,13 @@ class Mixed(Node):
         batched: bool,
     ) -> None:
         self.names, self.parents, self._seed, self._batched = list(sources), list(sources.values()), seed, batched
-        self._stage_rows = {} if sizes is None else {step: sizes.position(step) for step in schedule}
-        schedule = {self._stage_rows.get(key, key): weights for key, weights in schedule.items()}
+        self.stage_rows = {} if sizes is None else {step: sizes.position(step) for step in schedule}
+        schedule = {self.stage_rows.get(key, key): weights for key, weights in schedule.items()}
         self._order = MixtureOrder([source.size for source in self.parents], schedule, stop, seed)
         self.size = self._order.length
+        if not batched:
+            check_rows_agree(sources, "source")
+            return
         specs = {name: source.specs for name, source in sources.items() if source.end}
         # Bucketed sources have several shapes each, and theirs need not be the same ones.
         fixed = all(len(listed) == 1 for listed in specs.values())
@@ -120,7 +126,7 @@ class Mixed(Node):
     @property
     def specs(self) -> list[dict[str, Spec]]:
         if not self._batched:
-            return [next(source.specs[0] for source in self.parents if source.end) | _SOURCE_ID]
+            return distinct(spec | _SOURCE_ID for source in self.parents if source.end for spec in source.specs)
         return distinct(
             {**spec, "source_id": Spec(next(iter(spec.values())).shape[:1], np.dtype(np.int32))}
             for source, total in zip(self.parents, self._order.totals, strict=True)
@@ -132,12 +138,23 @@ class Mixed(Node):
     def filler(self) -> Mapping[str, Any]:
         return {**self.parent.filler, "source_id": -1}
 
+    def shift(self, number: int) -> int | None:
+        return 0 if self._order.totals[number] in (0, self.end) else None
+
+    def check_shapes(self) -> None:
+        super().check_shapes()
+        check_rows_agree(dict(zip(self.names, self.parents, strict=True)), "source", batching=True)
+
     def check_batch(self, sizes: Ramp) -> None:
-        for step, row in self._stage_rows.items():
+        for source, total in zip(self.parents, self._order.totals, strict=True):
+            if total:
+                source.check_batch(sizes)
+        for step, row in self.stage_rows.items():
             if sizes.position(step) != row:
                 raise ValueError(
                     f"the mixture's batch_size puts step {step} at row {row}, but batches of {sizes} put it at row "
-                    f"{sizes.position(step)}; give mix() and batch() the same size"
+                    f"{sizes.position(step)}; give mix() and batch() the same size, or give mix() batch_size=1 and "
+                    "a schedule that counts rows"
                 )
 
     def plan(self, places: Places) -> Pieces:

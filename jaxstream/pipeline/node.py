@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import Pieces
 from jaxstream.order.ramp import Ramp
 from jaxstream.sources.fields import Spec
+from jaxstream.sources.source import Source
+from jaxstream.sources.tokens import Tokens
 
 RowChoice = Callable[[int], Array]
 """Given a step's batch size, the rows to read."""
@@ -104,6 +107,10 @@ class Node(ABC):
     parents: Sequence["Node"] = ()
     size: int | None
     """The rows or steps in an epoch; None if endless."""
+    lanes: int | None = None
+    """If set, each row is continued by the one so many rows on."""
+    stage_rows: Mapping[int, int] = {}
+    """Steps, each with the row at which it is meant to begin."""
 
     @abstractmethod
     def plan(self, places: Places) -> Pieces:
@@ -120,7 +127,7 @@ class Node(ABC):
 
     @property
     def specs(self) -> list[dict[str, Spec]]:
-        """Every shape that a batch can have, or for rows, the one shape of a row."""
+        """Every shape that a batch can have, or a row. Only rows of one shape can be batched."""
         return self.parent.specs
 
     @property
@@ -133,8 +140,33 @@ class Node(ABC):
         """Where the groups of rows that are read together start, if there are such groups."""
         return None
 
-    def check_batch(self, sizes: Ramp) -> None:  # noqa: B027
+    @cached_property
+    def leaf_sources(self) -> list[Source]:
+        """What a leaf reads: its `source`, or if it has several, those that its pieces name."""
+        if isinstance(source := getattr(self, "source", None), Source):
+            return [source]
+        tracks = self.plan(Places.first_epoch(np.zeros(1, np.int64))).tracks if self.end else ()
+        return [track.source for track in tracks]
+
+    @property
+    def corpora(self) -> list[Tokens]:
+        """Those of a leaf's sources that hold tokens."""
+        return [source for source in self.leaf_sources if isinstance(source, Tokens)]
+
+    def shift(self, number: int) -> int | None:
+        """What is added to the positions of that parent to give these. None if its neighbours do not stay so."""
+        return 0
+
+    def check_batch(self, sizes: Ramp) -> None:
         """Refuses batch sizes other than those that these rows were laid out for."""
+        for parent in self.parents:
+            parent.check_batch(sizes)
+
+    def check_shapes(self) -> None:
+        """For rows of several shapes: raises the error that says where those come from."""
+        for parent in self.parents:
+            if len(parent.specs) > 1:
+                parent.check_shapes()
 
     def history(self, count: int) -> Any:
         """For JSON, all that decides the first `count` positions and nothing else.
@@ -182,7 +214,16 @@ def distinct(specs: Iterable[dict[str, Spec]]) -> list[dict[str, Spec]]:
     return list({tuple(sorted(spec.items())): spec for spec in specs}.values())
 
 
-def check_agree(specs: Mapping[str, Mapping[str, Spec]], shapes: bool, what: str = "source") -> None:
+def check_rows_agree(parts: Mapping[str, Node], what: str, batching: bool = False) -> None:
+    """Records may differ in shape until they are batched, as a `map` may yet pad them. Rows of tokens may not."""
+    specs = {name: part.specs[0] for name, part in parts.items() if part.end}
+    leaves = (node for name in specs for node in parts[name].walk() if not node.parents)
+    if specs:
+        shapes = batching or all(leaf.corpora for leaf in leaves)
+        check_agree(specs, shapes, what, "; pad or crop them with map, before batch" * batching)
+
+
+def check_agree(specs: Mapping[str, Mapping[str, Spec]], shapes: bool, what: str = "source", remedy: str = "") -> None:
     """Refuses specs that differ in fields, dtypes or ranks, and if `shapes`, in shapes."""
     (first, model), *others = specs.items()
     for name, spec in others:
@@ -194,7 +235,7 @@ def check_agree(specs: Mapping[str, Mapping[str, Spec]], shapes: bool, what: str
             if ours.dtype != theirs.dtype or len(ours.shape) != len(theirs.shape) or (shapes and ours != theirs):
                 raise ValueError(
                     f"field {key!r} is {ours.dtype}{list(ours.shape)} in {what} {name!r}, "
-                    f"but {theirs.dtype}{list(theirs.shape)} in {what} {first!r}"
+                    f"but {theirs.dtype}{list(theirs.shape)} in {what} {first!r}{remedy}"
                 )
 
 

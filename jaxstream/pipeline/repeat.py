@@ -5,7 +5,6 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import Pieces
-from jaxstream.order.ramp import Ramp
 from jaxstream.pipeline.node import Hits, Node, Places, Query
 
 
@@ -28,14 +27,12 @@ class Repeated(Node):
         self.parents, self._each = [parent], parent.size
         self.epochs = None if epochs is None else checks.integer("epochs", epochs, 0, LIMIT // max(self._each, 1))
         self.size = None if self.epochs is None else self.epochs * self._each
+        self.again = self.end > self._each
 
     def plan(self, places: Places) -> Pieces:
         turn, position = np.divmod(places.position, self._each)
         epoch, order_epoch = (outer * (self.epochs or 0) + turn for outer in (places.epoch, places.order_epoch))
         return self.parent.plan(Places(position, epoch, order_epoch, places.choice))
-
-    def check_batch(self, sizes: Ramp) -> None:
-        self.parent.check_batch(sizes)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         if start >= stop:

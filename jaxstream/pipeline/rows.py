@@ -14,7 +14,6 @@ from jaxstream.pipeline.batches import Batches
 from jaxstream.pipeline.definition import Definition
 from jaxstream.pipeline.map import Mapped
 from jaxstream.pipeline.node import Places
-from jaxstream.pipeline.repeat import Repeated
 from jaxstream.pipeline.sample import Sampled, Split
 from jaxstream.samplers.blocks import BlockShuffle, GroupShuffle
 from jaxstream.samplers.plain import RandomSampler
@@ -55,7 +54,7 @@ class Rows(Definition):
 
     def repeat(self, epochs: int | None = None) -> "Rows":
         """These rows `epochs` times over, or without end."""
-        return Rows(Repeated(self._node, epochs))
+        return Rows(self._repeated(epochs))
 
     def split(self, weights: Iterable[float]) -> list["Rows"]:
         """Views of contiguous parts, one per weight. Each holds the same rows in every epoch."""

@@ -8,6 +8,7 @@ from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import Pieces
 from jaxstream.order.arrays import matches
 from jaxstream.pipeline.node import Hits, Node, Places, Query, Usage, scaled
+from jaxstream.samplers.plain import SequentialSampler
 from jaxstream.samplers.sampler import NoInverse, Sampler, drawn_at, positions_of, summary_of
 
 _SCAN = 1 << 16
@@ -16,6 +17,21 @@ _SCAN = 1 << 16
 class Sampled(Node):
     def __init__(self, parent: Node, sampler: Sampler) -> None:
         self.parents, self.sampler, self.size = [parent], sampler, len(sampler)
+
+    @property
+    def reshuffles(self) -> bool:
+        """Whether the order is drawn anew in each epoch."""
+        options = summary_of(self.sampler)
+        while isinstance(options, dict):
+            if "seed" in options and options.get("shuffle", True) and options.get("reshuffle_each_epoch", True):
+                return True
+            options = options["source"]
+        return False
+
+    def shift(self, number: int) -> int | None:
+        if isinstance(self.sampler, SequentialSampler) and isinstance(self.sampler.source, int):
+            return -self.sampler.start_index
+        return None
 
     def plan(self, places: Places) -> Pieces:
         return self.parent.plan(places.moved(drawn_at(self.sampler, places.position, places.order_epoch)))
@@ -67,6 +83,9 @@ class Split(Node):
     def group_edges(self) -> Array | None:
         edges = self.parent.group_edges
         return None if edges is None else np.unique(np.clip(edges - self.span.start, 0, self.end))
+
+    def shift(self, number: int) -> int | None:
+        return -self.span.start
 
     def plan(self, places: Places) -> Pieces:
         return self.parent.plan(Places(places.position + self.span.start, places.epoch, np.zeros_like(places.epoch)))

@@ -1,7 +1,7 @@
 """The source behind a corpus: one tape of tokens, in any format, local or remote, with documents marked on it."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -121,6 +121,26 @@ class Tokens(Source):
 
     def __repr__(self) -> str:
         return f"Corpus({self.name!r}, {self.count:,} tokens{self.documents.label})"
+
+
+def clashing_tokenizers(corpora: Iterable[tuple[str, Tokens]]) -> str | None:
+    """A warning that names two of these (description, corpus) pairs, if their tokenizers are known to differ."""
+    known: dict[tuple[str, str | None], str] = {}
+    for what, corpus in corpora:
+        kept = {(m["tokenizer"], m.get("tokenizer_file")) for _, m in corpus.notes["manifests"] if m["tokenizer"]}
+        named = {(shard.tokenizer, None) for shard in corpus.shards if shard.tokenizer and shard.format != "jaxstream"}
+        for name, file in sorted(kept | named, key=str):
+            for (other, other_file), whose in known.items():
+                # A copy's name holds its hash. It tells tokenizers apart where the name is only a file's or a kind's.
+                vague = file and other_file and (name == "vocabulary" or name.lower().endswith(".json"))
+                if not (file and file == other_file) and (name != other or vague):
+                    one, two = (f"{other} ({other_file})", f"{name} ({file})") if name == other else (other, name)
+                    return (
+                        f"{whose} was tokenized with {one}, and {what} with {two}, so one id may stand for two "
+                        "tokens; prepare both with the same tokenizer"
+                    )
+            known.setdefault((name, file), what)
+    return None
 
 
 def _all_or_none(shards: list[Shard], what: str, has: list[bool]) -> None:
