@@ -28,6 +28,11 @@ class Origins:
     tokens: tuple[Array, Array] | None = None
     slots: tuple[Array, Array] | None = None
 
+    @property
+    def number(self) -> Array:
+        """The documents as users know them, which in a view is as the whole corpus does."""
+        return self.source.numbered(self.document) if isinstance(self.source, Tokens) else self.document
+
 
 def origins_of(pieces: Pieces, names: Container[str] | None = None, outer: str = "") -> Iterator[Origins]:
     """Of every source, or of those with these `names`."""
@@ -66,5 +71,5 @@ def described(pieces: Pieces) -> str:
     for origins in origins_of(pieces):
         if len(origins.document):
             kind = "record" if origins.tokens is None else "the row that starts in document"
-            return f"{kind} {origins.document[0]}" + (f" of source {origins.name!r}" if origins.name else "")
+            return f"{kind} {origins.number[0]}" + (f" of source {origins.name!r}" if origins.name else "")
     return "an empty row"

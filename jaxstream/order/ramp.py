@@ -1,4 +1,4 @@
-"""Batch sizes that change at given steps."""
+"""Batch sizes, or lengths, that change at given steps."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,14 +19,14 @@ class Ramp:
     (14, 5)
     """
 
-    def __init__(self, size: int | Mapping[int, int]) -> None:
+    def __init__(self, size: int | Mapping[int, int], what: str = "batch size") -> None:
         given: Mapping[Any, Any] = size if isinstance(size, Mapping) else {0: size}
         stages = sorted(
-            (checks.integer("a batch size's first step", step), checks.integer("batch size", n, 1, MAX_BATCH))
+            (checks.integer(f"a {what}'s first step", step), checks.integer(what, n, 1, MAX_BATCH))
             for step, n in given.items()
         )
         if not stages or stages[0][0]:
-            raise ValueError(f"the batch sizes {size!r} must start at step 0")
+            raise ValueError(f"the {what}s {size!r} must start at step 0")
         self.stages = [stage for i, stage in enumerate(stages) if i == 0 or stage[1] != stages[i - 1][1]]
         self.first_steps, self.sizes = np.array(self.stages).T
         self._first_positions = np.array([min(self.position(step), LIMIT) for step, _ in self.stages])

@@ -1,10 +1,11 @@
 """Warnings about definitions that are valid, but seldom what was meant. No record is read."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from jaxstream.pipeline.node import Node
 from jaxstream.pipeline.repeat import Repeated
+from jaxstream.pipeline.replay import replayed
 from jaxstream.pipeline.sample import Sampled, Split
 from jaxstream.sources.tokens import Tokens, clashing_tokenizers
 
@@ -43,6 +44,53 @@ def warn_of_one_order(repeated: Repeated) -> None:
             "a shuffle before a split only decides which rows each part holds, so every epoch of this part has the "
             "same order; shuffle the part, as in part.shuffle(seed).repeat()"
         )
+
+
+def warn_of_straddling(rows: Node) -> None:
+    """A padded row and a packed pair hold their documents whole."""
+    leaves = [leaf for leaf in rows.walk() if not leaf.parents and leaf.corpora]
+    if any("inputs" in leaf.specs[0] and "index" not in leaf.specs[0] for leaf in leaves):
+        log.warning(
+            "these rows of tokens are split, so documents that run over several rows will straddle the parts; "
+            "to hold whole documents out, split the corpus, as in corpus.split(weights, seed=0)"
+        )
+
+
+def warn_of_replay(first: Node, at: int, later: Node) -> None:
+    if (leaf := replayed(first, at, later)) is not None:
+        name = next(name for name, leaves in later.layouts().items() if leaf in leaves)
+        log.warning(
+            "the next stage starts %s afresh, so it will replay rows that the first stage has used. To go on where "
+            "that stops, keep one stage: change the size or length with batch({step: size}, seq_len={step: length}), "
+            "and the weights with mix(schedule=). Or give each stage a part of its own, from split",
+            f"source {name!r}" if name else repr(leaf),
+        )
+
+
+def warn_of_source_ids(parts: Sequence[Node], what: str) -> None:
+    """For parts that follow one another."""
+    has = [any("source_id" in spec for spec in part.specs) for part in parts if part.end]
+    if len(set(has)) > 1:
+        log.warning(
+            "the next %s %s the field 'source_id', so a jitted step would be given other fields from there on; "
+            'make each a mixture, if only as mix({"name": rows}, {"name": 1}), or leave the field out with select',
+            *(what, "drops" if has[0] else "adds"),
+        )
+        return
+    names: dict[int, str] = {}
+    numbers: dict[str, int] = {}
+    for pairs in (sorted(part.source_ids()) for part in parts if all(has)):
+        for number, name in pairs:
+            if names.get(number, name) != name or numbers.get(name, number) != number:
+                was = f"{number} is {names[number]!r}" if number in names else f"{numbers[name]} is {name!r}"
+                log.warning(
+                    "source_id %s in one %s, and %d is %r in a later one; list the same sources in the same order "
+                    "in each mixture, with a weight of 0 for those that it leaves out",
+                    *(was, what, number, name),
+                )
+                return
+        names.update(pairs)
+        numbers.update((name, number) for number, name in pairs)
 
 
 def warn_of_tokenizers(parts: Mapping[str, Node], what: str) -> None:

@@ -85,9 +85,12 @@ class Batched(Node):
         whole = scaled(self.parent.usage(self._used), epochs) if epochs else Counter()
         return whole + self.parent.usage(self._rows_before(rest))
 
+    def drawn(self, start: int, stop: int) -> list[tuple[Node, int, int]]:
+        return [(self.parent, self._rows_before(start), self._rows_before(stop))]
+
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        span = self._rows_before(start), self._rows_before(stop)
-        hits = self.parent.find(query, source, epochs, *span).between(*span)
+        span = self.drawn(start, stop)[0][1:]
+        hits = self.parent.look_up(query, source, epochs, *span).between(*span)
         steps, rows = self.sizes.locate(hits.position)
         return hits._replace(position=steps, row=rows)
 

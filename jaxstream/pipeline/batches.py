@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxstream import checks
 from jaxstream.checks import LIMIT, Array
+from jaxstream.pipeline.advice import warn_of_replay, warn_of_source_ids
 from jaxstream.pipeline.definition import Definition, node_of
 from jaxstream.pipeline.edits import Edited, Selected
 from jaxstream.pipeline.node import Places, Query
@@ -57,15 +58,22 @@ class Batches(Definition):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "_memo"}
 
-    def repeat(self, epochs: int | None = None) -> "Batches":
-        """These batches `epochs` times over, or without end. Shuffles are new each epoch."""
+    def repeat(self, epochs: float | None = None) -> "Batches":
+        """These batches `epochs` times over, which may be a fraction, or without end. Shuffles are new each epoch."""
         return Batches(self._repeated(epochs))
 
     def then(self, later: "Batches", *, at: int | None = None) -> "Batches":
-        """These batches until step `at` (by default, their end), and then `later` from its own step 0."""
+        """These batches until step `at` (by default, their end), and then `later` from its own step 0.
+
+        It warns if `later` would read again what these have read, or changes what `source_id` means.
+        """
         if not isinstance(later, Batches):
             raise TypeError(f"then() takes batches, not {type(later).__name__}; call batch() on it first")
-        return Batches(Chained(self._node, node_of(later), at))
+        stages = Chained(self._node, node_of(later), at)
+        if stages.at and later:
+            warn_of_replay(stages.first, stages.at, stages.later)
+            warn_of_source_ids(stages.parents, "stage")
+        return Batches(stages)
 
     def select(self, *fields: str) -> "Batches":
         """Only these fields. The others are never computed."""
@@ -108,7 +116,7 @@ class Batches(Definition):
         self._check_documents(query.documents, name)
         found = Found()
         if start < stop:
-            hits = self._node.find(query, name, np.zeros(1, np.int64), start, stop).between(start, stop)
+            hits = self._node.look_up(query, name, np.zeros(1, np.int64), start, stop).between(start, stop)
             found.extend(sorted(set(map(Occurrence, hits.position.tolist(), hits.row.tolist()))))
         found.scanned = query.scanned
         return found
@@ -122,8 +130,10 @@ class Batches(Definition):
         return source or ""
 
     def _check_documents(self, documents: Array, source: str) -> None:
-        count = max(leaf.documents for leaf in self._node.layouts()[source])
-        checks.indices("documents", documents, count)
+        leaves = self._node.layouts()[source]
+        wholes = [len(corpus.whole) for leaf in leaves for corpus in leaf.corpora if corpus.renumbered]
+        own = [leaf.documents for leaf in leaves if not leaf.corpora or not all(c.renumbered for c in leaf.corpora)]
+        checks.indices("documents", documents, max(wholes + own))
 
 
 def _choose(rows: Array | slice, size: int) -> Array:

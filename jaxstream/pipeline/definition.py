@@ -13,7 +13,7 @@ class Definition(ABC):
     def __init__(self, node: Node) -> None:
         self._node = node
 
-    def _repeated(self, epochs: int | None) -> Node:
+    def _repeated(self, epochs: float | None) -> Node:
         node = Repeated(self._node, epochs)
         warn_of_one_order(node)
         return node

@@ -112,9 +112,9 @@ class Edited(Node):
         begun = {source for source, (_, steps) in self.masks.items() if steps.min() <= now.max()}
         for origins in origins_of(pieces, begun) if begun else ():
             documents, steps = self.masks[origins.name]
-            found = np.minimum(documents.searchsorted(origins.document), len(documents) - 1)
-            hit = (documents[found] == origins.document) & (steps[found] <= now[pieces.place[origins.piece]])
-            masks = replace(pieces[origins.piece[hit]], record=origins.document[hit], masked=np.ones(hit.sum(), int))
+            found = np.minimum(documents.searchsorted(numbers := origins.number), len(documents) - 1)
+            hit = (documents[found] == numbers) & (steps[found] <= now[pieces.place[origins.piece]])
+            masks = replace(pieces[origins.piece[hit]], record=numbers[hit], masked=np.ones(hit.sum(), int))
             first, stop = (edge[hit] for edge in origins.slots) if origins.slots else (masks.column, masks.column)
             tables.append(replace(masks, column=first, slots=np.where(origins.slots is None, WHOLE_ROW, stop - first)))
         pieces = pieces.with_entries(tables) if tables else pieces
@@ -135,11 +135,14 @@ class Edited(Node):
 
         return self.over_epochs(within, count)
 
+    def drawn(self, start: int, stop: int) -> list[tuple[Node, int, int]]:
+        return [(self.parent, int(self.gaps.original(start)), int(self.gaps.original(stop - 1)) + 1)]
+
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         if start >= stop:
             return Hits.join([])
-        span = int(self.gaps.original(start)), int(self.gaps.original(stop - 1)) + 1
-        hits = self.parent.find(query, source, epochs, *span).between(*span)
+        span = self.drawn(start, stop)[0][1:]
+        hits = self.parent.look_up(query, source, epochs, *span).between(*span)
         positions, kept = self.gaps.remaining(hits.position)
         return hits._replace(position=positions).where(kept)
 

@@ -1,7 +1,7 @@
 """`mix`: weighted mixtures of rows, or of batches step by step."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, TypeVar, cast
@@ -42,7 +42,8 @@ def mix(
 
     `stop="first"` ends when a source would run out, and "all" goes on with the rest. A `seed` shuffles the
     interleaving within blocks of 4,096. `schedule` gives later weights as {first step: weights}; a source that a
-    stage leaves out weighs 0 there. For rows, a schedule needs the `batch_size`, to turn steps into rows.
+    stage leaves out weighs 0 there. For rows, a schedule needs the `batch_size`, to turn steps into rows: the same
+    one that `batch` gets, under a length schedule too.
 
     >>> a, b = (js.records({"x": np.arange(100)}).repeat() for _ in range(2))
     >>> mix({"a": a, "b": b}, {"a": 3, "b": 1}).batch(8)[0]["source_id"].tolist()
@@ -111,6 +112,7 @@ class Mixed(Node):
         batched: bool,
     ) -> None:
         self.names, self.parents, self._seed, self._batched = list(sources), list(sources.values()), seed, batched
+        self._schedule, self._stop, self._sizes = schedule, stop, sizes
         self.stage_rows = {} if sizes is None else {step: sizes.position(step) for step in schedule}
         schedule = {self.stage_rows.get(key, key): weights for key, weights in schedule.items()}
         self._order = MixtureOrder([source.size for source in self.parents], schedule, stop, seed)
@@ -141,6 +143,24 @@ class Mixed(Node):
     def shift(self, number: int) -> int | None:
         return 0 if self._order.totals[number] in (0, self.end) else None
 
+    def drawn(self, start: int, stop: int) -> list[tuple[Node, int, int]]:
+        low, high = (self._order.counts(position).tolist() for position in (start, stop))
+        return list(zip(self.parents, low, high, strict=True))
+
+    def source_ids(self) -> set[tuple[int, str]]:
+        return set(enumerate(self.names))
+
+    def retimed(self, sizes: Ramp, taken: Ramp) -> Node:
+        parents, timing = [source.retimed(sizes, taken) for source in self.parents], self._sizes
+        if any(taken.position(step) != row for step, row in self.stage_rows.items()):
+            self._check_stages(sizes)
+            timing = taken
+        return self if timing is self._sizes and parents == self.parents else self._with(parents, timing)
+
+    def _with(self, parents: Sequence[Node], sizes: Ramp | None) -> Node:
+        sources = dict(zip(self.names, parents, strict=True))
+        return Mixed(sources, self._schedule, self._stop, self._seed, sizes, self._batched)
+
     def check_shapes(self) -> None:
         super().check_shapes()
         check_rows_agree(dict(zip(self.names, self.parents, strict=True)), "source", batching=True)
@@ -149,6 +169,9 @@ class Mixed(Node):
         for source, total in zip(self.parents, self._order.totals, strict=True):
             if total:
                 source.check_batch(sizes)
+        self._check_stages(sizes)
+
+    def _check_stages(self, sizes: Ramp) -> None:
         for step, row in self.stage_rows.items():
             if sizes.position(step) != row:
                 raise ValueError(
@@ -209,11 +232,11 @@ class Mixed(Node):
                 continue
             low, high = (int(self._order.counts(position)[number]) for position in (start, stop))
             if self.size is None or node.size is not None:
-                hits = node.find(query, inner, epochs, low, high).between(low, high)
+                hits = node.look_up(query, inner, epochs, low, high).between(low, high)
             else:
                 total = int(self._order.totals[number])
                 span = int(epochs.min()) * total + low, int(epochs.max()) * total + high
-                hits = node.find(query, inner, np.zeros(1, np.int64), *span).between(*span)
+                hits = node.look_up(query, inner, np.zeros(1, np.int64), *span).between(*span)
                 by_epoch = np.argsort(epochs)
                 which, turn = matches(epochs[by_epoch], hits.position // max(total, 1))
                 hits = hits.where(which)._replace(turn=by_epoch[turn], position=hits.position[which] % max(total, 1))

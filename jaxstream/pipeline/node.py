@@ -1,9 +1,10 @@
 """A definition is a tree of nodes, each a little index arithmetic. Rows and batches are the same kind of tree."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import Pieces
+from jaxstream.order.arrays import matches
 from jaxstream.order.ramp import Ramp
 from jaxstream.sources.fields import Spec
 from jaxstream.sources.source import Source
@@ -157,6 +159,33 @@ class Node(ABC):
         """What is added to the positions of that parent to give these. None if its neighbours do not stay so."""
         return 0
 
+    def drawn(self, start: int, stop: int) -> list[tuple["Node", int, int]]:
+        """Each parent, with a range of its positions that covers all that [start, stop) of these come from."""
+        spans = []
+        for number, parent in enumerate(self.parents):
+            shift = self.shift(number)
+            low, high = (0, parent.end) if shift is None else (start - shift, stop - shift)
+            spans.append((parent, min(max(low, 0), parent.end), min(max(high, 0), parent.end)))
+        return spans
+
+    def retimed(self, sizes: Ramp, taken: Ramp) -> "Node":
+        """These rows, for batches of `sizes` that each use up only `taken` of them. Schedules keep their steps."""
+        parents = [parent.retimed(sizes, taken) for parent in self.parents]
+        if parents == list(self.parents):
+            return self
+        if (node := self.over(parents)) is None:
+            raise ValueError(
+                "under this seq_len, the mixture's schedule changes the number of rows that were split or shuffled; "
+                f"give mix() batch_size={taken}, which counts the long rows of each step"
+            )
+        return node
+
+    def over(self, parents: Sequence["Node"]) -> "Node | None":
+        """The same step of a definition over other parents, or None if it depends on lengths that they change."""
+        node = copy.copy(self)
+        node.parents = parents
+        return node if [new.size for new in parents] == [old.size for old in self.parents] else None
+
     def check_batch(self, sizes: Ramp) -> None:
         """Refuses batch sizes other than those that these rows were laid out for."""
         for parent in self.parents:
@@ -180,8 +209,23 @@ class Node(ABC):
         return self.parent.usage(count) if self.parents else Counter({("", self): count})
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        """Every occurrence at positions [start, stop) of these epochs. Ones outside may come too."""
-        return self.parent.find(query, source, epochs, start, stop)
+        """Every occurrence at positions [start, stop) of these epochs. Ones outside may come too.
+
+        A leaf is asked in its own numbers of documents, so a node asks its parents through `look_up`.
+        """
+        return self.parent.look_up(query, source, epochs, start, stop)
+
+    def look_up(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
+        """`find`, in the numbers by which users know the documents."""
+        if self.parents or not any(corpus.renumbered for corpus in self.corpora):
+            return self.find(query, source, epochs, start, stop)
+        held = [np.stack([own := corpus.holding(query.documents), corpus.numbered(own)]) for corpus in self.corpora]
+        documents, numbers = np.unique(np.hstack(held), axis=1)
+        inner = replace(query, documents=np.unique(documents))
+        hits = self.find(inner, source, epochs, start, stop) if len(documents) else Hits.join([])
+        query.scanned = inner.scanned
+        which, entry = matches(documents, hits.document)
+        return hits.where(which)._replace(document=numbers[entry])
 
     def layouts(self) -> dict[str, list[Any]]:
         """The leaves of the tree, by their sources' names in mixtures. Outside one, the name is empty."""
@@ -190,6 +234,10 @@ class Node(ABC):
             for name, leaves in parent.layouts().items():
                 found.setdefault(name, []).extend(leaves)
         return found or {"": [self]}
+
+    def source_ids(self) -> set[tuple[int, str]]:
+        """Each value of the field `source_id`, with the name of the source that it stands for."""
+        return {pair for parent in self.parents for pair in parent.source_ids()}
 
     def walk(self) -> Iterator["Node"]:
         yield self

@@ -69,7 +69,7 @@ def by_row(pieces: Pieces) -> list[RowOrigin]:
     for origins in origins_of(pieces):
         source, rows = origins.source, pieces.row[origins.piece].tolist()
         firsts = source.documents.starts(origins.document).tolist() if isinstance(source, Tokens) else []
-        for i, (row, document) in enumerate(zip(rows, origins.document.tolist(), strict=True)):
+        for i, (row, document) in enumerate(zip(rows, origins.number.tolist(), strict=True)):
             if isinstance(source, Tokens) and origins.tokens is not None:
                 start, stop = int(origins.tokens[0][i]), int(origins.tokens[1][i])
                 files = tuple(source.files_between(firsts[i] + start, firsts[i] + stop))

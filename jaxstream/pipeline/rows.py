@@ -9,9 +9,11 @@ from jaxstream import checks
 from jaxstream.gather.gather import Gather
 from jaxstream.order.ramp import Ramp
 from jaxstream.order.shares import split_ranges
+from jaxstream.pipeline.advice import warn_of_straddling
 from jaxstream.pipeline.batch import Batched
 from jaxstream.pipeline.batches import Batches
 from jaxstream.pipeline.definition import Definition
+from jaxstream.pipeline.lengths import Shortened
 from jaxstream.pipeline.map import Mapped
 from jaxstream.pipeline.node import Places
 from jaxstream.pipeline.sample import Sampled, Split
@@ -52,13 +54,19 @@ class Rows(Definition):
             raise ValueError(f"the sampler draws from {sampler.num_records} records, but there are {size} rows")
         return Rows(Sampled(self._node, sampler))
 
-    def repeat(self, epochs: int | None = None) -> "Rows":
-        """These rows `epochs` times over, or without end."""
+    def repeat(self, epochs: float | None = None) -> "Rows":
+        """These rows `epochs` times over, or without end. 2.5 is two epochs and the first half of the third."""
         return Rows(self._repeated(epochs))
 
     def split(self, weights: Iterable[float]) -> list["Rows"]:
-        """Views of contiguous parts, one per weight. Each holds the same rows in every epoch."""
-        return [Rows(Split(self._node, span)) for span in split_ranges(self._epoch_size("split"), weights)]
+        """Views of contiguous parts, one per weight. Each holds the same rows in every epoch.
+
+        Rows of tokens share documents, so to hold documents out, split the corpus instead.
+        """
+        spans = split_ranges(self._epoch_size("split"), weights)
+        if sum(map(bool, spans)) > 1:
+            warn_of_straddling(self._node)
+        return [Rows(Split(self._node, span)) for span in spans]
 
     def map(self, fn: Callable[[Any], Any]) -> "Rows":
         """`fn(row)` for each row. It must be a pure function, and give the same shapes and dtypes every time."""
@@ -68,9 +76,27 @@ class Rows(Definition):
         """`fn(row, rng)` for each row, with a generator that depends only on seed, epoch and position."""
         return Rows(Mapped(self._node, fn, checks.random_seed(seed)))
 
-    def batch(self, size: int | Mapping[int, int], *, drop_remainder: bool = False) -> Batches:
-        """Global batches of `size` rows, or of {first step: size}. Filler rows complete the last one."""
-        return Batches(Batched(self._node, Ramp(size), checks.flag("drop_remainder", drop_remainder)))
+    def batch(
+        self,
+        size: int | Mapping[int, int],
+        *,
+        seq_len: int | Mapping[int, int] | None = None,
+        drop_remainder: bool = False,
+    ) -> Batches:
+        """Global batches of `size` rows, or of {first step: size}.
+
+        Filler rows complete the last batch, unless `drop_remainder` leaves it out. `seq_len`, a length or {first
+        step: length}, is for windows and packed rows that are defined at the longest length. A step then takes whole
+        rows and cuts each into equal parts, so the tokens come in one order whatever the schedule.
+
+        >>> rows = js.windows(js.write_tokens(folder / "nine", [range(9)]), 4)
+        >>> [batch["targets"].tolist() for batch in rows.batch({0: 2, 1: 1}, seq_len={0: 2, 1: 4})]
+        [[[1, 2], [3, 4]], [[5, 6, 7, 8]]]
+        """
+        sizes, drop = Ramp(size), checks.flag("drop_remainder", drop_remainder)
+        if seq_len is None:
+            return Batches(Batched(self._node, sizes, drop))
+        return Batches(Shortened(self._node, sizes, Ramp(seq_len, "seq_len"), drop))
 
     def _gather(self, first: int, count: int) -> Gather:
         return Gather(self._node.plan(Places.first_epoch(np.arange(first, first + count))), count)

@@ -44,7 +44,7 @@ class Sampled(Node):
         return scaled(self.parent.usage(self.parent.end), count / max(self.parent.end, 1))
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        hits = self.parent.find(query, source, epochs, 0, self.parent.end)
+        hits = self.parent.look_up(query, source, epochs, 0, self.parent.end)
         if not len(hits.turn) or not self.end:
             return Hits.join([])
         try:
@@ -100,7 +100,7 @@ class Split(Node):
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         span = self.span.start + start, self.span.start + stop
-        hits = self.parent.find(query, source, np.zeros(1, np.int64), *span).between(*span)
+        hits = self.parent.look_up(query, source, np.zeros(1, np.int64), *span).between(*span)
         return Hits.in_every_epoch(epochs, hits.position - self.span.start, hits.document)
 
     def __repr__(self) -> str:

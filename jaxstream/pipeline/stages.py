@@ -25,6 +25,9 @@ class Chained(Node):
     def specs(self) -> list[dict[str, Spec]]:
         return distinct([*(self.first.specs if self.at else []), *self.later.specs])
 
+    def drawn(self, start: int, stop: int) -> list[tuple[Node, int, int]]:
+        return [(self.first, start, min(stop, self.at)), (self.later, max(start - self.at, 0), stop - self.at)]
+
     def plan(self, places: Places) -> Pieces:
         parts, early = [], places.position < self.at
         for stage, start, chosen in ((self.first, 0, early), (self.later, self.at, ~early)):
@@ -54,7 +57,7 @@ class Chained(Node):
         for stage, offset, end in ((self.first, 0, self.at), (self.later, self.at, stop)):
             low, high = max(start, offset) - offset, min(stop, end) - offset
             if low < high and source in stage.layouts():
-                hits = stage.find(query, source, epochs, low, high).between(low, high)
+                hits = stage.look_up(query, source, epochs, low, high).between(low, high)
                 parts.append(hits._replace(position=hits.position + offset))
         return Hits.join(parts)
 

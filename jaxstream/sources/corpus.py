@@ -8,6 +8,7 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.order.shares import split_ranges
+from jaxstream.sources.selecting import lengths_of, random_parts, selected
 from jaxstream.sources.tokens import Tokens
 
 
@@ -48,8 +49,30 @@ class Corpus:
         """Which of the document's tokens are trained on: all, unless the corpus has a loss mask."""
         return self._tokens.trained(*self._range(document))
 
-    def split(self, weights: Iterable[float]) -> list["Corpus"]:
-        """Views of contiguous runs of documents, one per weight. Nothing is copied."""
+    @property
+    def lengths(self) -> Array:
+        """Each document's number of tokens, as a new array. Every use reads the document index, and no token."""
+        return lengths_of(self._tokens)
+
+    def select(self, documents: Any) -> "Corpus":
+        """A view of some `documents`: indices, in any order and with any repeats, or a boolean for each document.
+
+        No token is copied. `explain`, `find` and `mask_documents` keep to the whole corpus's document numbers.
+
+        >>> corpus = js.write_tokens(folder / "three", [[1, 2, 3], [4], [5, 6]])
+        >>> corpus.select(corpus.lengths > 1)[1].tolist(), corpus.select([2, 0]).lengths.tolist()
+        ([5, 6], [2, 3])
+        """
+        return Corpus(selected(self._tokens, documents))
+
+    def split(self, weights: Iterable[float], *, seed: int | None = None) -> list["Corpus"]:
+        """Views that share out the documents, one per weight, each in the corpus's order. Nothing is copied.
+
+        With a `seed` the documents are drawn at random, alike for all corpora of this length, and keep their numbers
+        as under `select`. With none, the parts are contiguous runs.
+        """
+        if seed is not None:
+            return [Corpus(part) for part in random_parts(self._tokens, weights, checks.random_seed(seed))]
         return [Corpus(self._tokens.part(part)) for part in split_ranges(len(self), weights)]
 
     def __repr__(self) -> str:

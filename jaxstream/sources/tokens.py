@@ -1,17 +1,18 @@
 """The source behind a corpus: one tape of tokens, in any format, local or remote, with documents marked on it."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from jaxstream.checks import Array
-from jaxstream.order.arrays import digest
+from jaxstream.order.arrays import digest, offsets_of
 from jaxstream.sources.documents import Documents, Indexed, Part, Scanned
 from jaxstream.sources.shard import CHUNK, Even, Shard
 from jaxstream.sources.source import Source
+from jaxstream.sources.views import Selection
 from jaxstream.storage.files import DataError, File, sample_pieces
 from jaxstream.storage.pool import each
 from jaxstream.storage.tape import Tape
@@ -44,20 +45,36 @@ class Content:
 class Tokens(Source):
     """A record is a document. Tokens are numbered from 0 through the documents, in a view as in a whole corpus.
 
-    `delimiter` is set if the documents can be told apart by a token of their own, with no index.
+    `delimiter` is set if the documents can be told apart by a token of their own, with no index. If whole
+    corpora were joined, they are the `members`, and `documents` are given. `draws` describes the random splits that
+    led to a view.
     """
 
-    def __init__(self, name: str, shards: list[Shard], ids: dict[str, int | None], notes: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        name: str,
+        shards: list[Shard],
+        ids: dict[str, int | None],
+        notes: dict[str, Any],
+        documents: Documents | None = None,
+        members: Sequence["Tokens"] = (),
+    ) -> None:
+        self._whole: Tokens | None = None
+        self._members, self.draws = members, tuple[str, ...]()
         self.name, self.shards, self.ids, self.notes, self.content = name, shards, ids, notes, Content(shards)
         self.tape = Tape([shard.tokens for shard in shards])
         masks = [shard.loss_mask for shard in shards if shard.loss_mask is not None]
         _all_or_none(shards, "a loss mask", [shard.loss_mask is not None for shard in shards])
         self.loss_mask = Tape(masks) if masks else None
         delimiters = {shard.delimiter for shard in shards}
-        self.delimiter = next(iter(delimiters)) if len(delimiters) == 1 else None
+        self.delimiter = self.usual_delimiter = next(iter(delimiters)) if len(delimiters) == 1 else None
         scanned = [shard.index is None and shard.delimiter is not None for shard in shards]
         self.documents: Documents
-        if any(scanned) and self.delimiter:
+        if documents is not None:
+            self.documents = documents
+            if self.delimiter and set(self.undelimited) - {0 if self.delimiter.leads else self.count - 1}:
+                self.delimiter = None
+        elif any(scanned) and self.delimiter:
             self.documents = Scanned(self.tape, self.delimiter, self.content.cache_key)
         else:
             _all_or_none(shards, "a delimiter in place of an index", scanned)
@@ -66,10 +83,74 @@ class Tokens(Source):
             whole = (Even(s.tokens.file, s.tokens.count, min(s.tokens.count, 1)) for s in shards)
             self.documents = Indexed(self.tape, [shard.index or one for shard, one in zip(shards, whole, strict=True)])
 
-    def part(self, documents: range) -> "Tokens":
+    @property
+    def whole(self) -> "Tokens":
+        """The corpus that this is a view of."""
+        return self if self._whole is None else self._whole
+
+    @property
+    def members(self) -> Sequence["Tokens"]:
+        """The corpora, as they were opened, that make up the whole."""
+        return self._members or [self.whole]
+
+    @cached_property
+    def key(self) -> str:
+        """The same for whole corpora that were opened alike from the same files. No file is read."""
+        places = (f"{s.tokens.file.url} {s.tokens.offset} {s.tokens.count} {s.delimiter}" for s in self.shards)
+        return digest(*places, self.documents.whole.label)
+
+    @cached_property
+    def undelimited(self) -> list[int]:
+        """A token of each document of the whole that lacks the delimiter: files may stop or start mid-document."""
+        if self._members:
+            starts = offsets_of([member.count for member in self._members]).tolist()
+            return [start + n for start, member in zip(starts, self._members, strict=False) for n in member.undelimited]
+        mark = self.usual_delimiter
+        if mark is None or not isinstance(self.documents.whole, Scanned) or not self.tape.count:
+            return []
+        edge = 0 if mark.leads else self.tape.count - 1
+        return [] if self.tape.take(np.array([edge]))[0] == mark.id else [edge]
+
+    def _with(self, documents: Documents) -> "Tokens":
         view = copy.copy(self)
-        view.documents = Part(self.documents, documents)
+        view._whole, view.documents = self.whole, documents
         return view
+
+    def part(self, documents: range) -> "Tokens":
+        if not self.renumbered:
+            return self._with(Part(self.documents, documents))
+        spans = (documents[first : first + CHUNK] for first in range(0, len(documents), CHUNK))
+        return self.view(len(documents), (self.numbered(np.arange(span.start, span.stop)) for span in spans))
+
+    def view(self, count: int, chunks: Iterable[Array]) -> "Tokens":
+        """The `count` documents that the whole corpus numbers as `chunks` say."""
+        selection = Selection(self.documents.whole, count, chunks)
+        view = self._with(selection)
+        view.delimiter = mark = self.usual_delimiter
+        if mark is not None and (lacking := self.whole.undelimited):
+            places = selection.holding(selection.whole.locate(np.array(lacking)))
+            view.delimiter = mark if (places == (0 if mark.leads else count - 1)).all() else None
+        return view
+
+    @property
+    def renumbered(self) -> bool:
+        """Whether users know these documents by the whole corpus's numbers. A plain split's parts count from 0."""
+        return isinstance(self.documents, Selection)
+
+    @property
+    def numbering(self) -> Hashable:
+        """Equal for corpora in which a number names the same document."""
+        return self.whole.key, (self.whole if self.renumbered else self).documents.label
+
+    def numbered(self, documents: Array) -> Array:
+        """The numbers by which users know these documents."""
+        return self.documents.in_whole(documents) if self.renumbered else documents
+
+    def holding(self, numbers: Array) -> Array:
+        """The documents that users know by one of these numbers."""
+        return (
+            self.documents.holding(numbers) if isinstance(self.documents, Selection) else numbers[numbers < len(self)]
+        )
 
     def __len__(self) -> int:
         return self.documents.count

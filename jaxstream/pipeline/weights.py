@@ -1,0 +1,77 @@
+"""`mixture_weights`: weights from the sources' sizes, with a temperature and a cap on epochs."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from jaxstream.order.shares import exact_weight
+from jaxstream.pipeline.definition import Definition, node_of
+from jaxstream.pipeline.map import Mapped
+from jaxstream.pipeline.repeat import Repeated
+from jaxstream.sources.corpus import Corpus
+
+
+def mixture_weights(
+    sizes: Mapping[str, Any], *, temperature: float = 1, max_epochs: float | None = None, budget: float | None = None
+) -> dict[str, float]:
+    """Weights for `mix` that follow size ** (1 / temperature), and sum to 1.
+
+    `sizes` gives each source's size: a number, a corpus (its tokens), or rows or batches (an epoch of them). A
+    `temperature` of 1 follows the sizes, and `math.inf` weighs all alike. With `max_epochs`, no source is seen more
+    often than that in a run of `budget`, which is in the unit of the sizes; the others share what it cannot give.
+    The two together, at an infinite temperature, are UniMax.
+
+    >>> mixture_weights({"en": 900, "sw": 100}, temperature=2)
+    {'en': 0.75, 'sw': 0.25}
+    >>> mixture_weights({"en": 900, "sw": 100}, temperature=math.inf, max_epochs=2, budget=1000)
+    {'en': 0.8, 'sw': 0.2}
+    """
+    if not isinstance(sizes, Mapping):
+        raise TypeError(f"sizes must be a dict keyed by the sources' names, not {sizes!r:.60}")
+    if len({isinstance(size, Corpus) for size in sizes.values() if isinstance(size, Corpus | Definition)}) > 1:
+        raise TypeError("a corpus counts tokens and rows count rows; give every source in the same unit")
+    left = {name: size for name, given in sizes.items() if (size := _size(name, given))}
+    if not left:
+        raise ValueError("every source is empty; give at least one size that is positive")
+    power = 1 / _positive("temperature", temperature, finite=False)
+    if (max_epochs is None) != (budget is None):
+        raise ValueError("give max_epochs and budget together: the epochs of a source depend on the run's length")
+    most = math.inf if max_epochs is None else _positive("max_epochs", max_epochs) / _positive("budget", budget)
+    if sum(left.values()) * most < 1 - 1e-12:
+        raise ValueError(
+            f"{max_epochs} epochs of every source come to {sum(left.values()) * (max_epochs or 0):,.0f}, less than the "
+            f"budget of {budget:,}; lower it, or raise max_epochs to {(budget or 0) / sum(left.values()):.4g} or more"
+        )
+    weights = dict.fromkeys(sizes, 0.0)
+    while left:  # What a source cannot give goes to the others, which may bring more of them to their caps.
+        largest = max(left.values())
+        wanted = {name: (size / largest) ** power for name, size in left.items()}
+        scale = (1 - math.fsum(weights.values())) / math.fsum(wanted.values())
+        capped = {name: size * most for name, size in left.items() if wanted[name] * scale > size * most}
+        settled = capped or {name: share * scale for name, share in wanted.items()}
+        weights.update(settled)
+        left = {name: size for name, size in left.items() if name not in settled}
+    # Hosts' maths libraries may differ in the last bit of a power, and their mixtures must not.
+    return {name: float(f"{weight:.10g}") for name, weight in weights.items()}
+
+
+def _size(name: str, given: Any) -> float:
+    if isinstance(given, Corpus):
+        return given.num_tokens
+    if not isinstance(given, Definition):
+        return float(exact_weight(f"the size of source {name!r}", given))
+    node = node_of(given)
+    while isinstance(node, Repeated | Mapped) and node.size is None:
+        node = node.parent
+    if node.size is None:
+        raise ValueError(f"source {name!r} has no epoch to measure; give its size as a number")
+    return node.size
+
+
+def _positive(name: str, value: Any, finite: bool = True) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not float(value) > 0 or (finite and math.isinf(value)):
+        raise ValueError(f"{name} is {value}; it must be positive{' and finite' * finite}")
+    return float(value)
