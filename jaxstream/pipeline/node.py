@@ -1,17 +1,22 @@
 """A definition is a tree of nodes, each a little index arithmetic. Rows and batches are the same kind of tree."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import Pieces
+from jaxstream.order.arrays import matches
 from jaxstream.order.ramp import Ramp
 from jaxstream.sources.fields import Spec
+from jaxstream.sources.source import Source
+from jaxstream.sources.tokens import Tokens
 
 RowChoice = Callable[[int], Array]
 """Given a step's batch size, the rows to read."""
@@ -104,6 +109,10 @@ class Node(ABC):
     parents: Sequence["Node"] = ()
     size: int | None
     """The rows or steps in an epoch; None if endless."""
+    lanes: int | None = None
+    """If set, each row is continued by the one so many rows on."""
+    stage_rows: Mapping[int, int] = {}
+    """Steps, each with the row at which it is meant to begin."""
 
     @abstractmethod
     def plan(self, places: Places) -> Pieces:
@@ -120,7 +129,7 @@ class Node(ABC):
 
     @property
     def specs(self) -> list[dict[str, Spec]]:
-        """Every shape that a batch can have, or for rows, the one shape of a row."""
+        """Every shape that a batch can have, or a row. Only rows of one shape can be batched."""
         return self.parent.specs
 
     @property
@@ -133,8 +142,60 @@ class Node(ABC):
         """Where the groups of rows that are read together start, if there are such groups."""
         return None
 
-    def check_batch(self, sizes: Ramp) -> None:  # noqa: B027
+    @cached_property
+    def leaf_sources(self) -> list[Source]:
+        """What a leaf reads: its `source`, or if it has several, those that its pieces name."""
+        if isinstance(source := getattr(self, "source", None), Source):
+            return [source]
+        tracks = self.plan(Places.first_epoch(np.zeros(1, np.int64))).tracks if self.end else ()
+        return [track.source for track in tracks]
+
+    @property
+    def corpora(self) -> list[Tokens]:
+        """Those of a leaf's sources that hold tokens."""
+        return [source for source in self.leaf_sources if isinstance(source, Tokens)]
+
+    def shift(self, number: int) -> int | None:
+        """What is added to the positions of that parent to give these. None if its neighbours do not stay so."""
+        return 0
+
+    def drawn(self, start: int, stop: int) -> list[tuple["Node", int, int]]:
+        """Each parent, with a range of its positions that covers all that [start, stop) of these come from."""
+        spans = []
+        for number, parent in enumerate(self.parents):
+            shift = self.shift(number)
+            low, high = (0, parent.end) if shift is None else (start - shift, stop - shift)
+            spans.append((parent, min(max(low, 0), parent.end), min(max(high, 0), parent.end)))
+        return spans
+
+    def retimed(self, sizes: Ramp, taken: Ramp) -> "Node":
+        """These rows, for batches of `sizes` that each use up only `taken` of them. Schedules keep their steps."""
+        parents = [parent.retimed(sizes, taken) for parent in self.parents]
+        if parents == list(self.parents):
+            return self
+        if (node := self.over(parents)) is None:
+            raise ValueError(
+                "under this seq_len, the mixture's schedule changes the number of rows that were split or shuffled; "
+                f"give mix() batch_size={taken}, which counts the long rows of each step"
+            )
+        return node
+
+    def over(self, parents: Sequence["Node"]) -> "Node | None":
+        """The same step of a definition over other parents, or None if it depends on lengths that they change."""
+        node = copy.copy(self)
+        node.parents = parents
+        return node if [new.size for new in parents] == [old.size for old in self.parents] else None
+
+    def check_batch(self, sizes: Ramp) -> None:
         """Refuses batch sizes other than those that these rows were laid out for."""
+        for parent in self.parents:
+            parent.check_batch(sizes)
+
+    def check_shapes(self) -> None:
+        """For rows of several shapes: raises the error that says where those come from."""
+        for parent in self.parents:
+            if len(parent.specs) > 1:
+                parent.check_shapes()
 
     def history(self, count: int) -> Any:
         """For JSON, all that decides the first `count` positions and nothing else.
@@ -148,8 +209,23 @@ class Node(ABC):
         return self.parent.usage(count) if self.parents else Counter({("", self): count})
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        """Every occurrence at positions [start, stop) of these epochs. Ones outside may come too."""
-        return self.parent.find(query, source, epochs, start, stop)
+        """Every occurrence at positions [start, stop) of these epochs. Ones outside may come too.
+
+        A leaf is asked in its own numbers of documents, so a node asks its parents through `look_up`.
+        """
+        return self.parent.look_up(query, source, epochs, start, stop)
+
+    def look_up(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
+        """`find`, in the numbers by which users know the documents."""
+        if self.parents or not any(corpus.renumbered for corpus in self.corpora):
+            return self.find(query, source, epochs, start, stop)
+        held = [np.stack([own := corpus.holding(query.documents), corpus.numbered(own)]) for corpus in self.corpora]
+        documents, numbers = np.unique(np.hstack(held), axis=1)
+        inner = replace(query, documents=np.unique(documents))
+        hits = self.find(inner, source, epochs, start, stop) if len(documents) else Hits.join([])
+        query.scanned = inner.scanned
+        which, entry = matches(documents, hits.document)
+        return hits.where(which)._replace(document=numbers[entry])
 
     def layouts(self) -> dict[str, list[Any]]:
         """The leaves of the tree, by their sources' names in mixtures. Outside one, the name is empty."""
@@ -158,6 +234,10 @@ class Node(ABC):
             for name, leaves in parent.layouts().items():
                 found.setdefault(name, []).extend(leaves)
         return found or {"": [self]}
+
+    def source_ids(self) -> set[tuple[int, str]]:
+        """Each value of the field `source_id`, with the name of the source that it stands for."""
+        return {pair for parent in self.parents for pair in parent.source_ids()}
 
     def walk(self) -> Iterator["Node"]:
         yield self
@@ -182,7 +262,16 @@ def distinct(specs: Iterable[dict[str, Spec]]) -> list[dict[str, Spec]]:
     return list({tuple(sorted(spec.items())): spec for spec in specs}.values())
 
 
-def check_agree(specs: Mapping[str, Mapping[str, Spec]], shapes: bool, what: str = "source") -> None:
+def check_rows_agree(parts: Mapping[str, Node], what: str, batching: bool = False) -> None:
+    """Records may differ in shape until they are batched, as a `map` may yet pad them. Rows of tokens may not."""
+    specs = {name: part.specs[0] for name, part in parts.items() if part.end}
+    leaves = (node for name in specs for node in parts[name].walk() if not node.parents)
+    if specs:
+        shapes = batching or all(leaf.corpora for leaf in leaves)
+        check_agree(specs, shapes, what, "; pad or crop them with map, before batch" * batching)
+
+
+def check_agree(specs: Mapping[str, Mapping[str, Spec]], shapes: bool, what: str = "source", remedy: str = "") -> None:
     """Refuses specs that differ in fields, dtypes or ranks, and if `shapes`, in shapes."""
     (first, model), *others = specs.items()
     for name, spec in others:
@@ -194,7 +283,7 @@ def check_agree(specs: Mapping[str, Mapping[str, Spec]], shapes: bool, what: str
             if ours.dtype != theirs.dtype or len(ours.shape) != len(theirs.shape) or (shapes and ours != theirs):
                 raise ValueError(
                     f"field {key!r} is {ours.dtype}{list(ours.shape)} in {what} {name!r}, "
-                    f"but {theirs.dtype}{list(theirs.shape)} in {what} {first!r}"
+                    f"but {theirs.dtype}{list(theirs.shape)} in {what} {first!r}{remedy}"
                 )
 
 

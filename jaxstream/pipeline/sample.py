@@ -8,6 +8,7 @@ from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import Pieces
 from jaxstream.order.arrays import matches
 from jaxstream.pipeline.node import Hits, Node, Places, Query, Usage, scaled
+from jaxstream.samplers.plain import SequentialSampler
 from jaxstream.samplers.sampler import NoInverse, Sampler, drawn_at, positions_of, summary_of
 
 _SCAN = 1 << 16
@@ -16,6 +17,21 @@ _SCAN = 1 << 16
 class Sampled(Node):
     def __init__(self, parent: Node, sampler: Sampler) -> None:
         self.parents, self.sampler, self.size = [parent], sampler, len(sampler)
+
+    @property
+    def reshuffles(self) -> bool:
+        """Whether the order is drawn anew in each epoch."""
+        options = summary_of(self.sampler)
+        while isinstance(options, dict):
+            if "seed" in options and options.get("shuffle", True) and options.get("reshuffle_each_epoch", True):
+                return True
+            options = options["source"]
+        return False
+
+    def shift(self, number: int) -> int | None:
+        if isinstance(self.sampler, SequentialSampler) and isinstance(self.sampler.source, int):
+            return -self.sampler.start_index
+        return None
 
     def plan(self, places: Places) -> Pieces:
         return self.parent.plan(places.moved(drawn_at(self.sampler, places.position, places.order_epoch)))
@@ -28,7 +44,7 @@ class Sampled(Node):
         return scaled(self.parent.usage(self.parent.end), count / max(self.parent.end, 1))
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        hits = self.parent.find(query, source, epochs, 0, self.parent.end)
+        hits = self.parent.look_up(query, source, epochs, 0, self.parent.end)
         if not len(hits.turn) or not self.end:
             return Hits.join([])
         try:
@@ -68,6 +84,9 @@ class Split(Node):
         edges = self.parent.group_edges
         return None if edges is None else np.unique(np.clip(edges - self.span.start, 0, self.end))
 
+    def shift(self, number: int) -> int | None:
+        return -self.span.start
+
     def plan(self, places: Places) -> Pieces:
         return self.parent.plan(Places(places.position + self.span.start, places.epoch, np.zeros_like(places.epoch)))
 
@@ -81,7 +100,7 @@ class Split(Node):
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         span = self.span.start + start, self.span.start + stop
-        hits = self.parent.find(query, source, np.zeros(1, np.int64), *span).between(*span)
+        hits = self.parent.look_up(query, source, np.zeros(1, np.int64), *span).between(*span)
         return Hits.in_every_epoch(epochs, hits.position - self.span.start, hits.document)
 
     def __repr__(self) -> str:
