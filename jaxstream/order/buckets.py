@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxstream.checks import Array
-from jaxstream.order.arrays import offsets_of, spread
+from jaxstream.order.arrays import offsets_of
 from jaxstream.order.hashing import below, keyed
 from jaxstream.order.permutation import permute, shuffled
 
@@ -85,21 +85,24 @@ class BucketOrder:
         first, key = self._first_rank[bucket], keyed(self._seed, "bucket records", epochs, bucket)
         return first + permute(values - first, self.counts[bucket], key, inverse=inverse)
 
-    def ranks(self, steps: Array, epochs: Array) -> tuple[Array, Array, Array]:
-        """Each step's bucket and number of records, and all those records' ranks, step by step."""
+    def at(self, steps: Array, epochs: Array) -> tuple[Array, Array, Array]:
+        """Each step's bucket, its number of records, and its `start`, which `ranks` takes."""
         if self.replacement:
             assert self._seed is not None
             drawn = below(keyed(self._seed, "bucket draw", steps), self._first_rank[-1])
             bucket = np.searchsorted(self._first_rank, drawn, "right") - 1
-            which, row = spread(np.zeros_like(bucket), self.sizes[bucket])
-            within = below(keyed(self._seed, "bucket rows", steps[which], row), self.counts[bucket[which]])
-            return bucket, self.sizes[bucket], self._first_rank[bucket[which]] + within
+            return bucket, self.sizes[bucket], steps
         batch = self._batch(steps, epochs)
         bucket = np.searchsorted(self._first_batch, batch, "right") - 1
         start = self._cuts[bucket] + (batch - self._first_batch[bucket]) * self.sizes[bucket]
-        count = np.minimum(self.sizes[bucket], self._cuts[bucket + 1] - start)
-        which, places = spread(start, count)
-        return bucket, count, self._lined(places, epochs[which])
+        return bucket, np.minimum(self.sizes[bucket], self._cuts[bucket + 1] - start), start
+
+    def ranks(self, bucket: Array, start: Array, row: Array, epochs: Array) -> Array:
+        """The record in each of these rows, given its step's bucket and start. No other row is worked out."""
+        if self.replacement:
+            assert self._seed is not None
+            return self._first_rank[bucket] + below(keyed(self._seed, "bucket rows", start, row), self.counts[bucket])
+        return self._lined(start + row, epochs)
 
     def step_of(self, ranks: Array, epochs: Array) -> Array:
         """The step that holds each rank in its epoch."""

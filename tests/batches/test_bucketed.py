@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxstream as js
-from tests.support import column, corpus_in, documents, plain
+from tests.support import column, corpus_in, documents, plain, restored, state_after
 
 IDS = {"bos_id": 1, "eos_id": 2}
 
@@ -111,6 +111,43 @@ def test_overlong_records(tmp_path, caplog):
     assert rows("drop") == [[5, 5, 2, 0], [5, 5, 5, 2]] and "affects 2 records" in caplog.text
     assert rows("truncate") == [[5, 5, 2, 0], *[[5, 5, 5, 2]] * 3]
     assert rows("keep")[2:] == [[5] * 4 + [2] + [0] * 5, [5] * 9 + [2]]
+
+
+def test_what_is_cut_or_dropped_is_counted(tmp_path, caplog):
+    source = sentences(tmp_path, [2, 9, 3, 1])
+    masks = [[1], [1, 1], [0, 0, 0, 1, 1], [0, 0, 1, 1]]
+    target = corpus_in(tmp_path, [[7] * len(mask) for mask in masks], loss_masks=masks, **IDS)
+    for overlong, words in {
+        "truncate": "6 source tokens and 3 targets, which leaves 1 with nothing but EOS to train on;",
+        "drop": "16 source tokens and 14 targets;",
+    }.items():
+        caplog.clear()
+        js.bucketed(source, target, batch_size=1, boundaries=[4], overlong=overlong)
+        (message,) = caplog.messages
+        assert f"affects 3 records longer than 4, and loses {words}" in message
+
+
+def test_loss_masks_that_go_unused_are_reported(tmp_path, caplog):
+    masked, bare = corpus_in(tmp_path, [[5, 6, 7]], loss_masks=[[0, 1, 1]], **IDS), sentences(tmp_path, [3])
+    for corpora in [masked], [masked, bare]:
+        caplog.clear()
+        js.bucketed(*corpora, batch_size=1)
+        assert len(caplog.messages) == 1 and "loss masks" in caplog.text and "js.padded" in caplog.text
+    caplog.clear()
+    assert js.bucketed(bare, masked, batch_size=1)[0]["weights"].tolist() == [[0, 1, 1, 1]] and not caplog.messages
+
+
+@pytest.mark.parametrize("order", [{}, {"seed": 1}, {"seed": 1, "replacement": True}])
+def test_unsorted_batches_hold_the_same_rows(tmp_path, order):
+    corpora = [corpus_in(tmp_path, documents(75, 20, seed), **IDS) for seed in (1, 2)]
+    usual, unsorted = (js.bucketed(*corpora, batch_size=8, num_buckets=3, sort=sort, **order) for sort in (True, False))
+    assert plain(usual[0]) != plain(unsorted[0])
+    for step in range(10):
+        batch = unsorted[step]
+        rows = np.argsort(-batch["encoder_lengths"], kind="stable")
+        assert plain({name: array[rows] for name, array in batch.items()}) == plain(usual[step])
+    with pytest.raises(ValueError, match="sort was none and is false"):
+        restored(unsorted, state_after(usual, 2))
 
 
 def test_parallel_files_keep_their_pairing(tmp_path):

@@ -11,13 +11,21 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.gather.pieces import Canvas, Pieces, Track
-from jaxstream.order.arrays import offsets_of, stable_order
+from jaxstream.order.arrays import offsets_of, spread, stable_order
 from jaxstream.order.buckets import BucketOrder, least_padding
 from jaxstream.order.ramp import MAX_BATCH
 from jaxstream.pipeline.batch import batch_spec, chosen_rows
 from jaxstream.pipeline.batches import Batches
 from jaxstream.pipeline.layouts.base import MAX_SEQ_LEN, Layout
-from jaxstream.pipeline.layouts.sentences import AlignmentField, MorphemeFields, Side, Widths, sides_of
+from jaxstream.pipeline.layouts.sentences import (
+    AlignmentField,
+    MorphemeFields,
+    Side,
+    Widths,
+    losses,
+    sides_of,
+    warn_of_unused_masks,
+)
 from jaxstream.pipeline.node import Census, Hits, Places, Query
 from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.fields import Spec
@@ -48,12 +56,14 @@ def bucketed(
     overlong: str = "error",
     alignments: str | os.PathLike[str] | Iterable[Sequence[int]] | None = None,
     morphemes: Morphemes | None = None,
+    sort: bool = True,
 ) -> "BucketedBatches":
     """Batches from one corpus or two parallel ones. A record goes by its longer side, EOS included.
 
     Give `boundaries` (widths), or get the `num_buckets` with the least padding. With no `seed` the order is short
     to long; with one it is shuffled anew each epoch; with `replacement` too, it is an endless stream of draws.
     A record past the last boundary is `overlong`: "error", "truncate", "drop", or "keep" in one more bucket.
+    A batch's rows come by falling source length. With `sort=False` they do not, and a host plans only its own.
 
     >>> source = js.write_tokens(folder / "source", [[4, 5], [6, 7, 8]], eos_id=2)
     >>> bucketed(source, batch_size=2, boundaries=[4])[0]["encoder_inputs"].tolist()
@@ -67,6 +77,7 @@ def bucketed(
     if boundaries is None and overlong != "error":
         raise ValueError(f"overlong={overlong!r} needs boundaries: without them the last bucket fits every record")
     sides = sides_of(source, target, bos_id, eos_id)
+    warn_of_unused_masks(sides)
     canvases = _canvases(sides, checks.pad_id(pad_id), alignments, morphemes)
     key = " ".join(f"{side.source.cache_key()} {side.eos_id} {side.opened}" for side in sides)
     index = SortedIndex(f"widths {key}", Widths(sides))
@@ -88,7 +99,12 @@ def bucketed(
         widths, ends, over = [*widths, int(index.keys[-1])], [*ends, len(source)], 0
     elif over:
         ends[-1] += over * (overlong == "truncate")
-        log.warning("overlong=%r affects %d records longer than %d", overlong, over, widths[-1])
+        kept = [widths[-1] * (overlong == "truncate")] * len(sides)
+        log.warning(
+            "overlong=%r affects %d records longer than %d, and loses %s; raise the last boundary, or pass "
+            "overlong='keep'",
+            *(overlong, over, widths[-1], losses(sides, index.values[len(source) - over :], kept)),
+        )
     counts = np.diff(np.array([0, *ends], np.int64))
     sizes = np.array([_rows(width, batch_size, tokens_per_batch, multiple_of) for width in widths], np.int64)
     if replacement and not counts.any():
@@ -96,7 +112,8 @@ def bucketed(
     seed = None if seed is None else checks.random_seed(seed)
     order = BucketOrder(counts[counts > 0], sizes[counts > 0], seed, boundaries is None, replacement)
     lost = {{"truncate": "records truncated", "drop": "records dropped"}[overlong]: over} if over else {}
-    return BucketedBatches(Bucketed(sides, canvases, index, np.array(widths, np.int64)[counts > 0], order, lost))
+    used = np.array(widths, np.int64)[counts > 0]
+    return BucketedBatches(Bucketed(sides, canvases, index, used, order, lost, checks.flag("sort", sort)))
 
 
 def _rows(width: int, batch_size: int | None, budget: int | None, multiple_of: int) -> int:
@@ -155,7 +172,9 @@ class Bucketed(Layout):
         widths: Array,
         order: BucketOrder,
         lost: dict[str, int],
+        sort: bool,
     ) -> None:
+        self._sort = sort
         self._sides, self._canvases, self._index, self._widths, self._order = sides, canvases, index, widths, order
         self.size, self.boundaries, self.lost = None if order.replacement else order.steps, widths.tolist(), lost
         self._shapes = [
@@ -181,20 +200,20 @@ class Bucketed(Layout):
         return starts, np.minimum(stops - starts - (entries >> side & 1), widths - 1)
 
     def plan(self, places: Places) -> Pieces:
-        # Rows come by falling source length, so all of a step's records are listed, whichever rows are chosen.
-        bucket, count, ranks = self._order.ranks(places.position, places.order_epoch)
-        entries, step = self._index.values[ranks], np.repeat(np.arange(len(places)), count)
-        starts, lengths = self._side(0, entries, self._widths[bucket][step])
-        order = stable_order((step + 1) * (lengths.max() + 1) - 1 - lengths)
+        bucket, count, first = self._order.at(places.position, places.order_epoch)
         frames, step, chosen, row = chosen_rows(self._shapes, bucket, self.filler, places.choice)
         real = row < count[step]
-        step, chosen, listed = step[real], chosen[real], order[(offsets_of(count)[step] + row)[real]]
-        entries, tables = entries[listed], []
-        shared = {"place": step, "row": chosen, "epoch": places.epoch[step], "record": entries >> 2}
+        step, chosen, row = step[real], chosen[real], row[real]
+        # To sort a step's records, all of them are listed, whichever rows are chosen.
+        which, within = spread(np.zeros_like(count), count) if self._sort else (step, row)
+        entries = self._index.values[self._order.ranks(bucket[which], first[which], within, places.order_epoch[which])]
+        starts, lengths = self._side(0, entries, self._widths[bucket][which])
+        if self._sort:
+            listed = stable_order((which + 1) * (lengths.max() + 1) - 1 - lengths)[offsets_of(count)[step] + row]
+            entries, starts, lengths = entries[listed], starts[listed], lengths[listed]
+        shared, tables = {"place": step, "row": chosen, "epoch": places.epoch[step], "record": entries >> 2}, []
         for number, (side, canvas) in enumerate(zip(self._sides, self._canvases, strict=True)):
-            start, length = (
-                self._side(1, entries, self._widths[bucket][step]) if number else (starts[listed], lengths[listed])
-            )
+            start, length = self._side(1, entries, self._widths[bucket][step]) if number else (starts, lengths)
             tables.append(Pieces.of(Track(side.source, canvas), **shared, start=start, count=length, slots=length + 1))
         return replace(Pieces.join(tables), frames=frames)
 
@@ -221,6 +240,7 @@ class Bucketed(Layout):
             "eos_id": [side.eos_id for side in self._sides],
             "bos_id": self._sides[-1].bos_id,
             "pad_id": self._canvases[0].pad_id,
+            "sort": None if self._sort else False,
             "alignments": links.alignments.fingerprint if isinstance(links, AlignmentField) else None,
             "morphemes": parts.morphemes.fingerprint if isinstance(parts, MorphemeFields) else None,
         }

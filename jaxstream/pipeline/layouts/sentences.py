@@ -1,6 +1,7 @@
 """Documents as the sentences of an encoder and a decoder: their lengths, and the fields made from them."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,12 +10,17 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.gather.pieces import Pieces
+from jaxstream.order.arrays import offsets_of
 from jaxstream.sources.corpus import Corpus, tokens_of
 from jaxstream.sources.fields import Spec
 from jaxstream.sources.shard import Delimiter
 from jaxstream.sources.tokens import Tokens
 from jaxstream.text.alignments import Alignments
 from jaxstream.text.vocabulary import Morphemes
+
+_COUNTED = 1 << 14
+
+log = logging.getLogger("jaxstream")
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,34 @@ def sides_of(source: Corpus, target: Corpus | None, bos_id: int | None, eos_id: 
     first = Side(sources, own("eos_id", eos_id, source))
     end, begin = own("eos_id", eos_id, target), own("bos_id", bos_id, target)
     return first, Side(targets, end, begin, opened=targets.delimiter == Delimiter(begin, leads=True))
+
+
+def warn_of_unused_masks(sides: tuple[Side, ...]) -> None:
+    """Only a target's loss mask becomes weights."""
+    if sides[0].source.loss_mask is not None and (len(sides) == 1 or sides[1].source.loss_mask is None):
+        log.warning(
+            "%r has loss masks, but an encoder's input has no weights, so they are not used; for a document a row "
+            "with its weights, use js.padded",
+            sides[0].source,
+        )
+
+
+def losses(sides: tuple[Side, ...], entries: Array, widths: Sequence[int]) -> str:
+    """In words, what goes when these records are cut to a width on each side. Widths of 0 drop them."""
+    tokens, untrained = [0] * len(sides), 0
+    for first in range(0, len(entries), _COUNTED):
+        some = entries[first : first + _COUNTED]
+        for number, (side, width) in enumerate(zip(sides, widths, strict=True)):
+            starts, stops = side.bounds(some >> 2)
+            needed = stops - starts - (some >> number & 1) + 1
+            tokens[number] += int(np.maximum(needed - width, 0).sum())
+            if number and width and side.source.loss_mask is not None:
+                starts = starts[needed > width]
+                counts = np.full(len(starts), width - 1)
+                trained = offsets_of(side.source.trained(starts, counts))[offsets_of(counts)]
+                untrained += int((np.diff(trained) == 0).sum())
+    words = " and ".join(f"{n} {what}" for n, what in zip(tokens, ("source tokens", "targets"), strict=False))
+    return words + (f", which leaves {untrained} with nothing but EOS to train on" if untrained else "")
 
 
 def check_parallel(corpora: dict[str, Tokens]) -> None:
