@@ -14,11 +14,26 @@ import subprocess
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import cloudpickle
+
 _SERVE = "import sys; from jaxstream.processes import serve; serve(int(sys.argv[1]))"
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _let_go() -> None:
+    """A forked process must not hold these open: each end learns of the other's death by their closing."""
+    for inherited in _sockets:
+        with contextlib.suppress(OSError), open(os.devnull, "r+b", buffering=0) as nothing:
+            os.dup2(nothing.fileno(), inherited.fileno(), inheritable=False)  # Its streams' locks may be held.
+
+
+os.register_at_fork(after_in_child=_let_go)
 
 
 class Worker:
@@ -29,11 +44,12 @@ class Worker:
         environment["PYTHONPATH"] = os.pathsep.join(path or os.getcwd() for path in sys.path)
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            command = [sys.executable, "-c", _SERVE, str(theirs.fileno())]
+            command = [sys.executable, "-P", "-c", _SERVE, str(theirs.fileno())]
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[theirs.fileno()]
             )
             self._calls, self._replies = ours.makefile("wb"), ours.makefile("rb")
+        _sockets.add(ours)
 
     def send(self, fn: Callable[..., Any], *args: Any) -> None:
         with contextlib.suppress(ConnectionError):  # `receive` reports a death, after the replies that came before it.
@@ -87,8 +103,6 @@ class Processes(ThreadPoolExecutor):
 
 def _portable(error: BaseException) -> bytes:
     """A pickle of the error, with the worker's traceback as a note. One that will not unpickle is described."""
-    import cloudpickle
-
     error.add_note("in a worker process:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
     try:
         pickled = cloudpickle.dumps(error)
@@ -102,6 +116,7 @@ def serve(descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     parent = socket.socket(fileno=descriptor)
     parent.set_inheritable(False)
+    _sockets.add(parent)
     calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
     replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     incoming = parent.makefile("rb")
@@ -118,7 +133,7 @@ def serve(descriptor: int) -> None:
     while True:
         fn, args = calls.get()
         try:
-            reply = pickle.dumps((None, fn(*args)), 5)
+            reply = cloudpickle.dumps((None, fn(*args)), 5)  # A result may hold objects of a notebook's classes.
         except BaseException as error:
             reply = pickle.dumps((_portable(error), None))
         for stream in (sys.stdout, sys.stderr):  # The worker ends by a kill, which would lose what users printed.

@@ -1,6 +1,7 @@
 """From a table of pieces to arrays."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,39 +9,24 @@ import numpy as np
 from jaxstream.checks import Array
 from jaxstream.gather.origins import described
 from jaxstream.gather.pieces import WHOLE_ROW, Frame, Pieces, Track
+from jaxstream.gather.records import Call, Computed, ComputedGroup, RecordGroup
 from jaxstream.gather.tokens import TokenGroup
 from jaxstream.order.arrays import groups, offsets_of, stable_order
-from jaxstream.sources.fields import Spec, as_array, leaves_of, stack, unstack
+from jaxstream.sources.fields import as_array, leaves_of, unstack
+from jaxstream.sources.objects import Objects
 from jaxstream.sources.tokens import Tokens
 from jaxstream.storage.buffers import new_array
-
-
-class RecordGroup:
-    """The pieces of one track of whole records. `edges[place]` is the first of a place's."""
-
-    def __init__(self, pieces: Pieces, lines: Array, edges: Array) -> None:
-        self._pieces, self._source = pieces, pieces.tracks[pieces.track[0]].source
-        self.lines, self.edges = lines, edges.tolist()
-
-    def fetch(self, first: int, stop: int) -> None:
-        self._source.prefetch(self._pieces.record[self.edges[first] : self.edges[stop]])
-
-    def read(self, place: int, spec: dict[str, Spec]) -> dict[str, Array]:
-        first = self.edges[place]
-        records = self._pieces.record[first : self.edges[place + 1]]
-        columns = self._source.columns(records, spec)
-        if columns is not None:
-            return columns
-        items = self._source.items(records)
-        return stack(items, self._source.spec, spec, lambda i: described(self._pieces[first + i : first + i + 1]))
-
-    def items(self, rows: Array) -> list[Any]:
-        return self._source.items(self._pieces.record[rows])
 
 
 def _kin(track: Track) -> Hashable:
     """Tracks with equal values of this are read together, so a mixture of corpora is as fast as one."""
     return (track.canvas, track.source.loss_mask is None) if isinstance(track.source, Tokens) else track
+
+
+def _unread(pieces: Pieces) -> Array:
+    """Which entries mask a row that users' code would give. It becomes filler, since that code may crash on it."""
+    runs_code = np.array([isinstance(track.source, Computed | Objects) for track in pieces.tracks])
+    return (pieces.masked > 0) & (pieces.slots == WHOLE_ROW) & runs_code[pieces.track]
 
 
 class Gather:
@@ -53,16 +39,16 @@ class Gather:
         self.pieces = pieces
         firsts = offsets_of([frame.count for frame in pieces.frames]) if pieces.frames else np.arange(places + 1)
         self._firsts, lines = firsts.tolist(), firsts[pieces.place] + pieces.row
+        self._masks: dict[int, Pieces] = {}
+        if pieces.masked.any():
+            masks, data = pieces[pieces.masked > 0], (pieces.masked == 0) & ~np.isin(lines, lines[_unread(pieces)])
+            self._masks = {place: masks[members] for place, members in groups(masks.place)}
+            pieces, lines = pieces[data], lines[data]
         self._real = np.zeros(firsts[-1], bool)
         self._real[lines] = True
         self._source_ids = np.full(firsts[-1], -1, np.int32)
         if any(track.source_id >= 0 for track in pieces.tracks):
             self._source_ids[lines] = np.array([track.source_id for track in pieces.tracks])[pieces.track]
-        self._masks: dict[int, Pieces] = {}
-        if pieces.masked.any():
-            masks, data = pieces[pieces.masked > 0], pieces.masked == 0
-            self._masks = {place: masks[members] for place, members in groups(masks.place)}
-            pieces, lines = pieces[data], lines[data]
         kins: dict[Hashable, int] = {}
         kin = np.array([kins.setdefault(_kin(track), len(kins)) for track in pieces.tracks], np.int64)
         self._groups: list[TokenGroup | RecordGroup] = []
@@ -73,8 +59,13 @@ class Gather:
             elif members[-1] - members[0] == len(members) - 1:
                 members = slice(members[0], members[-1] + 1)  # type: ignore[assignment]
             table, own = pieces[members], lines[members]
-            kind = RecordGroup if table.tracks[table.track[0]].canvas is None else TokenGroup
-            self._groups.append(kind(table, own, own.searchsorted(firsts)))
+            self._groups.append(self._group(table, own, own.searchsorted(firsts)))
+
+    def _group(self, pieces: Pieces, lines: Array, edges: Array) -> TokenGroup | RecordGroup:
+        track = pieces.tracks[pieces.track[0]]
+        if isinstance(track.source, Computed):
+            return ComputedGroup(pieces, lines, edges)
+        return (RecordGroup if track.canvas is None else TokenGroup)(pieces, lines, edges)
 
     def fetch(self, first: int, stop: int) -> None:
         """Starts to bring places [first, stop) near, without waiting for them."""
@@ -104,26 +95,46 @@ class Gather:
             _take_out(self._masks[place], out)
         return out
 
-    def items(self, places: Array) -> list[Any]:
-        """These rows one by one, as a user's function gets them. The places ascend."""
-        items: list[Any] = [None] * len(places)
+    def calls(self, places: Array) -> list[Call]:
+        """Reads these rows. Each call then gives one, as a user's function gets it. The places ascend.
+
+        Functions run only in the calls, so a row goes through all of its own before the next row starts.
+        """
+        calls: list[Any] = [None] * len(places)
         for group in self._groups:
             rows = group.lines.searchsorted(places)
             held = np.flatnonzero(group.lines.take(rows, mode="clip") == places)
-            for at, item in zip(held.tolist(), group.items(rows[held]) if len(held) else (), strict=True):
-                items[at] = item if items[at] is None else items[at] | item
+            for at, call in zip(held.tolist(), _calls(group, rows[held]) if len(held) else (), strict=True):
+                calls[at] = call if calls[at] is None else partial(_merged, calls[at], call)
         for at in np.flatnonzero(self._source_ids[places] >= 0).tolist():
-            items[at] = self._labelled(items[at], places[at])
-        return items
+            calls[at] = partial(self._labelled, calls[at], places[at])
+        return calls
 
-    def _labelled(self, item: Any, place: int) -> dict[str, Any]:
+    def items(self, places: Array) -> list[Any]:
+        return [call() for call in self.calls(places)]
+
+    def _labelled(self, call: Call, place: int) -> dict[str, Any]:
         """A row of a mixture is a flat dict of arrays, whatever its source gave."""
-        leaves = leaves_of(item).items()
+        leaves = leaves_of(call()).items()
         columns = {name: as_array(value, name, lambda: self.describe(place))[None] for name, value in leaves}
         return unstack({**columns, "source_id": self._source_ids[place : place + 1]})[0]
 
     def describe(self, place: int) -> str:
         return described(self.pieces[self.pieces.place == place])
+
+
+def _calls(group: TokenGroup | RecordGroup, rows: Array) -> list[Call]:
+    if isinstance(group, ComputedGroup):
+        return group.calls(rows)
+    return [partial(_itself, item) for item in group.items(rows)]
+
+
+def _itself(item: Any) -> Any:
+    return item
+
+
+def _merged(one: Call, other: Call) -> dict[str, Any]:
+    return one() | other()
 
 
 def _filled(frame: Frame, name: str) -> Array:

@@ -39,11 +39,13 @@ class Stats:
 class Feed:
     """After an error it is of no more use: the loader makes another, from the step that failed."""
 
-    def __init__(self, batches: Node, placement: Placement, first: int, depth: int, workers: int, stats: Stats) -> None:
+    def __init__(
+        self, batches: Node, placement: Placement, first: int, depth: int, workers: int, stats: Stats, warned: set[str]
+    ) -> None:
         self._placement, self._depth, self._stats = placement, depth, stats
         self._next, self._end = first, batches.end
         self._reader = Reader(batches, placement.rows.__getitem__, ahead=depth > 0)
-        self._workers = Workers(batches, placement.rows, first, workers) if workers else None
+        self._workers = Workers(batches, placement.rows, first, workers, warned) if workers else None
         self._job, self._doing = job.Job(bytes_read=stats.bytes_read), "its rows to be read"
         self._ready: deque[Any] = deque()
         self._changed = threading.Condition()
@@ -119,8 +121,7 @@ class Feed:
                 if not self._changed.wait_for(self._has_news, min(warn_after, threading.TIMEOUT_MAX)):
                     self._warn(step, warn_after, self._job.waiting_for or self._doing)
                     self._changed.wait_for(self._has_news)
-            if self._job.cancelled.is_set():
-                raise ValueError("the loader was closed")
+            self._job.check()
             made = self._ready.popleft()
             self._wake()
         if isinstance(made, BaseException):
@@ -139,4 +140,5 @@ class Feed:
             self._workers.close()  # First, because the thread may be waiting for one.
         if thread is not None and thread is not threading.current_thread():
             thread.join(_PATIENCE)  # A call into a user's code cannot be interrupted; it ends the thread on return.
-        self._ready.clear()
+        with self._changed:
+            self._ready.clear()

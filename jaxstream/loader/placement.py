@@ -1,43 +1,85 @@
 """Which rows this host's devices hold, and how they get there without a word to any other host."""
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxstream.checks import Array
 from jaxstream.sources.fields import Spec
+from jaxstream.storage.buffers import new_array
 
 Shardings = Sharding | Mapping[str, Sharding] | None
+
+
+def default_sharding() -> Sharding:
+    """The batch, split over all devices. jit refuses to mix arrays whose meshes list them in different orders."""
+    mesh = jax.sharding.get_mesh()
+    if mesh.empty:
+        mesh = Mesh(np.array(jax.devices()), ("batch",))
+        with contextlib.suppress(ValueError, AssertionError, NotImplementedError):  # It has no order for many slices.
+            mesh = jax.make_mesh((jax.device_count(),), ("batch",), (AxisType.Auto,))
+    return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+
+
+class _Undivided(ValueError):
+    """A shape does not divide over the devices, which matters only if a step to come has it."""
 
 
 class Placement:
     """Everything is resolved here, on the caller's thread, because JAX's mesh and x64 settings are thread-local."""
 
     def __init__(self, specs: list[dict[str, Spec]], sharding: Shardings, micro: int | None, time_major: bool) -> None:
-        if sharding is None:
-            sharding = NamedSharding(Mesh(np.array(jax.devices()), ("batch",)), PartitionSpec("batch"))
+        sharding = default_sharding() if sharding is None else sharding
         if isinstance(sharding, Mapping) and specs and (unknown := sharding.keys() - set().union(*specs)):
             raise ValueError(f"there is a sharding for {sorted(unknown)}, but the fields are {list(specs[0])}")
         self._x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
-        self._fields = {
-            (name, spec.shape): _Field(name, spec, sharding, micro, time_major)
-            for listed in specs
-            for name, spec in listed.items()
-        }
+        self._refusals: dict[int, str] = {}
+        fields = {}
+        for name, spec in dict.fromkeys(entry for listed in specs for entry in listed.items()):
+            try:
+                fields[name, spec.shape] = _Field(name, spec, sharding, micro, time_major)
+            except _Undivided as error:
+                self._refusals.setdefault(spec.shape[0], str(error))
+        self._fields = {key: field for key, field in fields.items() if key[1][0] not in self._refusals}
         self.rows: dict[int, Array] = {}
         """For each batch size, the rows to read."""
         for size in {shape[0] for _, shape in self._fields}:
-            fields = [field for (_, shape), field in self._fields.items() if shape[0] == size]
-            held = [field.held_rows() for field in fields if field.sharding is not None]
+            alike = [field for (_, shape), field in self._fields.items() if shape[0] == size]
+            held = [field.held_rows() for field in alike if field.sharding is not None]
             self.rows[size] = np.unique(np.concatenate(held)) if held else np.arange(size)
-            for field in fields:
+            for field in alike:
                 field.locate(self.rows[size])
-        self.specs = [{name: self._fields[name, spec.shape].spec for name, spec in listed.items()} for listed in specs]
+        self.specs = [
+            {name: self._fields[name, spec.shape].spec for name, spec in listed.items()}
+            for listed in specs
+            if all(spec.shape[0] in self.rows for spec in listed.values())
+        ]
+
+    def check(self, sizes: Collection[int]) -> None:
+        """Refuses if batches of one of these sizes cannot be placed."""
+        for size, refusal in self._refusals.items():
+            if size in sizes:
+                raise ValueError(refusal)
+
+    def after_fork(self) -> None:
+        """JAX's threads are not in a forked process. A CPU can do without them, and an accelerator cannot."""
+        for field in self._fields.values():
+            if field.sharding is not None and any(device.platform != "cpu" for device in field.sharding.device_set):
+                raise RuntimeError(
+                    "this loader was made before os.fork, and JAX cannot reach an accelerator after one; start the "
+                    "process with the method 'spawn', or read NumPy arrays there with batches[step]"
+                )
+            field.make_array = _from_aligned_copies
+
+    @property
+    def on_devices(self) -> bool:
+        return any(field.sharding is not None for field in self._fields.values())
 
     @property
     def spans_hosts(self) -> bool:
@@ -49,14 +91,28 @@ class Placement:
             return {name: self._fields[name, (size, *rows.shape[1:])].put(rows) for name, rows in arrays.items()}
 
 
+def _from_aligned_copies(shape: tuple[int, ...], sharding: Sharding, piece: Callable[[Any], Array]) -> jax.Array:
+    """JAX hands a large array that is not aligned to another thread to copy. It takes an aligned one as it is."""
+
+    def aligned(index: Any) -> Array:
+        rows = piece(index)
+        copy = new_array(rows.shape, rows.dtype)
+        copy[...] = rows
+        return copy
+
+    return jax.make_array_from_callback(shape, sharding, aligned)
+
+
 class _Field:
     """One field at one shape. It is read as [batch, ...] and delivered as [(micro,) (time,) batch, ...]."""
 
     def __init__(self, name: str, spec: Spec, sharding: Shardings, micro: int | None, time_major: bool) -> None:
         size, *rest = spec.shape
         if micro is not None and size % micro:
-            raise ValueError(f"batch size {size} does not divide into {micro} microbatches")
+            raise _Undivided(f"batch size {size} does not divide into {micro} microbatches")
         self._name, self._micro = name, micro
+        # Not device_put: with a sharding that spans hosts, that runs a hidden collective.
+        self.make_array: Callable[..., jax.Array] = jax.make_array_from_callback
         self._grid = np.arange(size).reshape((size,) if micro is None else (micro, size // micro))
         lead = self._grid.ndim - 1
         self._axes = list(range(self._grid.ndim + len(rest)))  # A swap, so it is its own inverse.
@@ -102,7 +158,7 @@ class _Field:
                 what = "batch size" if self._micro is None else "microbatch size"
                 what = what if axis == batch_axis else f"field {self._name!r}: length"
                 near = " or ".join(str(n * shards) for n in (size // shards, size // shards + 1) if n)
-                raise ValueError(
+                raise _Undivided(
                     f"{what} {size} does not divide over the {shards} shards of mesh axis "
                     f"{' x '.join(map(repr, names))}; use {near}"
                 )
@@ -146,8 +202,7 @@ class _Field:
             places, lead = self._pieces[self._key(index)]
             return self._delivered(rows[places], lead)
 
-        # Not device_put: with a sharding that spans hosts, that runs a hidden collective.
-        return jax.make_array_from_callback(self._shape, self.sharding, piece)
+        return self.make_array(self._shape, self.sharding, piece)
 
     def _narrowed(self, rows: Array) -> Array:
         with np.errstate(over="ignore"):

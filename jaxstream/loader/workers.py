@@ -1,6 +1,9 @@
 """Reads steps in worker processes. Each takes every n-th step."""
 
+import logging
+import os
 import pickle
+import sys
 from multiprocessing import spawn
 from typing import Any
 
@@ -14,33 +17,64 @@ from jaxstream.storage import job
 
 _AHEAD = 2  # Steps for each worker: one on its way back, and one being read.
 
-_reader: Reader  # In a worker.
+log = logging.getLogger("jaxstream")
+
+
+class _Notices(logging.Handler):
+    """Keeps what a worker logs, for the parent, in which logging has been set up."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kept: list[tuple[int, str, bool]] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.kept.append((record.levelno, record.getMessage(), hasattr(record, "once")))
+
+
+# These are used in a worker.
+_reader: Reader
+_notices = _Notices()
 _importing_script = False
+
+
+def _script() -> dict[str, Any]:
+    """What multiprocessing would tell a new process. With the key, a function can use a Manager's proxies."""
+    script = spawn.get_preparation_data("jaxstream-worker")
+    if not os.path.exists(script.get("init_main_from_path", os.curdir)):  # As when it came on standard input.
+        del script["init_main_from_path"]
+    return {**script, "authkey": bytes(script["authkey"])}
 
 
 def _start(script: dict[str, Any], reader: bytes) -> None:
     """Imports the user's script as multiprocessing does, since the functions in the definition may rely on it."""
     global _reader, _importing_script
+    log.propagate, log.handlers = False, [_notices]
     _importing_script = True
     spawn.prepare(script)
     _importing_script = False
+    if "jax" in sys.modules:  # The script may have asked for an accelerator, which the parent holds.
+        sys.modules["jax"].config.update("jax_platforms", "cpu")
     _reader = pickle.loads(reader)
+    log.handlers = [_notices]
+    _notices.kept.clear()  # The parent has run the script too.
+    job.current.set(job.Job(in_worker=True))
 
 
-def _read(step: int) -> tuple[int, dict[str, Array], int]:
+def _read(step: int) -> tuple[int, dict[str, Array], int, list[tuple[int, str, bool]]]:
     reading = job.current.get()
     before = reading.bytes_read
     size, arrays = _reader.read(step)
-    return size, arrays, reading.bytes_read - before
+    notices, _notices.kept = _notices.kept, []
+    return size, arrays, reading.bytes_read - before, notices
 
 
 class Workers:
-    """Gives consecutive steps from `first`."""
+    """Gives consecutive steps from `first`. `warned` has the warnings that are not to be given again."""
 
-    def __init__(self, batches: Node, rows: dict[int, Array], first: int, count: int) -> None:
+    def __init__(self, batches: Node, rows: dict[int, Array], first: int, count: int, warned: set[str]) -> None:
         if _importing_script:
             raise RuntimeError("workers import your script, so put its work under `if __name__ == '__main__':`")
-        self._first, self._end = first, batches.end
+        self._first, self._end, self._warned = first, batches.end, warned
         self._reader = cloudpickle.dumps(Reader(batches, rows.__getitem__, ahead=True, stride=count))
         self._workers = [Worker(CUDA_VISIBLE_DEVICES="") for _ in range(count)]
 
@@ -56,20 +90,25 @@ class Workers:
         reading.waiting_for = "a worker process"
         try:
             if step == self._first:
-                script = {name: value for name, value in spawn.get_preparation_data("").items() if name != "authkey"}
+                script = _script()
                 for worker in self._workers:
                     worker.send(_start, script, self._reader)
                 for later in range(step, step + _AHEAD * count):
                     self._ask(later)
             if step < self._first + count:
                 self._worker(step).receive()
-            size, arrays, read = self._worker(step).receive()
+            size, arrays, read, notices = self._worker(step).receive()
             self._ask(step + _AHEAD * count)
         except Exception as error:
             error.add_note(f"jaxstream was waiting for a worker process to read step {step}")
             raise
         reading.waiting_for = None
         reading.bytes_read += read
+        for level, message, once in notices:
+            if message not in self._warned:
+                log.log(level, "%s", message)
+            if once:
+                self._warned.add(message)
         return size, arrays
 
     def close(self) -> None:

@@ -1,19 +1,21 @@
 """Users' functions over rows."""
 
 from collections.abc import Callable
-from functools import cached_property
+from contextlib import nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.gather.gather import Gather
-from jaxstream.gather.pieces import Pieces, Track
+from jaxstream.gather.pieces import Frame, Pieces, Track
+from jaxstream.gather.records import Call, Computed
 from jaxstream.order.hashing import keyed
 from jaxstream.order.ramp import Ramp
 from jaxstream.pipeline.node import Node, Places
-from jaxstream.sources.fields import Spec, spec_of
-from jaxstream.sources.source import Source
+from jaxstream.sources.fields import Spec, Stack, detached, from_first, spec_of
+from jaxstream.sources.generators import DrawWatch
 from jaxstream.storage import job
 
 
@@ -24,11 +26,16 @@ class Mapped(Node):
         self.parents, self.size, self.fn, self.seed = [parent], parent.size, fn, seed
         named = getattr(fn, "func", fn)
         self.name: str = getattr(named, "__name__", type(named).__name__)
+        self.draws = DrawWatch(f"the function {self.name}, or one before it,")
 
     @cached_property
     def specs(self) -> list[dict[str, Spec]]:
-        first = np.zeros(1, np.int64)
-        return [spec_of(Results(self, Places.first_epoch(first)).items(first)[0]) if self.end else {}]
+        return [spec_of(from_first(self.end, self._result)) if self.end else {}]
+
+    def _result(self, position: int) -> Any:
+        (call,) = Results(self, Places.first_epoch(np.array([position]))).calls(np.zeros(1, np.int64))
+        with self.draws.watching():
+            return call()
 
     @property
     def group_edges(self) -> Array | None:
@@ -50,7 +57,7 @@ class Mapped(Node):
         return f"{self.parent!r}.{call}"
 
 
-class Results(Source):
+class Results(Computed):
     """A source whose record i is the function's result for the row at places[i]."""
 
     def __init__(self, node: Mapped, places: Places) -> None:
@@ -69,16 +76,35 @@ class Results(Source):
         return self._node.specs[0]
 
     def prefetch(self, indices: Array) -> None:
-        self.gather.fetch(indices[0], indices[-1] + 1)
+        for run in np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1):  # A masked row leaves a gap.
+            self.gather.fetch(run[0], run[-1] + 1)
 
     def items(self, indices: Array) -> list[Any]:
-        reader, results = job.current.get(), []
-        for place, item in zip(indices.tolist(), self.gather.items(indices), strict=True):
-            reader.check()
-            rng = () if self._keys is None else (np.random.Generator(np.random.PCG64(int(self._keys[place]))),)
-            try:
-                results.append(self._node.fn(item, *rng))
-            except Exception as error:
-                error.add_note(f"jaxstream was applying {self._node.name} to {self.gather.describe(place)}")
-                raise
-        return results
+        return [call() for call in self.calls(indices)]
+
+    def calls(self, indices: Array) -> list[Call]:
+        return [partial(_copied, call) for call in self._applications(indices)]
+
+    def rows(self, indices: Array, frame: Frame, name: Callable[[int], str]) -> dict[str, Array]:
+        stack, calls = Stack(len(indices), self.spec, frame.spec, name), self._applications(indices)
+        with self._node.draws.watching() if job.current.get().in_worker else nullcontext():
+            for row, call in enumerate(calls):
+                stack.put(row, call())  # At once, because the function may write its next result to the same buffer.
+        return stack.columns
+
+    def _applications(self, indices: Array) -> list[Call]:
+        return [partial(self._apply, *pair) for pair in zip(indices.tolist(), self.gather.calls(indices), strict=True)]
+
+    def _apply(self, place: int, row: Call) -> Any:
+        job.current.get().check()
+        item = row()
+        rng = () if self._keys is None else (np.random.Generator(np.random.PCG64(int(self._keys[place]))),)
+        try:
+            return self._node.fn(item, *rng)
+        except Exception as error:
+            error.add_note(f"jaxstream was applying {self._node.name} to {self.gather.describe(place)}")
+            raise
+
+
+def _copied(call: Call) -> Any:
+    return detached(call())

@@ -1,16 +1,25 @@
 """Records as users' code gives them, seen as named arrays."""
 
+import contextlib
+import copy
+import dataclasses
 import os
+from array import ArrayType
+from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.storage.buffers import new_array
 
-_CONTAINERS = frozenset((dict, list, tuple, np.ndarray, np.memmap))
+T = TypeVar("T")
+
+_ATOMS = frozenset((bool, int, float, str, bytes, type(None), *np.sctypeDict.values()))
+_UNREACHABLE = ConnectionError, TimeoutError, PermissionError  # No other record would fare better.
+_TRIES = 12
 
 
 class Spec(NamedTuple):
@@ -50,24 +59,50 @@ def spec_of(record: Any) -> dict[str, Spec]:
     return {name: Spec(array.shape, array.dtype) for name, array in arrays.items()}
 
 
-def stack(
-    records: list[Any], spec: dict[str, Spec], fields: Collection[str], name: Callable[[int], str]
-) -> dict[str, Array]:
-    """`name(i)` says which record records[i] is, should it not match `spec`."""
-    out = {key: new_array((len(records), *s.shape), s.dtype) for key, s in spec.items() if key in fields}
-    for row, record in enumerate(records):
-        leaves = leaves_of(record)
+def from_first(count: int, read: Callable[[int], T]) -> T:
+    """`read(0)`, or if that raises, the first of `read(1)`, `read(2)`, `read(4)`, ... that does not.
+
+    Shapes are learnt in this way, so that a bad first record can be masked like any other.
+    """
+    try:
+        return read(0)
+    except _UNREACHABLE:
+        raise
+    except Exception:
+        for index in (1 << power for power in range(_TRIES) if 1 << power < count):
+            with contextlib.suppress(Exception):
+                return read(index)
+        raise
+
+
+class Stack:
+    """New arrays of those `fields`, filled a row at a time. `name(row)` names a record that does not match `spec`."""
+
+    def __init__(self, rows: int, spec: dict[str, Spec], fields: Collection[str], name: Callable[[int], str]) -> None:
+        self._spec, self._name = spec, name
+        self.columns = {key: new_array((rows, *s.shape), s.dtype) for key, s in spec.items() if key in fields}
+
+    def put(self, row: int, record: Any) -> None:
+        spec, name, leaves = self._spec, partial(self._name, row), leaves_of(record)
         if leaves.keys() != spec.keys():
-            raise ValueError(f"{name(row)} has the fields {list(leaves)}, but the first record has {list(spec)}")
-        for key, column in out.items():
-            array = as_array(leaves[key], key, partial(name, row))
+            raise ValueError(f"{name()} has the fields {list(leaves)}, but the first record has {list(spec)}")
+        for key, column in self.columns.items():
+            array = as_array(leaves[key], key, name)
             if (array.shape, array.dtype) != spec[key]:
                 raise ValueError(
-                    f"field {key!r} of {name(row)} is {array.dtype}{list(array.shape)}, but the first record's is "
+                    f"field {key!r} of {name()} is {array.dtype}{list(array.shape)}, but the first record's is "
                     f"{spec[key].dtype}{list(spec[key].shape)}; pad or convert it with map, before batch"
                 )
             column[row, ...] = array
-    return out
+
+
+def stack(
+    records: list[Any], spec: dict[str, Spec], fields: Collection[str], name: Callable[[int], str]
+) -> dict[str, Array]:
+    stacked = Stack(len(records), spec, fields, name)
+    for row, record in enumerate(records):
+        stacked.put(row, record)
+    return stacked.columns
 
 
 def unstack(columns: Mapping[str, Array]) -> list[Any]:
@@ -76,10 +111,28 @@ def unstack(columns: Mapping[str, Array]) -> list[Any]:
 
 
 def detached(value: Any) -> Any:
-    """A copy of plain containers and arrays. A user's function may edit them, and a source may use them again."""
+    """A copy of containers and arrays. A user's function may edit them, and their maker may use them again."""
     kind = type(value)
+    if kind in _ATOMS:
+        return value
     if kind is dict:
         return {name: detached(part) for name, part in value.items()}
     if kind is list or kind is tuple:
-        return kind(value if _CONTAINERS.isdisjoint(map(type, value)) else map(detached, value))
-    return np.array(value) if kind in _CONTAINERS else value
+        return kind(value if _ATOMS.issuperset(map(type, value)) else map(detached, value))
+    if kind is np.ndarray or kind is np.memmap:
+        return np.array(value)
+    if isinstance(value, np.ndarray | bytearray | ArrayType):
+        return copy.copy(value)
+    if isinstance(value, tuple) and hasattr(kind, "_asdict"):
+        return tuple.__new__(kind, map(detached, value))
+    if isinstance(value, OrderedDict | defaultdict | UserDict):
+        twin = copy.copy(value)
+        for name, part in value.items():
+            twin[name] = detached(part)
+        return twin
+    if dataclasses.is_dataclass(kind):
+        twin = copy.copy(value)
+        for name in (field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)):
+            object.__setattr__(twin, name, detached(getattr(value, name)))  # It may be frozen.
+        return twin
+    return value.clone() if (kind.__module__, kind.__name__) == ("torch", "Tensor") else value

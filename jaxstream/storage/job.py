@@ -14,6 +14,7 @@ class Job:
     cancelled: threading.Event = field(default_factory=threading.Event)
     bytes_read: int = 0
     waiting_for: str | None = None
+    in_worker: bool = False
 
     def check(self) -> None:
         if self.cancelled.is_set():

@@ -1,6 +1,7 @@
 """One host of test_hosts.py. It reports what it read and what its devices got."""
 
 import json
+import logging.handlers
 from itertools import islice
 
 import jax
@@ -57,6 +58,12 @@ def refusal(call):
         return str(error)
 
 
+def warnings_of(batches, sharding):
+    logging.getLogger("jaxstream").addHandler(kept := logging.handlers.BufferingHandler(99))
+    js.Loader(batches, sharding)
+    return [record.getMessage() for record in kept.buffer]
+
+
 def main():
     settings, report = join(), {"layouts": {}}
     for name, options in layouts().items():
@@ -82,6 +89,12 @@ def main():
     shard = js.DistributedSampler(32, num_shards=jax.process_count(), shuffle=False)
     report["first index"] = next(iter(shard))
     report["sharded twice"] = refusal(lambda: js.Loader(js.records(range(32)).sample(js.RandomSampler(shard)).batch(4)))
+    local = NamedSharding(Mesh(np.array(jax.local_devices()), ("a",)), P("a"))
+    report["warnings"] = {
+        "all devices": warnings_of(define(Source()), None),
+        "local mesh": warnings_of(define(Source()), local),
+        "local mesh, own shard": warnings_of(js.records(range(32)).sample(shard).batch(4), local),
+    }
     print("REPORT", json.dumps(report, default=lambda array: np.asarray(array).tolist()))
 
 
