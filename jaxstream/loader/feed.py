@@ -36,17 +36,26 @@ class Stats:
     bytes_read: int = 0
 
 
+@dataclass(frozen=True)
+class Effort:
+    """How a loader does its work. None of it changes a batch."""
+
+    prefetch: int
+    workers: int
+    threads: int
+
+
 class Feed:
     """After an error it is of no more use: the loader makes another, from the step that failed."""
 
     def __init__(
-        self, batches: Node, placement: Placement, first: int, depth: int, workers: int, stats: Stats, warned: set[str]
+        self, batches: Node, placement: Placement, steps: range, effort: Effort, stats: Stats, warned: set[str]
     ) -> None:
-        self._placement, self._depth, self._stats = placement, depth, stats
-        self._next, self._end = first, batches.end
-        self._reader = Reader(batches, placement.rows.__getitem__, ahead=depth > 0)
-        self._workers = Workers(batches, placement.rows, first, workers, warned) if workers else None
-        self._job, self._doing = job.Job(bytes_read=stats.bytes_read), "its rows to be read"
+        self._placement, self._depth, self._stats = placement, effort.prefetch, stats
+        self._next, self._end = steps.start, steps.stop
+        self._reader = Reader(batches, placement.rows.__getitem__, ahead=self._depth > 0)
+        self._workers = Workers(batches, placement.rows, steps, effort.workers, warned) if effort.workers else None
+        self._job, self._doing = job.Job(bytes_read=stats.bytes_read, threads=effort.threads), "its rows to be read"
         self._ready: deque[Any] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None

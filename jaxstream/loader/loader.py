@@ -12,7 +12,7 @@ import jax
 from jaxstream import checks
 from jaxstream.loader import state
 from jaxstream.loader.cursor import Cursor
-from jaxstream.loader.feed import Feed, Stats
+from jaxstream.loader.feed import Effort, Feed, Stats
 from jaxstream.loader.placement import Placement, Shardings
 from jaxstream.pipeline.batches import Batches
 from jaxstream.pipeline.definition import node_of
@@ -45,6 +45,7 @@ class Loader:
         start_step: int = 0,
         prefetch: int = 2,
         workers: int = 0,
+        threads: int = 0,
         microbatches: int | None = None,
         time_major: bool = False,
         warn_after: float = 30.0,
@@ -54,8 +55,11 @@ class Loader:
         self._batches = node_of(batches)
         self._end = self._batches.end
         self._cursor = Cursor(checks.integer("start_step", start_step, 0, self._end))
-        self._prefetch = checks.integer("prefetch", prefetch, 0, 4096)
-        self._workers = checks.integer("workers", workers, 0, 1024)
+        self._effort = Effort(
+            checks.integer("prefetch", prefetch, 0, 4096),
+            checks.integer("workers", workers, 0, 1024),
+            checks.integer("threads", threads, 0, 1024),
+        )
         self._warn_after = float(warn_after)
         micro = None if microbatches is None else checks.integer("microbatches", microbatches, 1)
         self._placement = Placement(batches.specs, sharding, micro, checks.flag("time_major", time_major))
@@ -136,7 +140,7 @@ class Loader:
 
     def _start(self, step: int) -> Feed:
         self._check_sizes(step)
-        return Feed(self._batches, self._placement, step, self._prefetch, self._workers, self._stats, self._warned)
+        return Feed(self._batches, self._placement, range(step, self._end), self._effort, self._stats, self._warned)
 
     def _move(self, step: int) -> None:
         if self._cursor.process != os.getpid():

@@ -45,7 +45,7 @@ def _script() -> dict[str, Any]:
     return {**script, "authkey": bytes(script["authkey"])}
 
 
-def _start(script: dict[str, Any], reader: bytes) -> None:
+def _start(script: dict[str, Any], reader: bytes, threads: int) -> None:
     """Imports the user's script as multiprocessing does, since the functions in the definition may rely on it."""
     global _reader, _importing_script
     log.propagate, log.handlers = False, [_notices]
@@ -57,7 +57,7 @@ def _start(script: dict[str, Any], reader: bytes) -> None:
     _reader = pickle.loads(reader)
     log.handlers = [_notices]
     _notices.kept.clear()  # The parent has run the script too.
-    job.current.set(job.Job(in_worker=True))
+    job.current.set(job.Job(in_worker=True, threads=threads))
 
 
 def _read(step: int) -> tuple[int, dict[str, Array], int, list[tuple[int, str, bool]]]:
@@ -69,12 +69,12 @@ def _read(step: int) -> tuple[int, dict[str, Array], int, list[tuple[int, str, b
 
 
 class Workers:
-    """Gives consecutive steps from `first`. `warned` has the warnings that are not to be given again."""
+    """Gives those `steps` in turn. `warned` has the warnings that are not to be given again."""
 
-    def __init__(self, batches: Node, rows: dict[int, Array], first: int, count: int, warned: set[str]) -> None:
+    def __init__(self, batches: Node, rows: dict[int, Array], steps: range, count: int, warned: set[str]) -> None:
         if _importing_script:
             raise RuntimeError("workers import your script, so put its work under `if __name__ == '__main__':`")
-        self._first, self._end, self._warned = first, batches.end, warned
+        self._first, self._end, self._warned = steps.start, steps.stop, warned
         self._reader = cloudpickle.dumps(Reader(batches, rows.__getitem__, ahead=True, stride=count))
         self._workers = [Worker(CUDA_VISIBLE_DEVICES="") for _ in range(count)]
 
@@ -92,7 +92,7 @@ class Workers:
             if step == self._first:
                 script = _script()
                 for worker in self._workers:
-                    worker.send(_start, script, self._reader)
+                    worker.send(_start, script, self._reader, reading.threads)
                 for later in range(step, step + _AHEAD * count):
                     self._ask(later)
             if step < self._first + count:

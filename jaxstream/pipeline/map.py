@@ -14,6 +14,7 @@ from jaxstream.gather.records import Call, Computed
 from jaxstream.order.hashing import keyed
 from jaxstream.order.ramp import Ramp
 from jaxstream.pipeline.node import Node, Places
+from jaxstream.pipeline.threads import stack_on_threads
 from jaxstream.sources.fields import Spec, Stack, detached, from_first, spec_of
 from jaxstream.sources.generators import DrawWatch
 from jaxstream.storage import job
@@ -86,10 +87,17 @@ class Results(Computed):
         return [partial(_copied, call) for call in self._applications(indices)]
 
     def rows(self, indices: Array, frame: Frame, name: Callable[[int], str]) -> dict[str, Array]:
-        stack, calls = Stack(len(indices), self.spec, frame.spec, name), self._applications(indices)
-        with self._node.draws.watching() if job.current.get().in_worker else nullcontext():
-            for row, call in enumerate(calls):
-                stack.put(row, call())  # At once, because the function may write its next result to the same buffer.
+        stack, reading = Stack(len(indices), self.spec, frame.spec, name), job.current.get()
+
+        def put(row: int, call: Call) -> dict[str, Any]:
+            return stack.put(row, call())  # At once, because the function may write its next result to the same buffer.
+
+        with self._node.draws.watching() if reading.in_worker else nullcontext():
+            if reading.threads:
+                stack_on_threads(reading.threads, stack, indices, self._applications, put)
+            else:
+                for row, call in enumerate(self._applications(indices)):
+                    put(row, call)
         return stack.columns
 
     def _applications(self, indices: Array) -> list[Call]:

@@ -82,7 +82,8 @@ class Stack:
         self._spec, self._name = spec, name
         self.columns = {key: new_array((rows, *s.shape), s.dtype) for key, s in spec.items() if key in fields}
 
-    def put(self, row: int, record: Any) -> None:
+    def put(self, row: int, record: Any) -> dict[str, Any]:
+        """Gives the record's own fields."""
         spec, name, leaves = self._spec, partial(self._name, row), leaves_of(record)
         if leaves.keys() != spec.keys():
             raise ValueError(f"{name()} has the fields {list(leaves)}, but the first record has {list(spec)}")
@@ -94,6 +95,7 @@ class Stack:
                     f"{spec[key].dtype}{list(spec[key].shape)}; pad or convert it with map, before batch"
                 )
             column[row, ...] = array
+        return leaves
 
 
 def stack(

@@ -15,6 +15,8 @@ class Job:
     bytes_read: int = 0
     waiting_for: str | None = None
     in_worker: bool = False
+    threads: int = 0
+    """How many run users' functions; 0 if the reading thread does."""
 
     def check(self) -> None:
         if self.cancelled.is_set():
