@@ -1,6 +1,8 @@
 """Records from arrays in memory, from memmaps, and from a list of files."""
 
+import logging
 import mmap
+import os
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
@@ -12,15 +14,18 @@ from jaxstream.order.arrays import digest
 from jaxstream.sources.fields import unstack
 from jaxstream.sources.filelist import FileList
 from jaxstream.sources.hashing import HASHED_RECORDS, content_of, evenly
+from jaxstream.sources.hdf5 import Dataset
 from jaxstream.sources.source import Source
 from jaxstream.storage import job
 from jaxstream.storage.buffers import new_array
 
 _HASHED_BYTES = 64 << 20
 
+log = logging.getLogger("jaxstream")
+
 
 class Arrays(Source):
-    """Arrays or memmaps with a record in each row. A lone array is the field `data`."""
+    """Arrays, memmaps or HDF5 datasets with a record in each row. A lone array is the field `data`."""
 
     def __init__(self, arrays: Mapping[str, Any] | Array) -> None:
         self._lone = not isinstance(arrays, Mapping)
@@ -29,6 +34,7 @@ class Arrays(Source):
         lengths = {name: len(array) for name, array in self._arrays.items()}
         if len(set(lengths.values())) != 1:
             raise ValueError(f"records need one or more fields, all of one length, but the lengths are {lengths}")
+        self._inodes = {name: _inode(array) for name, array in self._arrays.items()}
 
     def __len__(self) -> int:
         return len(next(iter(self._arrays.values())))
@@ -37,7 +43,7 @@ class Arrays(Source):
         columns = {}
         for name, array in self._arrays.items():
             if fields is None or name in fields:
-                rows = _rows(np.asarray(array), indices)
+                rows = array[indices] if isinstance(array, Dataset) else _rows(np.asarray(array), indices)
                 job.current.get().bytes_read += rows.nbytes
                 wanted = np.dtype(object) if rows.dtype.kind in "STU" else rows.dtype.newbyteorder("=")
                 columns[name] = rows.astype(wanted, copy=False)
@@ -57,7 +63,10 @@ class Arrays(Source):
         return digest(*parts)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_arrays": {name: _by_path(array) for name, array in self._arrays.items()}}
+        """A memmap goes by its path, unless that no longer leads to its file."""
+        mapped = {name for name, inode in self._inodes.items() if inode and inode == _inode(self._arrays[name])}
+        arrays = {name: _ByPath(array) if name in mapped else array for name, array in self._arrays.items()}
+        return {**self.__dict__, "_arrays": arrays}
 
 
 def _rows(array: Array, indices: Array) -> Array:
@@ -67,7 +76,11 @@ def _rows(array: Array, indices: Array) -> Array:
     return array.take(indices, 0, new_array((len(indices), *array.shape[1:]), array.dtype), "clip")
 
 
-def _as_column(name: str, value: Any) -> Array:
+def _as_column(name: str, value: Any) -> Any:
+    if isinstance(value, Dataset):
+        return value
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        log.warning("field %r has masked values, and what lies under the mask is read; give array.filled(value)", name)
     if isinstance(value, list | tuple) and value and isinstance(value[0], str | bytes):
         return np.fromiter(value, object, len(value))
     try:
@@ -82,7 +95,8 @@ def _as_column(name: str, value: Any) -> Array:
 class _ByPath:
     """Unpickles as a view of a memory-mapped file. A pickled memmap itself would carry all its data."""
 
-    def __init__(self, view: Array, whole: np.memmap) -> None:
+    def __init__(self, view: Array) -> None:
+        whole = _whole(view)
         start = view.ctypes.data - whole.ctypes.data
         self._arguments = (whole.filename, whole.offset, whole.nbytes, view.shape, view.dtype, start, view.strides)
 
@@ -94,12 +108,19 @@ def _remap(path: str, offset: int, size: int, shape: Any, dtype: Any, start: int
     return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r", offset, size), start, strides)
 
 
-def _by_path(array: Array) -> Any:
-    whole: Any = array
-    while isinstance(whole.base, np.ndarray):
-        whole = whole.base
+def _whole(array: Any) -> Any:
+    while isinstance(getattr(array, "base", None), np.ndarray):
+        array = array.base
+    return array
+
+
+def _inode(array: Array) -> int | None:
+    """Of the file at the path that the array is mapped from, if another process could map it from there."""
+    whole = _whole(array)
     shared = isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap) and whole.mode != "c"
-    return _ByPath(array, whole) if shared and whole.filename and array.size else array
+    if shared and whole.filename and array.size and os.path.exists(whole.filename):
+        return os.stat(whole.filename).st_ino
+    return None
 
 
 class Files(Arrays):

@@ -10,12 +10,22 @@ from typing import Any
 import numpy as np
 
 from jaxstream.checks import Array
+from jaxstream.storage.files import File, sample_pieces
+from jaxstream.storage.pool import each
+from jaxstream.storage.recording import recorded
+from jaxstream.storage.remote import Store
 
 HASHED_RECORDS = 1024
 
 
 def evenly(size: int, count: int) -> Array:
     return np.arange(size) if size <= count else np.array([(size - 1) * i // (count - 1) for i in range(count)])
+
+
+def sampled(files: list[File], store: Store) -> list[str]:
+    """A hash of samples of each file."""
+    pieces, remote = sample_pieces(len(files)), any(file.remote for file in files)
+    return recorded("samples", files, store, lambda _: each(lambda file: file.sample(pieces), files, concurrent=remote))
 
 
 def content_of(value: Any) -> Iterable[Array | bytes | str]:

@@ -1,7 +1,7 @@
 """What every source is: records that can be read by number."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,9 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.sources.fields import Spec, spec_of
+from jaxstream.storage.files import HEAD, DataError, File
+from jaxstream.storage.kinds import kind_of
+from jaxstream.storage.remote import Store
 
 
 class Source(ABC):
@@ -49,11 +52,33 @@ class Source(ABC):
 
 @dataclass(frozen=True)
 class Options:
-    """What a format of records is told beside its files: the arguments of `records`."""
+    """What a format of records is told beside its files: the arguments of `records`, and the folder that they named."""
 
     columns: Sequence[str] | None
+    fills: Mapping[str, Any]
     cache_bytes: int
+    store: Store
+    root: str = ""
 
     def refuse_columns(self) -> None:
         if self.columns is not None:
-            raise ValueError("columns= is for Parquet files; choose other sources' fields with batches.select")
+            raise ValueError(
+                "columns= is for Parquet files and other tables; choose other sources' fields with batches.select"
+            )
+        if self.fills:
+            raise ValueError("fill_nulls= is for Parquet files and other tables; fill other sources' values with map")
+
+    def chosen(self, names: list[str], owner: str) -> Sequence[str]:
+        """The columns to read, of the `names` that `owner` has."""
+        for name in (*(self.columns or ()), *self.fills):
+            if name not in names:
+                raise ValueError(f"{owner} has no column {name!r}; it has {names}")
+        return self.columns or names
+
+
+def check_kind(file: File, expected: str) -> None:
+    """Refuses a file that is plainly something other than `expected`, which is in the words of `kind_of`."""
+    kind = kind_of(file.read(0, min(HEAD, file.size))) if file.size else "empty"
+    if kind not in (None, expected):
+        remedy = "fetch the file itself with `git lfs pull`" if "LFS" in str(kind) else "replace it, or leave it out"
+        raise DataError(f"{file.url} is {kind}, not {expected}; {remedy}")

@@ -1,6 +1,6 @@
 """`records`: rows from arrays, record files or any random-access source."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,21 +18,34 @@ from jaxstream.storage.remote import Store
 
 
 def records(
-    source: Any, *, columns: Sequence[str] | None = None, store: Store | None = None, cache_bytes: int = 2 << 30
+    source: Any,
+    *,
+    columns: Sequence[str] | None = None,
+    fill_nulls: Mapping[str, Any] | None = None,
+    store: Store | None = None,
+    cache_bytes: int = 2 << 30,
 ) -> Rows:
-    """Rows from a dict of arrays, Parquet or ArrayRecord files, a `FileList`, or any random-access source.
+    """Rows with one record each, read by position.
 
-    `columns` chooses among a Parquet file's, and `cache_bytes` bounds its decoded row groups. An object with a
-    string attribute `fingerprint` has that checked when a saved state is restored. One with a method
-    `prefetch(indices)` is told this host's coming records before they are read.
+    Args:
+        source: a dict of arrays, a DataFrame, an Arrow table, an h5py group, Parquet or ArrayRecord files, a
+            `FileList`, or anything with `__len__` and `__getitem__`. Such an object's string attribute `fingerprint`
+            is checked when a saved state is restored, and its method `prefetch(indices)` is told this host's coming
+            records before they are read.
+        columns: those of a table to read. `"a.b"` is a member of a Parquet struct.
+        fill_nulls: for a table's columns, what stands for a null, and for the column in a file that lacks it.
+        store: how to reach remote files.
+        cache_bytes: the most that Parquet's decoded row groups may take.
 
     >>> records({"x": np.arange(5)}).batch(2)[2]
     {'x': array([4, 0]), 'mask': array([ True, False])}
     """
     if isinstance(columns, str):
         raise TypeError(f"columns must be a list of names, such as [{columns!r}]")
-    options = Options(columns, checks.integer("cache_bytes", cache_bytes))
-    return Rows(Records(open_source(source, options, store or Store())))
+    if not isinstance(fill_nulls, Mapping | None):
+        raise TypeError(f"fill_nulls must give a value for each column, such as {{'score': {fill_nulls!r}}}")
+    options = Options(columns, dict(fill_nulls or {}), checks.integer("cache_bytes", cache_bytes), store or Store())
+    return Rows(Records(open_source(source, options)))
 
 
 class Records(Layout):

@@ -8,7 +8,7 @@ import numpy as np
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
 from jaxstream.sources.objects import Objects
-from jaxstream.sources.source import Options, Source
+from jaxstream.sources.source import Options, Source, check_kind
 from jaxstream.storage.files import File, sample_pieces
 
 NAMES, SUFFIX = re.compile(r"\.(array_?record|riegeli)s?(-\d+-of-\d+)?$", re.IGNORECASE), ".array_record"
@@ -25,6 +25,8 @@ class ArrayRecords(Objects):
 
         if remote := [file.url for file in files if file.remote]:
             raise ValueError(f"ArrayRecord files are read from a local or mounted path, not from {remote[0]}")
+        for file in files:
+            check_kind(file, "an ArrayRecord file")
         super().__init__(grain.sources.ArrayRecordDataSource([file.url for file in files]))
         self._files = files
 

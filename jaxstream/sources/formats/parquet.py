@@ -15,10 +15,15 @@ from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest, groups, offsets_of
 from jaxstream.sources.fields import unstack
-from jaxstream.sources.source import Options, Source
+from jaxstream.sources.hashing import content_of, sampled
+from jaxstream.sources.partitions import partitions
+from jaxstream.sources.source import Options, Source, check_kind
+from jaxstream.sources.tables import arrow, common_fields, located, values_at
 from jaxstream.storage import job
-from jaxstream.storage.files import DataError, File, sample_pieces
+from jaxstream.storage.files import DataError, File
 from jaxstream.storage.pool import Pending, Pool, each
+from jaxstream.storage.recording import recorded
+from jaxstream.storage.remote import Store
 
 NAMES, SUFFIX = re.compile(r"\.parquet(\?|$)", re.IGNORECASE), ".parquet"
 
@@ -26,7 +31,7 @@ log = logging.getLogger("jaxstream")
 
 
 def open_records(files: list[File], options: Options) -> Source:
-    return Parquet(files, options.columns, options.cache_bytes)
+    return Parquet(files, options)
 
 
 def read_footer(file: File) -> Any:
@@ -34,8 +39,16 @@ def read_footer(file: File) -> Any:
     try:
         with file.open() as stream:
             return parquet.read_metadata(stream)
+    except DataError:
+        raise
     except ValueError as error:
+        check_kind(file, "a Parquet file")
         raise DataError(f"{file.url} is not a whole Parquet file: {error}") from error
+
+
+def read_footers(files: list[File], store: Store) -> list[Any]:
+    remote = any(file.remote for file in files)
+    return recorded("footers", files, store, lambda _: each(read_footer, files, concurrent=remote))
 
 
 def read_group(file: File, footer: Any, group: int, columns: Sequence[str]) -> Any:
@@ -56,29 +69,23 @@ def column_types(file: File, footer: Any, columns: Sequence[str] | None) -> dict
     return {name: schema.field(name).type for name in columns or schema.names}
 
 
-def _cell(kind: Any) -> tuple[tuple[int, ...], Any] | None:
-    """The shape and dtype of a column's values, if they are numbers of a fixed shape."""
-    types = checks.extra("pyarrow", "parquet").types
-    if types.is_fixed_size_list(kind):
-        inner = _cell(kind.value_type)
-        return inner and ((kind.list_size, *inner[0]), inner[1])
-    numeric = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
-    return ((), np.dtype(kind.to_pandas_dtype())) if numeric else None
-
-
 class Parquet(Source):
     """Keeps the most recently used row groups decoded, up to `cache_bytes`."""
 
-    def __init__(self, files: list[File], columns: Sequence[str] | None, cache_bytes: int) -> None:
-        self._files, self._cache_bytes = files, max(cache_bytes, 1)
-        self._footers = each(read_footer, files, concurrent=any(file.remote for file in files))
-        types = column_types(files[0], self._footers[0], columns)
-        for file, footer in zip(files, self._footers, strict=True):
-            for name, kind in column_types(file, footer, list(types)).items():
-                if kind != types[name]:
-                    raise DataError(f"column {name!r} is {kind} in {file.url} but {types[name]} in {files[0].url}")
-        self._cells = {name: _cell(kind) for name, kind in types.items()}
-        self._nested = any(self._cells[name] is None and kind.num_fields for name, kind in types.items())
+    def __init__(self, files: list[File], options: Options) -> None:
+        self._files, self._cache_bytes, self._options = files, max(options.cache_bytes, 1), options
+        self._footers = read_footers(files, options.store)
+        self._partitions = partitions([file.url for file in files], options.root, options.columns or ())
+        schemas, stored = [], set()
+        for file, footer, folders in zip(files, self._footers, self._partitions, strict=True):
+            schema = footer.schema.to_arrow_schema()
+            stored.update(schema.names)
+            for name, value in folders.items():
+                schema = schema if name in schema.names else schema.append(arrow().field(name, value.type))
+            schemas.append((file.url, schema))
+        self._fields = common_fields(schemas, options.columns, options.fills)
+        self._only_folders = {name for folders in self._partitions for name in folders} - stored
+        self._nested = any(field.nested for field in self._fields.values())
         listed = [
             (number, group, footer.row_group(group).num_rows)
             for number, footer in enumerate(self._footers)
@@ -109,21 +116,17 @@ class Parquet(Source):
 
     def _decode(self, group: int) -> dict[str, Array]:
         number, within = self._groups[group]
-        file, arrays = self._files[number], {}
-        table = read_group(file, self._footers[number], within, list(self._cells))
-        size = table.nbytes
-        for name, cell in self._cells.items():
-            values = table[name].combine_chunks()
-            if cell is None:
-                arrays[name] = np.fromiter(values.to_pylist(), object, len(values))
-                continue
-            nulls = values.null_count
-            for _ in cell[0]:
-                values = values.flatten()
-                nulls += values.null_count
-            if nulls:
-                raise DataError(f"column {name!r} has nulls in row group {within} of {file.url}; fill them in")
-            arrays[name] = values.to_numpy(zero_copy_only=False).reshape(len(table), *cell[0])
+        file, footer, arrays = self._files[number], self._footers[number], {}
+        schema, count = footer.schema.to_arrow_schema(), footer.row_group(within).num_rows
+        paths = {name: place[0] for name in self._fields if (place := located(schema, name))}
+        table = read_group(file, footer, within, list(dict.fromkeys(map(".".join, paths.values()))))
+        size, where = table.nbytes, f"row group {within} of {file.url}"
+        for name, field in self._fields.items():
+            if name in paths:
+                arrays[name] = field.array(values_at(table, paths[name]), where)
+            else:
+                one = field.array(arrow().repeat(self._partitions[number].get(name), 1), where)
+                arrays[name] = np.broadcast_to(one, (count, *one.shape[1:]))
         with self._lock:
             self._coming.pop(group, None)
             job.current.get().bytes_read += size
@@ -147,7 +150,7 @@ class Parquet(Source):
         return task.result() if task is not None and reader is job.current.get() else self._decode(group)
 
     def _rows(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array]:
-        cells = {name: cell or ((), object) for name, cell in self._cells.items() if fields is None or name in fields}
+        cells = {name: field.spec for name, field in self._fields.items() if fields is None or name in fields}
         out = {name: np.empty((len(indices), *shape), dtype) for name, (shape, dtype) in cells.items()}
         needed = list(groups(self._group_of(indices)))
         for group, members in needed:
@@ -175,6 +178,8 @@ class Parquet(Source):
 
     @cached_property
     def fingerprint(self) -> str:
-        pieces = sample_pieces(len(self._files))
-        remote = any(file.remote for file in self._files)
-        return digest(*each(lambda file: file.sample(pieces), self._files, concurrent=remote), *sorted(self._cells))
+        """Folders' values count only if `columns` names them, since saved states hold it without them."""
+        folders = sorted(self._only_folders & self._fields.keys())
+        names = sorted(self._fields.keys() - (() if self._options.columns else folders))
+        values = [str(each.get(name)) for name in folders if name in names for each in self._partitions]
+        return digest(*sampled(self._files, self._options.store), *names, *values, *content_of(self._options.fills))
