@@ -54,16 +54,16 @@ class BucketOrder:
     """Step -> bucket and records, for counts[b] > 0 records in batches of sizes[b].
 
     Records are named by rank, short to long. An epoch lines up each bucket's records, shuffled if there is a
-    seed, and cuts that line into batches. With `carry`, a bucket's last few records start the next bucket's
+    seed, and cuts that line into batches. Where carry[b], bucket b's last few records start the next bucket's
     first batch instead of a batch of their own that is mostly filler.
     """
 
-    def __init__(self, counts: Array, sizes: Array, seed: int | None, carry: bool, replacement: bool) -> None:
+    def __init__(self, counts: Array, sizes: Array, seed: int | None, carry: Array, replacement: bool) -> None:
         self.counts, self.sizes, self._seed, self.replacement = counts, sizes, seed, replacement
         self._first_rank = offsets_of(counts)
         cuts = [0]
         for bucket, (end, size) in enumerate(zip(self._first_rank[1:].tolist(), sizes.tolist(), strict=True)):
-            carries = carry and bucket < len(counts) - 1 and end - cuts[-1] > size
+            carries = bucket < len(carry) and carry[bucket] and end - cuts[-1] > size
             cuts.append(end - (end - cuts[-1]) % size if carries else end)
         self._cuts = np.array(cuts)
         self.batches = -(-np.diff(self._cuts) // sizes)

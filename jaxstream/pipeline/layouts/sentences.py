@@ -4,17 +4,21 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxstream import checks
 from jaxstream.checks import Array
-from jaxstream.gather.pieces import Pieces
+from jaxstream.gather.pieces import Canvas, Extra, Pieces
 from jaxstream.order.arrays import offsets_of
+from jaxstream.order.regrouping import Regrouping
+from jaxstream.pipeline.layouts.base import padding_id
 from jaxstream.sources.corpus import Corpus, tokens_of
 from jaxstream.sources.fields import Spec
 from jaxstream.sources.shard import Delimiter
 from jaxstream.sources.tokens import Tokens
+from jaxstream.storage.indexcache import SortedIndex
 from jaxstream.text.alignments import Alignments
 from jaxstream.text.vocabulary import Morphemes
 
@@ -28,6 +32,7 @@ class Side:
     """The source or the target corpus. Lengths here never count a closing EOS, so none is added twice."""
 
     source: Tokens
+    pad_id: int
     eos_id: int
     bos_id: int | None = None
     opened: bool = False
@@ -59,71 +64,125 @@ class Side:
         starts, stops = self.bounds(documents)
         return stops - starts - self.closed(starts, stops)
 
+    def canvas(self, width: int | None, names: tuple[tuple[str, str], ...], extras: tuple[Extra, ...] = ()) -> Canvas:
+        return Canvas(width, self.pad_id, names, self.bos_id, self.eos_id, extras)
+
+
+def _key(needed: list[Array], separate: bool) -> Array:
+    return needed[0] << 32 | needed[1] if separate else np.maximum(needed[0], needed[-1])
+
 
 @dataclass(frozen=True)
-class Widths:
-    """Yields, for an index, each record's width, and its number with a low bit for each side that has its EOS."""
+class _Entries:
+    """Yields, for an index, each record's key, and its number with a low bit for each side that has its EOS."""
 
     sides: tuple[Side, ...]
+    separate: bool
 
     def __call__(self) -> Iterator[tuple[Array, Array, list[int]]]:
         for chunks in zip(*(side.source.offset_chunks() for side in self.sides), strict=True):
-            first, count = chunks[0][0], len(chunks[0][1]) - 1
-            widths, entries = np.zeros(count, np.int64), (first + np.arange(count)) << 2
-            tokens = 0
+            entries, needed = (chunks[0][0] + np.arange(len(chunks[0][1]) - 1)) << 2, []
             for bit, (side, (_, offsets)) in enumerate(zip(self.sides, chunks, strict=True)):
                 starts, stops = side.past_bos(offsets[:-1], offsets[1:]), offsets[1:]
                 closed = side.closed(starts, stops)
-                needed = stops - starts - closed + 1
-                widths, tokens = np.maximum(widths, needed), tokens + int(needed.sum())
+                needed.append(stops - starts - closed + 1)
                 entries |= closed.astype(np.int64) << bit
-            yield widths, entries, [tokens]
+            yield _key(needed, self.separate), entries, [sum(int(each.sum()) for each in needed)]
 
 
-def sides_of(source: Corpus, target: Corpus | None, bos_id: int | None, eos_id: int | None) -> tuple[Side, ...]:
+class Losses(NamedTuple):
+    """The tokens that each side loses, and the pairs whose cut leaves no target that its loss mask trains on."""
+
+    tokens: list[int]
+    untrained: int
+
+    def __str__(self) -> str:
+        words = " and ".join(f"{n} {what}" for n, what in zip(self.tokens, ("source tokens", "targets"), strict=False))
+        return words + f", which leaves {self.untrained} with nothing but EOS to train on" * (self.untrained > 0)
+
+
+class Sentences:
+    """The records of one or two sides, listed by length in a cached index of 8 bytes each.
+
+    In that order, counts[i] records need lengths[:, i] slots: on each side if `separate`, or else on the longer one.
+    `count` is the slots that they need in all. A record's entry is its number times 4, and two bits.
+    """
+
+    def __init__(self, sides: tuple[Side, ...], separate: bool) -> None:
+        self.sides, self._separate = sides, separate
+        key = " ".join(f"{side.source.cache_key()} {side.eos_id} {side.opened}" for side in sides)
+        self._index = index = SortedIndex(f"{'pairs' if separate else 'widths'} {key}", _Entries(sides, separate))
+        self.lengths = np.stack(np.divmod(index.keys, 1 << 32)) if separate else index.keys[None]
+        self.counts, self.count = index.counts, index.tallies[0]
+
+    def __len__(self) -> int:
+        return len(self.sides[0].source)
+
+    def entries(self, places: Array) -> Array:
+        return self._index.values[places]
+
+    def places(self, records: Array) -> Array:
+        return self._index.rank(_key([side.lengths(records) + 1 for side in self.sides], self._separate), records << 2)
+
+    def tokens(self, side: int, entries: Array, widths: Array | int) -> tuple[Array, Array]:
+        """Where these sentences start, and how many of their tokens fit the widths beside an EOS."""
+        starts, stops = self.sides[side].bounds(entries >> 2)
+        return starts, np.minimum(stops - starts - (entries >> side & 1), widths - 1)
+
+    def losses(self, over: Array, widths: Sequence[int]) -> Losses:
+        """What goes if the records of lengths[:, over] are cut to a width on each side. Widths of 0 drop them."""
+        tokens, untrained = [0] * len(self.sides), 0
+        ranking, total = Regrouping(self.counts, 1 - over), int(self.counts[over].sum())
+        for first in range(0, total, _COUNTED):
+            entries = self.entries(ranking.places(np.arange(first, min(first + _COUNTED, total))))
+            for number, (side, width) in enumerate(zip(self.sides, widths, strict=False)):
+                starts, counts = self.tokens(number, entries, checks.LIMIT)
+                tokens[number] += int(np.maximum(counts + 1 - width, 0).sum())
+                if number and width and side.source.loss_mask is not None:
+                    kept = np.full((counts >= width).sum(), width - 1)
+                    trained = offsets_of(side.source.trained(starts[counts >= width], kept))[offsets_of(kept)]
+                    untrained += int((np.diff(trained) == 0).sum())
+        return Losses(tokens, untrained)
+
+    def history(self) -> dict[str, Any]:
+        pads = [side.pad_id for side in self.sides]
+        return {
+            "data": [side.source.fingerprint for side in self.sides],
+            "records": len(self),
+            "eos_id": [side.eos_id for side in self.sides],
+            "bos_id": self.sides[-1].bos_id,
+            "pad_id": pads[0] if pads[0] == pads[-1] else pads,
+        }
+
+    def __repr__(self) -> str:
+        return ", ".join(repr(side.source) for side in self.sides)
+
+
+def sides_of(
+    source: Corpus, target: Corpus | None, bos_id: int | None, eos_id: int | None, pad_id: Any
+) -> tuple[Side, ...]:
     def own(name: str, given: int | None, corpus: Corpus) -> int:
         value = checks.token_id(name, getattr(corpus, name) if given is None else given)
         if value is None:
             raise ValueError(f"{corpus!r} records no {name}; pass {name}=")
         return value
 
-    sources = tokens_of(source, "source")
+    sources, targets = tokens_of(source, "source"), None if target is None else tokens_of(target, "target")
     checks.integer("the number of records", len(source), 0, checks.MAX_ID)
-    if target is None:
-        return (Side(sources, own("eos_id", eos_id, source)),)
-    targets = tokens_of(target, "target")
-    check_parallel({"source": sources, "target": targets})
-    first = Side(sources, own("eos_id", eos_id, source))
-    end, begin = own("eos_id", eos_id, target), own("bos_id", bos_id, target)
-    return first, Side(targets, end, begin, opened=targets.delimiter == Delimiter(begin, leads=True))
-
-
-def warn_of_unused_masks(sides: tuple[Side, ...]) -> None:
-    """Only a target's loss mask becomes weights."""
-    if sides[0].source.loss_mask is not None and (len(sides) == 1 or sides[1].source.loss_mask is None):
+    if targets is not None:
+        check_parallel({"source": sources, "target": targets})
+    sides = [Side(sources, padding_id(source, pad_id), own("eos_id", eos_id, source))]
+    if target is not None and targets is not None:
+        end, begin = own("eos_id", eos_id, target), own("bos_id", bos_id, target)
+        opened = targets.delimiter == Delimiter(begin, leads=True)
+        sides.append(Side(targets, padding_id(target, pad_id), end, begin, opened))
+    if sources.loss_mask is not None and (targets is None or targets.loss_mask is None):
         log.warning(
             "%r has loss masks, but an encoder's input has no weights, so they are not used; for a document a row "
             "with its weights, use js.padded",
-            sides[0].source,
+            sources,
         )
-
-
-def losses(sides: tuple[Side, ...], entries: Array, widths: Sequence[int]) -> str:
-    """In words, what goes when these records are cut to a width on each side. Widths of 0 drop them."""
-    tokens, untrained = [0] * len(sides), 0
-    for first in range(0, len(entries), _COUNTED):
-        some = entries[first : first + _COUNTED]
-        for number, (side, width) in enumerate(zip(sides, widths, strict=True)):
-            starts, stops = side.bounds(some >> 2)
-            needed = stops - starts - (some >> number & 1) + 1
-            tokens[number] += int(np.maximum(needed - width, 0).sum())
-            if number and width and side.source.loss_mask is not None:
-                starts = starts[needed > width]
-                counts = np.full(len(starts), width - 1)
-                trained = offsets_of(side.source.trained(starts, counts))[offsets_of(counts)]
-                untrained += int((np.diff(trained) == 0).sum())
-    words = " and ".join(f"{n} {what}" for n, what in zip(tokens, ("source tokens", "targets"), strict=False))
-    return words + (f", which leaves {untrained} with nothing but EOS to train on" if untrained else "")
+    return tuple(sides)
 
 
 def check_parallel(corpora: dict[str, Tokens]) -> None:
@@ -156,7 +215,7 @@ class MorphemeFields:
 
 @dataclass(frozen=True, eq=False)
 class AlignmentField:
-    """It is computed from the target's pieces. A source that is too long is cut to the same width."""
+    """It is computed from the target's pieces. `source_lengths` are those that are left after any cut."""
 
     alignments: Alignments
     source_lengths: Array
@@ -165,6 +224,5 @@ class AlignmentField:
         return {"alignments": Spec((width,), np.dtype(np.int32))}
 
     def __call__(self, pieces: Pieces, arrays: dict[str, Array]) -> dict[str, Array]:
-        width = arrays["inputs"].shape[1]
-        sources = np.minimum(self.source_lengths[pieces.record], width - 1)
+        sources, width = self.source_lengths[pieces.record], arrays["inputs"].shape[1]
         return {"alignments": self.alignments.rows(pieces.record, sources, pieces.count, width)}

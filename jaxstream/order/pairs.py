@@ -1,0 +1,81 @@
+"""Packing for pieces with two lengths, on their histogram: the plan is no larger for more pieces."""
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.order.packing import Layout
+
+MAX_KINDS = 8192
+_POWERS_OF_TWO = 2 ** np.arange(32)
+
+
+def kinds_of(lengths: Array) -> tuple[Array, Array]:
+    """The [2, kinds] room that is kept for each kind, ascending, and the kind of each of these [2, n] lengths.
+
+    Past `MAX_KINDS`, lengths that agree in their leading bits share a kind, with room for the longest.
+    """
+    sides = [np.unique(values, return_inverse=True) for values in lengths]
+    bits = int(lengths.max(initial=0)).bit_length()
+    while True:
+        source, target = (_rounded_up(distinct, bits)[which] for distinct, which in sides)
+        keys, kind = np.unique(source << 32 | target, return_inverse=True)
+        if len(keys) <= MAX_KINDS:
+            return np.stack(np.divmod(keys, 1 << 32)), kind
+        bits -= 1
+
+
+def _rounded_up(values: Array, bits: int) -> Array:
+    dropped = np.maximum(_POWERS_OF_TWO.searchsorted(values, "right") - bits, 0)
+    coarse = values >> dropped << dropped
+    return values[coarse.searchsorted(coarse, "right") - 1]
+
+
+def pair_layouts(lengths: Array, counts: Array, widths: tuple[int, int], most: int) -> list[tuple[Layout, int]]:
+    """(layout, rows that have it) for counts[k] pieces of lengths[:, k], ascending, at `most` so many to a row.
+
+    One row is filled, and repeated until one of its kinds runs out. So there are about as many layouts as kinds.
+    """
+    kinds, left = np.arange(len(counts)), counts.copy()
+    layouts = []
+    while len(kinds):
+        taken = _fill_row(lengths, left, widths, most)
+        more = min(int(left[kind]) // copies for kind, copies in taken.items())
+        layout: Layout = None
+        for kind, copies in taken.items():
+            left[kind] -= more * copies
+            layout = layout, int(kinds[kind]), copies
+        layouts.append((layout, more + 1))
+        live = np.flatnonzero(left)
+        kinds, lengths, left = kinds[live], lengths.take(live, axis=1), left[live]
+    return layouts
+
+
+def _fill_row(lengths: Array, left: Array, widths: tuple[int, int], most: int) -> dict[int, int]:
+    """Takes one row's pieces from `left`: the longest, and then those that fill both sides of the rest most evenly."""
+    sources, targets = lengths
+    needs = [total / width for total, width in zip((lengths @ left).tolist(), widths, strict=True)]
+    tighter, crowded = int(needs[1] >= needs[0]), int(left.sum()) > most * max(needs)
+    (source_room, target_room), taken = widths, dict[int, int]()
+    while most and len(fit := np.flatnonzero((sources <= source_room) & (targets <= target_room) & (left > 0))):
+        shares = sources[fit] * target_room, targets[fit] * source_room  # Of the room, over one denominator.
+        if not taken:
+            kind = fit[np.maximum(*shares).argmax()]
+        elif crowded and most > 1:  # Rows run out of segments before slots, so each piece keeps to its part.
+            kind = fit[np.abs(np.maximum(*shares) - source_room * target_room // most).argmin()]
+        else:
+            score = 4 * np.minimum(*shares) + shares[tighter]
+            kind = fit[score.argmax()]
+            if (sources[kind], targets[kind]) != (source_room, target_room) and source_room <= 3 * sources[kind]:
+                keys = sources[fit] << 32 | targets[fit]
+                rest = (source_room << 32 | target_room) - keys
+                other = np.minimum(keys.searchsorted(rest), len(fit) - 1)
+                exact = (keys[other] == rest) & ((keys != rest) | (left[fit] > 1))
+                if exact.any():  # Two pieces fill the row to the last slot.
+                    kind = fit[(score * exact).argmax()]
+        source, target = int(sources[kind]), int(targets[kind])
+        # Copies make wide rows quick to plan. They take a third of the room, so the rest can even the sides out.
+        copies = max(min(min(source_room // source, target_room // target, most) // 3, int(left[kind])), 1)
+        taken[int(kind)] = taken.get(int(kind), 0) + copies
+        left[kind] -= copies
+        source_room, target_room, most = source_room - copies * source, target_room - copies * target, most - copies
+    return taken

@@ -1,0 +1,54 @@
+"""Rows of consecutive records, which never cross from one run to the next."""
+
+import itertools
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.order.arrays import digest, offsets_of, spread
+
+
+class Runs:
+    """Row -> first record, for rows of `length` records that start `stride` apart in each run.
+
+    `breaks` yields, ascending, the records that start a new run. Only the runs that hold a row are kept.
+
+    >>> runs = Runs([np.array([4, 7])], 8, 3, 1)
+    >>> runs.firsts(np.arange(runs.rows)).tolist(), runs.unused
+    ([0, 1, 4], 1)
+    """
+
+    def __init__(self, breaks: Iterable[Array], records: int, length: int, stride: int) -> None:
+        self.length, self.stride, self.longest = length, stride, 0
+        start, kept = 0, []
+        for some in itertools.chain(breaks, [np.array([records])]):
+            edges = np.append(start, some)
+            start, sizes = edges[-1], np.diff(edges)
+            kept.append(np.stack([edges[:-1], (sizes - length) // stride + 1])[:, sizes >= length])
+            self.longest = max(self.longest, int(sizes.max(initial=0)))
+        self._starts, self._counts = np.hstack(kept)
+        self._first_row = offsets_of(self._counts)
+        self.rows = int(self._first_row[-1])
+        self.unused = records - len(self._counts) * length - (self.rows - len(self._counts)) * min(stride, length)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self._starts, self._counts)
+
+    def firsts(self, rows: Array) -> Array:
+        run = self._first_row.searchsorted(rows, "right") - 1
+        return self._starts[run] + (rows - self._first_row[run]) * self.stride
+
+    def rows_before(self, records: Array) -> Array:
+        """How many rows start before each of these records."""
+        if not self.rows:
+            return np.zeros_like(records)
+        run = np.maximum(self._starts.searchsorted(records, "right") - 1, 0)
+        return self._first_row[run] + np.clip(-((self._starts[run] - records) // self.stride), 0, self._counts[run])
+
+    def rows_of(self, records: Array) -> tuple[Array, Array]:
+        """(index into `records`, row) for every row that holds one of them."""
+        first = self.rows_before(records - self.length + 1)
+        return spread(first, self.rows_before(records + 1) - first)

@@ -1,0 +1,241 @@
+"""Buckets of any rows with ragged fields. They are planned from stated lengths, so only one row is read ahead."""
+
+import logging
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.checks import LIMIT, Array
+from jaxstream.gather.gather import Gather
+from jaxstream.gather.pieces import Pieces, Track
+from jaxstream.order.arrays import digest, matches
+from jaxstream.pipeline.batch import batch_spec
+from jaxstream.pipeline.layouts.buckets import BucketOptions, Buckets, Lengths
+from jaxstream.pipeline.layouts.derived import Derived
+from jaxstream.pipeline.node import Census, Hits, Node, Places, Query
+from jaxstream.samplers.sampler import NoInverse
+from jaxstream.sources.fields import Spec, as_array, leaves_of, spec_of, stack
+from jaxstream.sources.source import Source
+from jaxstream.storage.buffers import new_array
+
+MAX_FIELDS = 32
+_COUNT = Spec((), np.dtype(np.int32))
+_MARKS, _LOOKED = 8192, 256
+
+log = logging.getLogger("jaxstream")
+
+
+def _stated(lengths: Any, count: int) -> Array:
+    if not isinstance(lengths, Mapping) or not lengths:
+        raise TypeError('buckets of rows need each ragged field\'s lengths, as in lengths={"audio": frames}')
+    checks.integer("the number of ragged fields", len(lengths), 1, MAX_FIELDS)
+    stated = [checks.indices(f"the lengths of {name!r}", each, 2**31, ValueError) for name, each in lengths.items()]
+    for name, values in zip(lengths, stated, strict=True):
+        if values.shape != (count,):
+            raise ValueError(f"the lengths of {name!r} have the shape {values.shape}; give one for each of {count} rows")
+    return np.stack(stated)
+
+
+def _paddings(pad_id: Any, ragged: dict[str, Spec]) -> dict[str, Any]:
+    if pad_id is None:
+        raise ValueError("pad_id=None takes a corpus's own, and rows have none; give the id")
+    if not isinstance(pad_id, Mapping):
+        pad_id = {name: checks.pad_id(pad_id) * (spec.dtype.kind in "iu") for name, spec in ragged.items()}
+    paddings = {}
+    for name, value in pad_id.items():
+        dtype = ragged[checks.choice("a field in pad_id", name, ragged)].dtype
+        if dtype.kind in "iu":
+            value = checks.integer(f"the padding of {name!r}, a field of {dtype},", value, *_range(dtype))
+        if value:
+            paddings[name] = np.array(value, dtype).item()
+    return paddings
+
+
+def _range(dtype: np.dtype) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+class RecordBuckets(Derived):
+    """Its places are steps, not rows. `lengths` is [ragged fields, rows]."""
+
+    def __init__(self, rows: Node, lengths: Any, options: BucketOptions, pad_id: Any) -> None:
+        super().__init__(rows, "bucketed")
+        self.lengths = _stated(lengths, checks.integer("the number of rows", rows.end, 0, checks.MAX_ID))
+        self.fields: list[str] = list(lengths)
+        self.spec = self._row_spec() if rows.end else {name: Spec((0,), np.dtype(float)) for name in self.fields}
+        self.paddings = _paddings(pad_id, {name: self.spec[name] for name in self.fields})
+        weights = np.array([math.prod(self.spec[name].shape[1:]) for name in self.fields])
+        stated = Lengths(self.fields, self.lengths, np.ones(rows.end, np.int64), weights)
+        self.buckets = buckets = Buckets(options, stated, 1, _MARKS)
+        self._ranked = np.argsort(buckets.bucket << 31 | self.lengths[0], kind="stable").astype(np.int32)
+        self.size = None if options.replacement else buckets.order.steps
+        kept = buckets.cut(self.lengths).sum(axis=1)
+        self._held = int(kept[0])
+        for count in buckets.lost.values():
+            lost = zip(self.fields, self.lengths.sum(axis=1) - kept, strict=True)
+            log.warning(
+                "overlong=%r affects %d records longer than %s, and loses %s; raise the last boundary, or pass "
+                "overlong='keep'",
+                *(options.overlong, count, *buckets.last, " and ".join(f"{n} entries of {name!r}" for name, n in lost)),
+            )
+        self.shapes = [
+            (size, self._padded_spec(dict(zip(self.fields, widths, strict=True))))
+            for size, widths in zip(buckets.order.sizes.tolist(), buckets.widths.tolist(), strict=True)
+        ]
+
+    def _row_spec(self) -> dict[str, Spec]:
+        first = (self.lengths > 0).all(axis=0).argmax(keepdims=True)  # An empty list does not show its dtype.
+        (row,) = Gather(self.rows_at(first, 0 * first), 1).items(np.arange(1))
+        spec = spec_of(row)
+        for name in self.fields:
+            if name not in spec:
+                raise ValueError(f"there are lengths for {name!r}, but the rows have the fields {list(spec)}")
+            if not spec[name].shape or spec[name].dtype.hasobject:
+                raise TypeError(f"field {name!r} is not an array of numbers, so it cannot be padded; decode it with map")
+        for name in ("index", "mask", *(f"{name}_lengths" for name in self.fields)):
+            if name in spec:
+                raise ValueError(f"the rows have a field {name!r}, the name that bucketed gives its own; rename it")
+        return spec
+
+    def _padded_spec(self, widths: dict[str, int]) -> dict[str, Spec]:
+        padded = {name: Spec((width, *self.spec[name].shape[1:]), self.spec[name].dtype) for name, width in widths.items()}
+        return {**self.spec, **padded, **{f"{name}_lengths": _COUNT for name in widths}, "index": _COUNT}
+
+    @property
+    def specs(self) -> list[dict[str, Spec]]:
+        return [batch_spec(size, spec) for size, spec in self.shapes]
+
+    @property
+    def filler(self) -> Mapping[str, Any]:
+        return {**self.parent.filler, **self.paddings, "index": -1}
+
+    def _look_up(self, ranks: Array, bucket: Array) -> tuple[Array, Array, Array]:
+        positions = self._ranked[ranks].astype(np.int64)
+        return self.lengths[0][positions], positions, bucket
+
+    def plan(self, places: Places) -> Pieces:
+        frames, step, chosen, (_, positions, bucket) = self.buckets.rows(places, self.shapes, self.filler, self._look_up)
+        # Draws have no epochs, but a record that comes again should not be augmented as before.
+        epochs = places.epoch if self.size is not None else places.position // self.buckets.order.steps
+        inner = self.rows_at(positions, epochs[step])
+        track = Track(Padded(self, Gather(inner, len(step)), positions, bucket), inner=inner)
+        return replace(Pieces.of(track, place=step, row=chosen, record=np.arange(len(step))), frames=frames)
+
+    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
+        below, order = self.rows_with(query, source), self.buckets.order
+        below = below.where(np.argsort(below.position))
+        if not order.replacement:
+            ranks = np.flatnonzero(np.isin(self._ranked[: order.counts.sum()], below.position))
+            due = Hits.in_every_epoch(epochs, ranks, ranks)
+            due = due._replace(position=order.step_of(due.position, epochs[due.turn])).between(start, stop)
+            turns, steps = np.unique(np.stack([due.turn, due.position]), axis=1)
+        elif query.may_scan:
+            query.scanned, steps = True, range(start, stop)
+            turns = np.broadcast_to(0, len(steps))  # What is endless has one epoch.
+        else:
+            raise NoInverse
+        found = []
+        for first in range(0, len(steps), _LOOKED):
+            turn, some = turns[first : first + _LOOKED], np.array(steps[first : first + _LOOKED])
+            places = Places(some, epochs[turn], epochs[turn])
+            _, step, row, (_, positions, _) = self.buckets.rows(places, self.shapes, {}, self._look_up)
+            at, hit = matches(below.position, positions)
+            found.append(Hits(turn[step[at]], some[step[at]], below.document[hit], row[at]))
+        return Hits.join(found)
+
+    @cached_property
+    def _digests(self) -> dict[str, str]:
+        return dict(zip(self.fields, map(digest, self.lengths), strict=True))
+
+    def history(self, count: int) -> dict[str, Any]:
+        history = {
+            "batches": "bucketed rows",
+            "lengths": [list(entry) for entry in self._digests.items()],
+            **self.buckets.history(),
+            "pad_id": {name: str(value) for name, value in self.paddings.items()} or None,
+            "of": self.history_below(min(count, LIMIT // max(self.parent.end, 1))),
+        }
+        return {name: value for name, value in history.items() if value is not None}
+
+    @cached_property
+    def _histogram(self) -> tuple[Array, Array]:
+        return np.unique(self.lengths[0], return_counts=True)
+
+    def census(self) -> Census:
+        buckets = self.buckets
+        lost, slots, widths = self.lost_below() | buckets.lost, int(buckets.slots[0]), buckets.widths[:, 0].tolist()
+        return Census("bucketed", buckets.order.steps, self._held, slots, lost, self._histogram, widths)
+
+    def __repr__(self) -> str:
+        return f"bucketed({self.parent!r}, lengths={self.fields}, {self.buckets!r})"
+
+
+class Padded(Source):
+    """A source whose record i is the row at positions[i], padded to the shape of bucket[i]."""
+
+    def __init__(self, layout: RecordBuckets, gather: Gather, positions: Array, bucket: Array) -> None:
+        self._layout, self._gather, self._positions, self._bucket = layout, gather, positions, bucket
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self._positions)
+
+    def prefetch(self, indices: Array) -> None:
+        self._gather.fetch(indices[0], indices[-1] + 1)
+
+    def items(self, indices: Array) -> list[Any]:
+        return self._gather.items(indices)
+
+    def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array]:
+        layout, positions = self._layout, self._positions[indices]
+        spec = layout.shapes[self._bucket[indices[0]]][1]
+        wanted = [name for name in spec if fields is None or name in fields]
+        if not set(wanted) - {"index"}:
+            return dict.fromkeys(wanted, positions.astype(np.int32))
+        rows, out = list(map(leaves_of, self.items(indices))), {"index": positions.astype(np.int32)}
+
+        def name(row: int) -> str:
+            return self._gather.describe(indices[row])
+
+        out |= stack(rows, layout.spec, set(wanted) - set(layout.fields), name)
+        for field, stated in zip(layout.fields, layout.lengths[:, positions].tolist(), strict=True):
+            if field in wanted or f"{field}_lengths" in wanted:
+                arrays = [
+                    _checked(row[field], field, most, spec[field], partial(name, number))
+                    for number, (row, most) in enumerate(zip(rows, stated, strict=True))
+                ]
+                out[field], out[f"{field}_lengths"] = _padded(arrays, spec[field], layout.paddings.get(field, 0))
+        return {name: out[name] for name in wanted}
+
+
+def _checked(value: Any, field: str, stated: int, spec: Spec, record: Callable[[], str]) -> Array:
+    array = as_array(value, field, record)
+    if array.shape != (0,) and (not array.ndim or (array.shape[1:], array.dtype) != (spec.shape[1:], spec.dtype)):
+        raise ValueError(
+            f"field {field!r} of {record()} is {array.dtype}{list(array.shape)}, but the first record's is "
+            f"{spec.dtype}[{', '.join(map(str, ('n', *spec.shape[1:])))}]; only the first axis may be ragged"
+        )
+    if len(array) > stated:
+        raise ValueError(
+            f"field {field!r} of {record()} has the length {len(array)}, but its stated length is {stated}; "
+            "give lengths in the order of the rows, and as they are after any map"
+        )
+    return array
+
+
+def _padded(arrays: list[Array], spec: Spec, padding: Any) -> tuple[Array, Array]:
+    out = new_array((len(arrays), *spec.shape), spec.dtype)
+    lengths = [min(len(array), spec.shape[0]) for array in arrays]
+    for row, array, length in zip(out, arrays, lengths, strict=True):
+        if length:
+            row[:length] = array[:length]
+        row[length:] = padding
+    return out, np.array(lengths, np.int32)

@@ -1,0 +1,192 @@
+"""`sequences`: rows of consecutive records."""
+
+import logging
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.checks import LIMIT, Array
+from jaxstream.gather.gather import Gather
+from jaxstream.gather.pieces import Pieces, Track
+from jaxstream.order.arrays import digest
+from jaxstream.order.runs import Runs
+from jaxstream.pipeline.definition import node_of
+from jaxstream.pipeline.layouts.base import MAX_SEQ_LEN
+from jaxstream.pipeline.layouts.derived import Derived
+from jaxstream.pipeline.layouts.records import Records, records
+from jaxstream.pipeline.layouts.timeline import breaks, gap_of
+from jaxstream.pipeline.node import Census, Hits, Node, Places, Query
+from jaxstream.pipeline.rows import Rows
+from jaxstream.sources.arrays import Arrays
+from jaxstream.sources.fields import Spec, stack, unstack
+from jaxstream.sources.source import Source
+
+_AT_ONCE, _ONE_BY_ONE = 1 << 18, 64
+
+log = logging.getLogger("jaxstream")
+
+
+def sequences(
+    source: Any, length: int, *, stride: int = 1, time: Any = None, max_gap: Any = None, group: Any = None
+) -> "SequenceRows":
+    """Rows of consecutive records, each field with a new first axis. A row never crosses a group or a gap.
+
+    The times and groups are read once, here. After that, memory follows the number of unbroken runs.
+
+    Args:
+        source: Finite rows, or anything that `records` takes.
+        length: The records in a row.
+        stride: How many records after one row's start the next row starts, within a run.
+        time: A field's name, or an array: integers, floats or datetimes that do not fall within a group.
+        max_gap: The most that `time` may rise from a record to the next: a number or, for datetimes, a timedelta.
+        group: A field's name, or an array. A run ends wherever its value changes.
+
+    >>> rows = sequences({"t": np.array([10, 11, 12, 13, 50, 51, 52, 90])}, 3, time="t", max_gap=1)
+    >>> [row["t"].tolist() for row in rows], rows.lost
+    ([[10, 11, 12], [11, 12, 13], [50, 51, 52]], {'records unused': 1})
+    """
+    length, stride = checks.integer("length", length, 1, MAX_SEQ_LEN), checks.integer("stride", stride, 1)
+    if max_gap is not None and time is None:
+        raise ValueError("max_gap needs the records' times; give a field's name or an array as time=")
+    rows = node_of(source if isinstance(source, Rows) else records(source))
+    return SequenceRows(Sequences(rows, length, stride, time, None if max_gap is None else gap_of(max_gap), group))
+
+
+class SequenceRows(Rows):
+    """`lost` counts the records that are in no row."""
+
+    def __init__(self, layout: "Sequences") -> None:
+        super().__init__(layout)
+        self.lost = layout.lost
+
+
+class Sequences(Derived):
+    def __init__(self, rows: Node, length: int, stride: int, time: Any, max_gap: Any, group: Any) -> None:
+        super().__init__(rows, "sequences")
+        self._direct = rows.source if isinstance(rows, Records) else None
+        keys = [self._key(name, given) for name, given in (("time", time), ("group", group))]
+        found = () if time is None and group is None else breaks(self._chunks(keys), max_gap)
+        self.runs = runs = Runs(found, rows.end, length, stride)
+        self.size, self.lost = runs.rows, {"records unused": runs.unused}
+        if runs.unused:
+            log.warning(
+                "%d of %d records are in no row of %d, at a stride of %d; the longest unbroken run has %d. To use "
+                "more, lower length or stride, raise max_gap, or keep each group's records together",
+                *(runs.unused, rows.end, length, stride, runs.longest),
+            )
+
+    def _key(self, name: str, given: Any) -> str | Array | None:
+        if given is None or (isinstance(given, str) and not self.parent.end):
+            return None
+        if isinstance(given, str):
+            spec = self.parent.specs[0]
+            shape = (self.parent.end, *spec[checks.choice(name, given, spec)].shape)
+        else:
+            given = np.asarray(given)
+            shape = given.shape
+        if shape != (self.parent.end,):
+            raise ValueError(f"{name} has the shape {shape}; it needs one value for each of {self.parent.end} records")
+        return given
+
+    def _chunks(self, keys: list[str | Array | None]) -> Iterator[Any]:
+        names, end = [key for key in keys if isinstance(key, str)], self.parent.end
+        stacked = not names or (self._direct is not None and self._direct.columns(np.arange(0), names) is not None)
+        edges = self.parent.group_edges if names else None
+        for start, stop in pairwise([0, end] if edges is None else edges.tolist()):
+            for first in range(start, stop, step := _AT_ONCE if stacked else _ONE_BY_ONE):
+                at = np.arange(first, min(first + step, stop))
+                read = self.read(at, np.zeros_like(at), names) if names else {}
+                yield [key if key is None else read[key] if isinstance(key, str) else key[at] for key in keys]
+
+    def gather(self, positions: Array, epochs: Array) -> tuple[Gather, int, Array]:
+        """For the distinct ones of these records: their gather, their number, and which of them each record is."""
+        order = np.lexsort((positions, epochs))
+        new = np.append(True, (np.diff(positions[order]) != 0) | (np.diff(epochs[order]) != 0))
+        distinct, which = order[new], np.empty_like(order)
+        which[order] = np.cumsum(new) - 1
+        return Gather(self.rows_at(positions[distinct], epochs[distinct]), len(distinct)), len(distinct), which
+
+    def read(self, positions: Array, epochs: Array, fields: Collection[str]) -> dict[str, Array]:
+        """Those fields of the records, stacked. A record that rows share is decoded once."""
+        if self._direct is not None and (columns := self._direct.columns(positions, fields)) is not None:
+            return columns
+        gather, count, which = self.gather(positions, epochs)
+        columns = stack(gather.items(np.arange(count)), self.parent.specs[0], fields, gather.describe)
+        return {name: column[which] for name, column in columns.items()}
+
+    @property
+    def specs(self) -> list[dict[str, Spec]]:
+        return [{name: Spec((self.runs.length, *shape), dtype) for name, (shape, dtype) in self.parent.specs[0].items()}]
+
+    @property
+    def group_edges(self) -> Array | None:
+        edges = self.parent.group_edges
+        return None if edges is None else np.unique(self.runs.rows_before(edges))
+
+    def plan(self, places: Places) -> Pieces:
+        source = Stretches(self, self._direct, self.runs.firsts(places.position), places.epoch)
+        numbers = np.arange(len(places))
+        return Pieces.of(Track(source, inner=source.pieces), place=numbers, record=numbers)
+
+    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
+        below = self.rows_with(query, source)
+        which, rows = self.runs.rows_of(below.position)
+        return Hits.in_every_epoch(epochs, rows, below.document[which])
+
+    def history(self, count: int) -> dict[str, Any]:
+        shape = {"length": self.runs.length, "stride": self.runs.stride, "runs": self.runs.fingerprint}
+        return {"rows": "sequences", **shape, "of": self.history_below(min(count, LIMIT // max(self.parent.end, 1)))}
+
+    def census(self) -> Census:
+        return Census("sequences", self.end, lost=self.lost_below() | self.lost)
+
+    def __repr__(self) -> str:
+        unused = f"; {self.runs.unused:,} records unused" * (self.runs.unused > 0)
+        return f"sequences({self.parent!r}, {self.runs.length}, stride={self.runs.stride}{unused})"
+
+
+class Stretches(Source):
+    """A source whose record i is the row that starts at firsts[i]. A row's records are listed only when it is read."""
+
+    def __init__(self, layout: Sequences, direct: Source | None, firsts: Array, epochs: Array) -> None:
+        self._layout, self._direct, self._firsts, self._epochs = layout, direct, firsts, epochs
+        self._length = layout.runs.length
+        self._views = direct.stretches(self._length) if isinstance(direct, Arrays) else None
+
+    def __len__(self) -> int:
+        return len(self._firsts)
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self._firsts)
+
+    def _records(self, indices: Array) -> tuple[Array, Array]:
+        positions = self._firsts[indices, None] + np.arange(self._length)
+        return positions.ravel(), self._epochs[indices].repeat(self._length)
+
+    def pieces(self, indices: Array) -> Iterator[Pieces]:
+        """What these records are made from, a bounded part at a time."""
+        for first in range(0, len(indices), step := max(_AT_ONCE // self._length, 1)):
+            some = indices[first : first + step]
+            pieces = self._layout.rows_at(*self._records(some))
+            yield replace(pieces, place=some[pieces.place // self._length])
+
+    def prefetch(self, indices: Array) -> None:
+        if self._direct is None:
+            gather, count, _ = self._layout.gather(*self._records(indices))
+            gather.fetch(0, count)
+        elif self._views is None:
+            self._direct.prefetch(np.unique(self._records(indices)[0]))
+
+    def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array]:
+        if self._views is not None:
+            return self._views.columns(self._firsts[indices], fields)
+        columns = self._layout.read(*self._records(indices), self._layout.specs[0] if fields is None else fields)
+        return {name: each.reshape(len(indices), self._length, *each.shape[1:]) for name, each in columns.items()}
+
+    def items(self, indices: Array) -> list[Any]:
+        return unstack(self.columns(indices, None))
