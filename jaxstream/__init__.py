@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from jaxstream.pipeline.batches import Batches
 from jaxstream.pipeline.layouts.bucketed import bucketed
 from jaxstream.pipeline.layouts.packed import packed
+from jaxstream.pipeline.layouts.padded import padded
 from jaxstream.pipeline.layouts.records import records
 from jaxstream.pipeline.layouts.windows import windows
 from jaxstream.pipeline.mix import mix
@@ -54,6 +55,7 @@ __all__ = [
     "mix",
     "open_tokens",
     "packed",
+    "padded",
     "prepare",
     "records",
     "windows",

@@ -109,6 +109,10 @@ def test_explain_gives_the_tokens_that_the_row_holds(batches, run):
                 held = {int(token) for name in ("inputs", "targets") if name in batch for token in batch[name][row.row]}
                 assert held - {0, 7} <= tokens
                 assert "targets" not in batch or tokens <= held
+            elif "chosen/inputs" in batch:
+                for name, span in zip(("chosen", "rejected"), row.spans, strict=True):
+                    held = batch[f"{name}/inputs"][row.row][batch[f"{name}/segment_ids"][row.row] > 0]
+                    assert span.tokens().tolist() == held.tolist() and span.document == batch["index"][row.row]
             elif "index" in batch:
                 length = batch["encoder_lengths"][row.row]
                 assert row.documents == [batch["index"][row.row]]

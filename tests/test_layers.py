@@ -47,6 +47,7 @@ def test_no_module_reaches_into_anothers_private_names():
         own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
         own |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
         own |= {"_replace", "_asdict", "_fields", "_exit"}  # Public in the standard library.
+        own |= {"_set_session"}  # fsspec's clients spell their coroutines with an underscore.
         for node in nodes:
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
                 reached += [(name, node.attr)] if re.match("_[^_]", node.attr) and node.attr not in own else []

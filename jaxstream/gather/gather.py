@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.gather.origins import described
-from jaxstream.gather.pieces import WHOLE_ROW, Frame, Pieces, Track
+from jaxstream.gather.pieces import TAPE, WHOLE_ROW, Frame, Pieces, Track
 from jaxstream.gather.records import Call, Computed, ComputedGroup, RecordGroup
 from jaxstream.gather.tokens import TokenGroup
 from jaxstream.order.arrays import groups, offsets_of, stable_order
@@ -45,7 +45,7 @@ class Gather:
             self._masks = {place: masks[members] for place, members in groups(masks.place)}
             pieces, lines = pieces[data], lines[data]
         self._real = np.zeros(firsts[-1], bool)
-        self._real[lines] = True
+        self._real[lines] = (pieces.record != TAPE) | (pieces.count > 0)
         self._source_ids = np.full(firsts[-1], -1, np.int32)
         if any(track.source_id >= 0 for track in pieces.tracks):
             self._source_ids[lines] = np.array([track.source_id for track in pieces.tracks])[pieces.track]
@@ -148,7 +148,8 @@ def _filled(frame: Frame, name: str) -> Array:
 
 
 def _take_out(masks: Pieces, arrays: dict[str, Array]) -> None:
-    weights = [arrays[name] for name in ("weights", "subword_weights") if name in arrays]
+    named = {name for track in masks.tracks if track.canvas for role, name in track.canvas.names if role == "weights"}
+    weights = [arrays[name] for name in {"weights", "subword_weights", *named} if name in arrays]
     for row, column, slots in zip(masks.row.tolist(), masks.column.tolist(), masks.slots.tolist(), strict=True):
         if slots == WHOLE_ROW and "mask" in arrays:
             arrays["mask"][row] = False

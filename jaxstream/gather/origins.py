@@ -57,6 +57,7 @@ def origins_of(pieces: Pieces, names: Container[str] | None = None, outer: str =
 
 
 def _on_tape(source: Tokens, name: str, pieces: Pieces, which: Array) -> Origins:
+    which = which[pieces.count[which] > 0]
     held, documents = source.documents.touching(pieces.start[which], pieces.start[which] + pieces.count[which])
     begin, end = source.documents.bounds(documents)
     which, documents, begin, end = (column[end > begin] for column in (which[held], documents, begin, end))

@@ -10,6 +10,7 @@ from jaxstream.checks import Array
 from jaxstream.order.arrays import offsets_of
 from jaxstream.sources.fields import Spec
 from jaxstream.sources.source import Source
+from jaxstream.sources.stretches import Stock
 
 ROLES = {
     **dict.fromkeys(("inputs", "targets"), np.dtype(np.int32)),
@@ -61,13 +62,15 @@ class Track:
     """A source, and what becomes of its pieces. With no `canvas`, a piece is one whole record.
 
     `name` and `source_id` are the source's in a mixture. If `continuous`, documents start inside pieces too, and
-    each starts a segment. If the records are a function's results, record i was made from place i of `inner`.
+    each starts a segment. If the records are a function's results, record i was made from place i of `inner`. If
+    there is a `stock`, the tokens are read from that.
     """
 
     source: Source
     canvas: Canvas | None = None
     continuous: bool = False
     inner: "Pieces | None" = None
+    stock: Stock | None = None
     name: str = ""
     source_id: int = -1
 

@@ -17,6 +17,7 @@ from jaxstream.storage.buffers import new_array
 from jaxstream.storage.column import Column
 from jaxstream.storage.files import DataError
 from jaxstream.storage.reads import Reads
+from jaxstream.storage.watch import Watch
 
 _UNWANTED = {role: np.empty((0, 0), dtype) for role, dtype in ROLES.items()}
 _NOTHING: tuple[Array, list[Array]] = np.empty((0, 3), np.int64), []
@@ -98,10 +99,11 @@ class TokenGroup:
             track, starts = pieces.tracks[number], pieces.start[members]
             source = track.source
             assert isinstance(source, Tokens)
-            which, shards, run_starts, counts = source.runs(starts, pieces.count[members])
+            held = track.stock or source
+            which, shards, run_starts, counts = held.runs(starts, pieces.count[members])
             used = np.bincount(shards) > 0
             runs.append((members[which], (np.cumsum(used) + (len(tokens) - 1))[shards], run_starts, counts))
-            for columns, tape in ((tokens, source.tape), (masks, source.loss_mask)):
+            for columns, tape in ((tokens, held.tape), (masks, held.loss_mask)):
                 columns += [tape.columns[shard] for shard in np.flatnonzero(used).tolist()] if tape else []
             if track.continuous and source.delimiter is not None:
                 table.delimiter[members], table.lag[members] = source.delimiter.id, not source.delimiter.leads
@@ -112,6 +114,7 @@ class TokenGroup:
         run_pieces, *where = _in_order(*map(list, zip(*runs, strict=True)))
         cut_pieces, self._cuts = _in_order([part for part, _ in cuts], [part for _, part in cuts])
         self._tokens, self._masks = Reads(tokens, *where), Reads(masks, *where) if masks else None
+        self._watch = Watch([column.file for column in (*tokens, *masks)], len(tokens), where[0])
         self._dtypes = {column.dtype for column in tokens}
         table.runs[:], table.cuts[:] = (np.bincount(each, minlength=len(pieces)) for each in (run_pieces, cut_pieces))
         return offsets_of(table.runs), offsets_of(table.cuts)
@@ -153,6 +156,7 @@ class TokenGroup:
         tokens, masks = self._tokens if with_tokens else None, self._masks if weights.size else None
         table, cuts, runs = self._table[low[1] : high[1]], self._cuts[low[3] : high[3]], (low[2], high[2])
         rest: tuple[Any, ...] = (*self._ids, width, *arrays)
+        self._watch.check(*runs)
         if self._compiled and (kernel := _kernel()):
             # The addresses are good for as long as what comes with them is held.
             ids = tokens.addresses(*runs) if tokens else _NOTHING

@@ -1,6 +1,7 @@
 """Best-fit decreasing on a histogram of lengths: a packing whose size depends on the row length alone."""
 
 import bisect
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -42,17 +43,71 @@ def _best_fit(lengths: list[int], counts: list[int], width: int) -> list[tuple[L
     return [entry for room in rooms for entry in by_room[room] if entry[0] is not None]
 
 
+def _paced(lengths: list[int], counts: list[int], width: int, most: int, eager: bool) -> list[tuple[Layout, int]]:
+    """As `_best_fit`, with at most `most` pieces in a row.
+
+    Best fit would leave the short pieces for last, to sit `most` to a row with room to spare. So each row starts as
+    the longest piece and its share of the shortest, and then swaps those for the longest that fit. That share is
+    all that the bound allows if `eager`, and otherwise enough to keep pace with the rows that remain.
+    """
+    left, kinds = dict(zip(lengths, counts, strict=True)), {length: kind for kind, length in enumerate(lengths)}
+    stock, layouts = list(lengths), []
+    pieces, slots = sum(counts), sum(length * count for length, count in left.items())
+
+    def add(length: int, count: int) -> int:
+        if not left[length]:
+            bisect.insort(stock, length)
+        left[length] += count
+        if not left[length]:
+            del stock[bisect.bisect_left(stock, length)]
+        return length
+
+    while stock:
+        share = most if eager else min(most, -(-pieces * width // slots))
+        row, shortest = [add(stock[-1], -1)], list[int]()
+        room = width - row[0]
+        while stock and len(shortest) + 1 < share and stock[0] <= room:
+            shortest.append(add(stock[0], -1))
+            room -= shortest[-1]
+        while len(row) < most and (shortest or (stock and stock[0] <= room)):
+            room += add(shortest.pop(), 1) if shortest else 0
+            row.append(add(stock[bisect.bisect_right(stock, room) - 1], -1))
+            room -= row[-1]
+        layout: Layout = None
+        copies = Counter(row)
+        more = min(left[length] // count for length, count in copies.items())
+        for length, count in copies.items():
+            layout = layout, kinds[length], count
+            if more:
+                add(length, -more * count)
+        layouts.append((layout, more + 1))
+        pieces, slots = pieces - (more + 1) * len(row), slots - (more + 1) * (width - room)
+    return layouts
+
+
+def _segments(layout: Layout) -> int:
+    count = 0
+    while layout is not None:
+        layout, _, copies = layout
+        count += copies
+    return count
+
+
 class Packing:
-    """Row -> pieces, for counts[k] pieces of lengths[k], ascending. Pieces are numbered in that order.
+    """Row -> pieces, for counts[k] pieces of lengths[k], ascending. Pieces are numbered in that order,
+    and no row has more than `most`.
 
     A slot in a layout is "the n-th piece of length L". Each epoch, one permutation per length says which
     piece that is, and one more orders the rows.
     """
 
-    def __init__(self, lengths: Array, counts: Array, width: int, seed: int) -> None:
+    def __init__(self, lengths: Array, counts: Array, width: int, seed: int, most: int | None = None) -> None:
         self._lengths, self._counts, self._seed = lengths, counts, seed
         self._first_piece = offsets_of(counts)
         layouts = _best_fit(lengths.tolist(), counts.tolist(), width)
+        if most is not None and any(_segments(layout) > most for layout, _ in layouts):
+            tries = (_paced(lengths.tolist(), counts.tolist(), width, most, eager) for eager in (False, True))
+            layouts = min(tries, key=lambda layouts: sum(rows for _, rows in layouts))
         runs: list[tuple[int, int, int]] = []
         for number, (layout, _) in enumerate(layouts):
             while layout is not None:

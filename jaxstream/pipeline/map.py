@@ -39,7 +39,7 @@ class Mapped(Node):
             return call()
 
     @property
-    def group_edges(self) -> Array | None:
+    def group_edges(self) -> Array | range | None:
         return self.parent.group_edges
 
     def check_batch(self, sizes: Ramp) -> None:

@@ -138,7 +138,7 @@ class Node(ABC):
         return self.parent.filler if self.parents else {}
 
     @property
-    def group_edges(self) -> Array | None:
+    def group_edges(self) -> Array | range | None:
         """Where the groups of rows that are read together start, if there are such groups."""
         return None
 

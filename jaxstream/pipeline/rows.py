@@ -17,7 +17,7 @@ from jaxstream.pipeline.lengths import Shortened
 from jaxstream.pipeline.map import Mapped
 from jaxstream.pipeline.node import Places
 from jaxstream.pipeline.sample import Sampled, Split
-from jaxstream.samplers.blocks import BlockShuffle, GroupShuffle
+from jaxstream.samplers.blocks import BlockShuffle, GroupShuffle, WholeBlockShuffle
 from jaxstream.samplers.plain import RandomSampler
 from jaxstream.samplers.sampler import Sampler
 
@@ -38,9 +38,12 @@ class Rows(Definition):
         """A shuffle that needs few requests: `streams` readers take turns, each going through shuffled blocks.
 
         With `streams` equal to the global batch size, a batch draws on that many blocks, and a host fetches only
-        its own. A block is `block` neighbouring rows: by default 256, or a row group of a Parquet file.
+        its own. A block is `block` neighbouring rows: by default 256, a row group of a Parquet file, or a
+        block of `packed(block=)`.
         """
         size, edges = self._epoch_size("shuffle"), self._node.group_edges
+        if block is None and isinstance(edges, range):
+            return self.sample(WholeBlockShuffle(size, seed=seed, streams=streams, block=edges.step, first=edges.start))
         if block is None and edges is not None:
             return self.sample(GroupShuffle(size, seed=seed, streams=streams, edges=edges))
         block = 256 if block is None else checks.integer("block", block, 1)

@@ -80,8 +80,10 @@ class Split(Node):
         self.parents, self.span, self.size = [parent], span, len(span)
 
     @property
-    def group_edges(self) -> Array | None:
+    def group_edges(self) -> Array | range | None:
         edges = self.parent.group_edges
+        if isinstance(edges, range):
+            return range(min((edges.start - self.span.start) % edges.step, self.end), self.end, edges.step)
         return None if edges is None else np.unique(np.clip(edges - self.span.start, 0, self.end))
 
     def shift(self, number: int) -> int | None:

@@ -66,6 +66,40 @@ class BlockShuffle(_Streams):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class WholeBlockShuffle(Sampler):
+    """Blocks of equal size from row `first` on, which are fetched whole. So each stream reads whole blocks, and the
+    streams move on together. The rows that make no full round of blocks are dealt out last."""
+
+    streams: int
+    seed: int
+    block: int
+    first: int
+
+    def _prepare(self) -> int:
+        self._set(streams=checks.integer("streams", self.streams, 1, 2**31))
+        return self._source_size
+
+    def _lined(self, values: Array, epochs: Array, inverse: bool) -> Array:
+        count, size = (len(self) - self.first) // self.block, len(self)
+        block, within = np.divmod((values - self.first) % size if inverse else values, self.block)
+        whole = block < count
+        block[whole] = shuffled(block[whole], count, self.seed, "whole blocks", epochs[whole], inverse)
+        return (block * self.block + within + self.first * (not inverse)) % size
+
+    def _dealt(self, values: Array, inverse: bool) -> Array:
+        each = min(self.streams * self.block, len(self))
+        first, rest = values // each * each, len(self) % each
+        last = deal(values - first, rest, self.streams, inverse)
+        return first + np.where(first + each > len(self), last, deal(values - first, each, self.streams, inverse))
+
+    def _draw(self, positions: Array, epochs: Array) -> Array:
+        return self._lined(self._dealt(positions, False), epochs, False)
+
+    def _undraw(self, drawn: Array, epochs: Array) -> tuple[Array, Array]:
+        return np.arange(len(drawn)), self._dealt(self._lined(drawn, epochs, True), True)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class GroupShuffle(_Streams):
     """Blocks that the file fixes (Parquet's row groups). They are decoded whole, so are shuffled inside too."""
 

@@ -43,6 +43,10 @@ class Documents(ABC):
     def locate(self, tokens: Array) -> Array:
         """The document that holds each token."""
 
+    def in_whole(self, documents: Array) -> Array:
+        """The numbers that these documents have in `whole`."""
+        return documents
+
     def on_tape(self, starts: Array, counts: Array) -> tuple[Array, Array, Array]:
         """The stretches of the tape that hold these ranges of tokens: each one's range, start and count."""
         return np.arange(len(starts)), starts, counts
@@ -171,6 +175,9 @@ class Part(Documents):
 
     def locate(self, tokens: Array) -> Array:
         return self._parent.locate(tokens + self._first) - self._documents.start
+
+    def in_whole(self, documents: Array) -> Array:
+        return self._parent.in_whole(documents + self._documents.start)
 
     def on_tape(self, starts: Array, counts: Array) -> tuple[Array, Array, Array]:
         return self._parent.on_tape(starts + self._first, counts)

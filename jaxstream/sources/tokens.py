@@ -13,29 +13,24 @@ from jaxstream.sources.documents import Documents, Indexed, Part, Scanned
 from jaxstream.sources.shard import CHUNK, Even, Shard
 from jaxstream.sources.source import Source
 from jaxstream.sources.views import Selection
-from jaxstream.storage.files import DataError, File, sample_pieces
-from jaxstream.storage.pool import each
+from jaxstream.storage.client import Store
+from jaxstream.storage.files import DataError
+from jaxstream.storage.recording import summaries
 from jaxstream.storage.tape import Tape
 
 
 class Content:
     """Hashes of a set of shards, computed on first use and shared by every view of them."""
 
-    def __init__(self, shards: list[Shard]) -> None:
-        self._shards = shards
+    def __init__(self, shards: list[Shard], store: Store) -> None:
+        self._shards, self._store = shards, store
         self.files = [file for shard in shards for file in shard.files]
 
     @cached_property
     def fingerprint(self) -> str:
         """From the manifest's checksums where there are some, and otherwise from samples of each file."""
-        pieces = sample_pieces(len(self.files))
-
-        def summary(file: File) -> str:
-            return file.checksums.sha256 if file.checksums else file.sample(pieces)
-
-        sampled = any(file.remote and not file.checksums for file in self.files)
         layout = (f"{shard.tokens.dtype} {shard.index is None and shard.delimiter}" for shard in self._shards)
-        return digest(*each(summary, self.files, concurrent=sampled), *layout)
+        return digest(*summaries(self.files, self._store), *layout)
 
     def cache_key(self) -> str:
         """Samples can miss an edit, and a stale index would be wrong data, so file versions count too."""
@@ -61,7 +56,9 @@ class Tokens(Source):
     ) -> None:
         self._whole: Tokens | None = None
         self._members, self.draws = members, tuple[str, ...]()
-        self.name, self.shards, self.ids, self.notes, self.content = name, shards, ids, notes, Content(shards)
+        self.name, self.shards, self.ids, self.notes = name, shards, ids, notes
+        self.store: Store = notes["store"]
+        self.content = Content(shards, self.store)
         self.tape = Tape([shard.tokens for shard in shards])
         masks = [shard.loss_mask for shard in shards if shard.loss_mask is not None]
         _all_or_none(shards, "a loss mask", [shard.loss_mask is not None for shard in shards])
@@ -75,13 +72,14 @@ class Tokens(Source):
             if self.delimiter and set(self.undelimited) - {0 if self.delimiter.leads else self.count - 1}:
                 self.delimiter = None
         elif any(scanned) and self.delimiter:
-            self.documents = Scanned(self.tape, self.delimiter, self.content.cache_key)
+            self.documents = Scanned(self.tape, self.delimiter, self.content.cache_key, self.store)
         else:
             _all_or_none(shards, "a delimiter in place of an index", scanned)
             if any(scanned):
                 raise DataError(f"the files of {name} mark their documents in different ways; open them apart")
             whole = (Even(s.tokens.file, s.tokens.count, min(s.tokens.count, 1)) for s in shards)
-            self.documents = Indexed(self.tape, [shard.index or one for shard, one in zip(shards, whole, strict=True)])
+            indexes = [shard.index or one for shard, one in zip(shards, whole, strict=True)]
+            self.documents = Indexed(self.tape, indexes, self.store)
 
     @property
     def whole(self) -> "Tokens":

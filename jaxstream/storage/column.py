@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 import weakref
 from typing import Any
 
@@ -50,6 +51,7 @@ class Column:
         if self.values is None and (whole := self.file.mapped()) is not None:
             self.values = whole.view(self.offset, self.byte(self.count), self.dtype)
             self.address = whole.address + self.offset
+        self.file.check_map(time.monotonic())
         return self.values
 
     def __getitem__(self, part: slice) -> Array:

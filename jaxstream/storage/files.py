@@ -1,7 +1,9 @@
 """Files that are read by byte range."""
 
+import contextlib
 import errno
 import hashlib
+import math
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -19,6 +21,8 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 CHECKED_WHOLE = 4 << 20
 """A local file up to this size has its whole checksum checked on first use."""
+
+_TRUSTED_SECONDS = 1.0
 
 
 class DataError(ValueError):
@@ -114,6 +118,10 @@ class File(ABC):
         """The whole file in memory, where that is possible."""
         return None
 
+    def check_map(self, now: float) -> float:
+        """Raises if the file has changed under its map. Returns the time, by `time.monotonic`, to ask again."""
+        return math.inf
+
     def advise(self, start: int, stop: int) -> None:  # noqa: B027
         """Says that these bytes are needed soon."""
 
@@ -132,6 +140,7 @@ def local_stat(status: os.stat_result) -> tuple[int, str]:
 
 class LocalFile(File):
     _map: maps.Map | None = None
+    _trusted_until = 0.0
 
     def _stat(self) -> tuple[int, str]:
         return local_stat(os.stat(self.url))
@@ -172,9 +181,18 @@ class LocalFile(File):
                     self.__dict__.setdefault("_map", mapped)
         return self._map
 
+    def check_map(self, now: float) -> float:
+        if self._map is not None and now >= self._trusted_until:
+            # A file that was removed, or replaced by a rename, lives on unchanged for those that have it mapped.
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(status := os.stat(self.url), self._map.status):
+                    self._compare(*local_stat(status))
+            self._trusted_until = now + _TRUSTED_SECONDS
+        return now + _TRUSTED_SECONDS if self._map is None else self._trusted_until
+
     def advise(self, start: int, stop: int) -> None:
         if self._map is not None:
             self._map.advise(start, stop)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_map"}
+        return {name: value for name, value in self.__dict__.items() if name not in ("_map", "_trusted_until")}

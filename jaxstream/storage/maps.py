@@ -6,6 +6,7 @@ Python's `mmap` keeps a copy of the descriptor until 3.13, so these come from th
 import contextlib
 import ctypes
 import mmap
+import os
 import weakref
 from pathlib import Path
 
@@ -26,8 +27,8 @@ with contextlib.suppress(OSError):
 class Map:
     """A whole file, read-only, at `address`. `np.asarray(map)` gives its bytes, and keeps it mapped."""
 
-    def __init__(self, address: int, size: int) -> None:
-        self.address = address
+    def __init__(self, address: int, size: int, status: os.stat_result) -> None:
+        self.address, self.status = address, status
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, True)}
         # Not at exit, when a prefetch thread may still be reading it.
         weakref.finalize(self, _libc.munmap, address, size).atexit = False
@@ -52,5 +53,5 @@ def map_file(descriptor: int, size: int) -> Map | None:
     address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     if address == -1:
         return None
-    _live.add(mapped := Map(address, size))
+    _live.add(mapped := Map(address, size, os.fstat(descriptor)))
     return mapped

@@ -14,7 +14,7 @@ from jaxstream.storage.files import HEAD, DataError, File
 from jaxstream.storage.kinds import without_clutter
 from jaxstream.storage.listing import Paths, list_files, name_order
 from jaxstream.storage.pool import each
-from jaxstream.storage.remote import Store
+from jaxstream.storage.remote import Store, address_of
 from jaxstream.text import readers
 from jaxstream.text.lines import COMPRESSED, ending, read_blocks, read_whole, refuse_kind, split_lines, text_head
 from jaxstream.text.readers import Missing, Records
@@ -74,7 +74,7 @@ def text_files(paths: Paths, store: Store, output: str | None = None) -> list[Fi
 
 
 def in_name_order(files: list[File]) -> list[File]:
-    return sorted(files, key=lambda file: name_order(file.url))
+    return sorted(files, key=lambda file: name_order(address_of(file)))
 
 
 def formats_of(files: list[File], format: str | None, fields: Fields | None) -> dict[File, str]:

@@ -150,3 +150,39 @@ def test_hosts_that_start_at_once_share_one_index(tmp_path, cache):
     hosts = [start_python("-c", script, corpus.name) for _ in range(4)]
     assert {finish(host).strip() for host in hosts} == {str(js.packed(corpus, 16)[77]["inputs"].tolist())}
     assert len(list(Path(cache).glob("*.index"))) == 1 and not list(Path(cache).glob("*.tmp"))
+
+
+@given(st.integers(0, 80), st.integers(1, 30), st.integers(1, 24), st.integers(1, 6))
+def test_no_row_has_more_than_max_segments(tmp_path, count, longest, width, most):
+    docs = documents(count, longest, seed=width)
+    batches = js.packed(corpus_in(tmp_path, docs), width, max_segments=most).batch(16)
+    assert pairs_in(batches) == pairs_of(docs) and all(batch["segment_ids"].max() <= most for batch in batches)
+
+
+@pytest.mark.parametrize("short", [0.5, 0.8, 0.95])
+def test_max_segments_fills_nearly_all_that_the_bound_allows(tmp_path, short):
+    rng = np.random.default_rng(0)
+    lengths = np.where(rng.random(6000) < short, rng.integers(4, 40, 6000), rng.integers(100, 900, 6000))
+    corpus = corpus_in(tmp_path, (np.ones(n, np.uint8) for n in lengths))
+    for most in (3, 4, 8, 16, 32, 64):
+        fewest = max((lengths - 1).sum() / 1024, len(lengths) / most)
+        assert len(js.packed(corpus, 1024, max_segments=most)) <= 1.01 * np.ceil(fewest), most
+
+
+def test_answers_that_lose_their_prompts_are_counted(tmp_path, caplog):
+    docs = [[*b"twelve bytes", *b"ok", 256], [*b"a?", *b"ok", 256], [*b"no prompt here"]]
+    corpus = corpus_in(tmp_path, docs, loss_masks=[[0] * 12 + [1] * 3, [0, 0, 1, 1, 1], [1] * 14])
+    for overlong, message in [("split", "cut from their prompts"), ("truncate", "nothing to train on")]:
+        caplog.clear()
+        js.packed(corpus, 8, overlong=overlong)
+        (warning,) = (each for each in caplog.messages if message in each)
+        assert warning.startswith("1 documents") and "overlong='drop'" in warning
+    caplog.clear()
+    js.packed(corpus, 16)
+    assert not caplog.messages
+
+
+def test_a_document_with_no_target_is_reported(tmp_path, caplog):
+    js.packed(corpus_in(tmp_path, [[1], [2, 3]]), 8)
+    (warning,) = caplog.messages
+    assert warning.startswith("1 documents") and "have no target" in warning

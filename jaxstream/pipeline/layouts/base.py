@@ -9,13 +9,15 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.gather.origins import origins_of
-from jaxstream.gather.pieces import Canvas
+from jaxstream.gather.pieces import Canvas, Pieces, Track
 from jaxstream.gather.subwords import SubwordWeights
-from jaxstream.order.arrays import digest
+from jaxstream.order.arrays import digest, offsets_of
 from jaxstream.pipeline.node import Census, Hits, Node, Places, Query
+from jaxstream.pipeline.rows import Rows
 from jaxstream.samplers.sampler import NoInverse
 from jaxstream.sources.corpus import Corpus, tokens_of
 from jaxstream.sources.fields import Spec
+from jaxstream.sources.stretches import Stock
 from jaxstream.text.vocabulary import Vocabulary, word_continues
 
 MAX_SEQ_LEN = 2**24
@@ -55,16 +57,35 @@ class Layout(Node):
         return Hits(*np.unique(np.stack(Hits.join(found)), axis=1))  # A row may hold a document in several pieces.
 
 
+class MeasuredRows(Rows):
+    """Rows that say what their layout cost. `lost` counts the documents that were cut or dropped, and their targets."""
+
+    def __init__(self, layout: Any) -> None:
+        super().__init__(layout)
+        self._layout, self.lost = layout, layout.lost
+
+    @property
+    def fill(self) -> float:
+        """The share of the slots that are in use. For more than 16 blocks of `packed(block=)`, it is an estimate."""
+        return self._layout.fill
+
+
+def padding_id(corpus: Corpus, pad_id: int | None) -> int:
+    if pad_id is None and corpus.pad_id is None:
+        raise ValueError(f"{corpus!r} records no pad_id; pass one, such as pad_id=0")
+    return checks.pad_id(corpus.pad_id if pad_id is None else pad_id)
+
+
 class TokenLayout(Layout):
     """Language-model rows of `seq_len` slots, from one corpus."""
 
-    def __init__(self, corpus: Corpus, seq_len: int, pad_id: int, subwords: Vocabulary | None) -> None:
+    def __init__(self, corpus: Corpus, seq_len: int, pad_id: int | None, subwords: Vocabulary | None) -> None:
         self.source = tokens_of(corpus)
         self.seq_len = checks.integer("seq_len", seq_len, 1, MAX_SEQ_LEN)
         if not isinstance(subwords, Vocabulary | None):
             raise TypeError(f"subwords must be the corpus's Vocabulary, not {subwords!r}")
         self._subwords = () if subwords is None else (SubwordWeights(self.source, word_continues(subwords)),)
-        self.canvas = Canvas(self.seq_len, checks.pad_id(pad_id), extras=self._subwords)
+        self.canvas = Canvas(self.seq_len, padding_id(corpus, pad_id), extras=self._subwords)
 
     @property
     def documents(self) -> int:
@@ -77,6 +98,16 @@ class TokenLayout(Layout):
     @property
     def filler(self) -> Mapping[str, Any]:
         return self.canvas.filler
+
+    def side_by_side(
+        self, places: Places, place: Array, start: Array, pairs: Array, stock: Stock | None = None
+    ) -> Pieces:
+        """Pieces of so many (input, target) `pairs` from token `start`, listed row by row and laid from the left."""
+        before, track = offsets_of(pairs), Track(self.source, self.canvas, stock=stock)
+        column, count = before[:-1] - before[offsets_of(np.bincount(place))[place]], pairs + (pairs > 0)
+        return Pieces.of(
+            track, place=place, epoch=places.epoch[place], start=start, count=count, column=column, slots=pairs
+        )
 
     def described(self, kind: str, **options: Any) -> dict[str, Any]:
         """A history, with those of the options that are not None."""

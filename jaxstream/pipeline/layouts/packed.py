@@ -9,12 +9,13 @@ import numpy as np
 
 from jaxstream import checks
 from jaxstream.checks import Array
-from jaxstream.gather.pieces import Pieces, Track
-from jaxstream.order.arrays import offsets_of, spread
+from jaxstream.gather.pieces import Pieces
+from jaxstream.order.arrays import spread
 from jaxstream.order.packing import Packing
-from jaxstream.pipeline.layouts.base import TokenLayout
+from jaxstream.pipeline.layouts.base import MeasuredRows, TokenLayout
+from jaxstream.pipeline.layouts.blockpacked import BlockPacked
+from jaxstream.pipeline.layouts.losses import warn_of_lost_answers
 from jaxstream.pipeline.node import Census, Hits, Places, Query
-from jaxstream.pipeline.rows import Rows
 from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.tokens import Tokens
 from jaxstream.storage.indexcache import SortedIndex
@@ -29,28 +30,33 @@ def packed(
     *,
     seed: int = 0,
     overlong: str = "split",
-    pad_id: int = 0,
+    pad_id: int | None = 0,
     subwords: Vocabulary | None = None,
-) -> "PackedRows":
-    """Rows that whole documents share, in a new order and with new companions each epoch.
+    block: int | None = None,
+    max_segments: int | None = None,
+) -> MeasuredRows:
+    """Rows that whole documents share, in an order that `seed` makes new each epoch.
 
     A document of n tokens takes n - 1 slots, one for each (input, target) pair. One that needs more than
     `seq_len` is `overlong`: "split", "truncate", "drop" or "error". The result's `fill` and `lost` say what that
-    cost. The first call passes over the document lengths, and caches an index of 8 bytes a piece.
+    cost. No row holds more than `max_segments` documents. Padding is `pad_id`, or the corpus's own if that is None.
+    `subwords` adds `subword_weights`.
+
+    By default a row draws on the whole corpus, with new companions each epoch. The first call passes over the
+    document lengths, and caches an index of 8 bytes a piece. With `block`, each set of that many rows is packed from
+    one stretch of the corpus. That needs no index and few requests, cuts a few documents, and estimates `fill`.
 
     >>> rows = packed(js.write_tokens(folder / "two", [[1, 2, 3], [4, 5]]), 4)
     >>> rows[0]["targets"].tolist(), rows[0]["segment_ids"].tolist(), rows.fill
     ([5, 2, 3, 0], [1, 2, 2, 0], 0.75)
     """
-    return PackedRows(Packed(corpus, seq_len, pad_id, subwords, seed, overlong))
-
-
-class PackedRows(Rows):
-    """`fill` is the share of slots that hold a pair. `lost` counts the documents cut or dropped, and targets."""
-
-    def __init__(self, layout: "Packed") -> None:
-        super().__init__(layout)
-        self.fill, self.lost = layout.fill, layout.lost
+    checks.choice("overlong", overlong, ("split", "truncate", "drop", "error"))
+    if block is None:
+        return MeasuredRows(Packed(corpus, seq_len, pad_id, subwords, seed, overlong, max_segments))
+    if overlong != "split" or max_segments is not None:
+        option = "max_segments" if overlong == "split" else f"overlong={overlong!r}"
+        raise ValueError(f"{option} needs a pass over the documents' lengths, and block= makes none; leave out one")
+    return MeasuredRows(BlockPacked(corpus, seq_len, pad_id, subwords, seed, block))
 
 
 @dataclass(frozen=True)
@@ -74,19 +80,29 @@ class _Cutter:
         for _, offsets in self.source.offset_chunks():
             _, starts, pairs = self.pieces(offsets[:-1], offsets[1:])
             needed = np.maximum(np.diff(offsets) - 1, 0)
-            yield pairs, starts, [int((needed > self.width).sum()), int(needed.sum() - pairs.sum())]
+            tallies = (needed > self.width).sum(), needed.sum() - pairs.sum(), (needed == 0).sum()
+            yield pairs, starts, list(map(int, tallies))
 
 
 class Packed(TokenLayout):
     def __init__(
-        self, corpus: Corpus, seq_len: int, pad_id: int, subwords: Vocabulary | None, seed: int, overlong: str
+        self,
+        corpus: Corpus,
+        seq_len: int,
+        pad_id: int | None,
+        subwords: Vocabulary | None,
+        seed: int,
+        overlong: str,
+        max_segments: int | None,
     ) -> None:
         super().__init__(corpus, seq_len, pad_id, subwords)
         self.seed = checks.random_seed(seed)
-        self.overlong = checks.choice("overlong", overlong, ("split", "truncate", "drop", "error"))
+        self.overlong = overlong
+        self.max_segments = None if max_segments is None else checks.integer("max_segments", max_segments, 1)
         self._cutter = _Cutter(self.source, self.seq_len, overlong)
-        self._index = SortedIndex(f"pieces {self.source.cache_key()} {self.seq_len} {overlong}", self._cutter)
-        documents, targets = self._index.tallies
+        key = f"packed {self.source.cache_key()} {self.seq_len} {overlong}"
+        self._index = SortedIndex(key, self._cutter, self.source.store)
+        documents, targets, self._idle = self._index.tallies
         if documents and overlong == "error":
             raise ValueError(
                 f"{documents} documents have more than the {self.seq_len + 1} tokens that fit a row; "
@@ -95,19 +111,21 @@ class Packed(TokenLayout):
         self.lost = {"documents": documents if targets else 0, "targets": targets}
         if targets:
             log.warning("overlong=%r affects %d documents and loses %d targets", overlong, documents, targets)
-        self._packing = Packing(self._index.keys, self._index.counts, self.seq_len, self.seed)
+        if self._idle:
+            log.warning(
+                "%d documents of %r have no target, as they have under two tokens, and are in no row; "
+                "to train on them, prepare the corpus with add_bos=True",
+                *(self._idle, self.source),
+            )
+        warn_of_lost_answers(self.source, self.seq_len + 1, overlong, documents)
+        self._packing = Packing(self._index.keys, self._index.counts, self.seq_len, self.seed, self.max_segments)
         self.size = self._packing.rows
         self._pairs = int(self._index.keys @ self._index.counts)
         self.fill = self._pairs / max(self.end * self.seq_len, 1)
 
     def plan(self, places: Places) -> Pieces:
         place, piece, pairs = self._packing.pieces(places.position, places.order_epoch)
-        before = offsets_of(pairs)
-        column = before[:-1] - before[offsets_of(np.bincount(place))[place]]
-        start, track = self._index.values[piece], Track(self.source, self.canvas)
-        return Pieces.of(
-            track, place=place, epoch=places.epoch[place], start=start, count=pairs + 1, column=column, slots=pairs
-        )
+        return self.side_by_side(places, place, self._index.values[piece], pairs)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         documents = query.documents[query.documents < self.documents]
@@ -116,15 +134,18 @@ class Packed(TokenLayout):
         return hits._replace(position=self._packing.rows_of(hits.position, epochs[hits.turn]))
 
     def history(self, count: int) -> dict[str, Any]:
-        return self.described("packed", seed=self.seed, overlong=self.overlong if self.lost["targets"] else None)
+        overlong = self.overlong if self.lost["targets"] else None
+        return self.described("packed", seed=self.seed, overlong=overlong, max_segments=self.max_segments)
 
     def census(self) -> Census:
         verb = {"truncate": "truncated", "drop": "dropped"}.get(self.overlong)
         lost = {f"documents {verb}": self.lost["documents"], "targets lost": self.lost["targets"]} if verb else {}
+        lost |= {"documents with no target": self._idle} if self._idle else {}
         lengths = self._index.keys, self._index.counts
         return Census("packed", self.end, self._pairs, self.end * self.seq_len, lost, lengths, [self.seq_len])
 
     def __repr__(self) -> str:
         lost = f", {self.lost['targets']:,} targets lost" if self.lost["targets"] else ""
         options = f"seed={self.seed}, overlong={self.overlong!r}"
+        options += f", max_segments={self.max_segments}" if self.max_segments else ""
         return f"packed({self.source!r}, {self.seq_len}, {options}; fill {self.fill:.2%}{lost})"

@@ -74,7 +74,9 @@ class PackedPairs(Layout):
             )
         losses = sentences.losses(over, self._widths if overlong == "truncate" else (0, 0))
         if count:
-            log.warning("overlong=%r affects %d pairs, and loses %s; raise seq_len or target_len", overlong, count, losses)
+            log.warning(
+                "overlong=%r affects %d pairs, and loses %s; raise seq_len or target_len", overlong, count, losses
+            )
         return {"documents": count, "source tokens": losses.tokens[0], "targets": losses.tokens[1]}
 
     @property
@@ -128,7 +130,9 @@ class PackedPairs(Layout):
 
     def __repr__(self) -> str:
         source, target = (side.source for side in self._sentences.sides)
-        fills = (f"{tokens / max(self.end * width, 1):.2%}" for tokens, width in zip(self._tokens, self._widths, strict=True))
+        fills = (
+            f"{tokens / max(self.end * width, 1):.2%}" for tokens, width in zip(self._tokens, self._widths, strict=True)
+        )
         lost = "".join(f", {count:,} {what}" for what, count in self.census().lost.items())
         options = f"target={target!r}, target_len={self._widths[1]}, seed={self._seed}"
         return f"packed({source!r}, {self._widths[0]}, {options}; fill {' and '.join(fills)}{lost})"

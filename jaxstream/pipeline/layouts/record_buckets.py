@@ -37,7 +37,9 @@ def _stated(lengths: Any, count: int) -> Array:
     stated = [checks.indices(f"the lengths of {name!r}", each, 2**31, ValueError) for name, each in lengths.items()]
     for name, values in zip(lengths, stated, strict=True):
         if values.shape != (count,):
-            raise ValueError(f"the lengths of {name!r} have the shape {values.shape}; give one for each of {count} rows")
+            raise ValueError(
+                f"the lengths of {name!r} have the shape {values.shape}; give one for each of {count} rows"
+            )
     return np.stack(stated)
 
 
@@ -96,14 +98,18 @@ class RecordBuckets(Derived):
             if name not in spec:
                 raise ValueError(f"there are lengths for {name!r}, but the rows have the fields {list(spec)}")
             if not spec[name].shape or spec[name].dtype.hasobject:
-                raise TypeError(f"field {name!r} is not an array of numbers, so it cannot be padded; decode it with map")
+                raise TypeError(
+                    f"field {name!r} is not an array of numbers, so it cannot be padded; decode it with map"
+                )
         for name in ("index", "mask", *(f"{name}_lengths" for name in self.fields)):
             if name in spec:
                 raise ValueError(f"the rows have a field {name!r}, the name that bucketed gives its own; rename it")
         return spec
 
     def _padded_spec(self, widths: dict[str, int]) -> dict[str, Spec]:
-        padded = {name: Spec((width, *self.spec[name].shape[1:]), self.spec[name].dtype) for name, width in widths.items()}
+        padded = {
+            name: Spec((width, *self.spec[name].shape[1:]), self.spec[name].dtype) for name, width in widths.items()
+        }
         return {**self.spec, **padded, **{f"{name}_lengths": _COUNT for name in widths}, "index": _COUNT}
 
     @property
@@ -119,7 +125,9 @@ class RecordBuckets(Derived):
         return self.lengths[0][positions], positions, bucket
 
     def plan(self, places: Places) -> Pieces:
-        frames, step, chosen, (_, positions, bucket) = self.buckets.rows(places, self.shapes, self.filler, self._look_up)
+        frames, step, chosen, (_, positions, bucket) = self.buckets.rows(
+            places, self.shapes, self.filler, self._look_up
+        )
         # Draws have no epochs, but a record that comes again should not be augmented as before.
         epochs = places.epoch if self.size is not None else places.position // self.buckets.order.steps
         inner = self.rows_at(positions, epochs[step])

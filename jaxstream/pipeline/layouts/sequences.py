@@ -120,7 +120,9 @@ class Sequences(Derived):
 
     @property
     def specs(self) -> list[dict[str, Spec]]:
-        return [{name: Spec((self.runs.length, *shape), dtype) for name, (shape, dtype) in self.parent.specs[0].items()}]
+        return [
+            {name: Spec((self.runs.length, *shape), dtype) for name, (shape, dtype) in self.parent.specs[0].items()}
+        ]
 
     @property
     def group_edges(self) -> Array | None:

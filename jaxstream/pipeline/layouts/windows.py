@@ -22,7 +22,7 @@ def windows(
     corpus: Corpus,
     seq_len: int,
     *,
-    pad_id: int = 0,
+    pad_id: int | None = 0,
     stride: int | None = None,
     offset_seed: int | None = None,
     lanes: int | None = None,
@@ -32,7 +32,7 @@ def windows(
 
     With a `stride`, rows overlap and only their new targets are scored. `offset_seed` moves the cuts by a random
     offset each epoch. With `lanes` set to the batch size, row r of a step continues row r of the step before.
-    `subwords` adds `subword_weights`.
+    `subwords` adds `subword_weights`. Padding is `pad_id`, or the corpus's own if that is None.
 
     >>> corpus = js.write_tokens(folder / "five", [[0, 1, 2, 3, 4]])
     >>> windows(corpus, 3, pad_id=9).batch(2)[0]["targets"].tolist()
@@ -46,7 +46,7 @@ class Windows(TokenLayout):
         self,
         corpus: Corpus,
         seq_len: int,
-        pad_id: int,
+        pad_id: int | None,
         subwords: Vocabulary | None,
         stride: int | None,
         offset_seed: int | None,

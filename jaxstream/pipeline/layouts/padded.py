@@ -1,0 +1,144 @@
+"""`padded`: one document in each row."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.checks import MAX_ID, Array
+from jaxstream.gather.pieces import ROLES, Canvas, Pieces, Track, under
+from jaxstream.order.gaps import Gaps
+from jaxstream.pipeline.layouts.base import MAX_SEQ_LEN, Layout, MeasuredRows, padding_id
+from jaxstream.pipeline.layouts.losses import warn_of_lost_answers
+from jaxstream.pipeline.layouts.sentences import check_parallel
+from jaxstream.pipeline.node import Census, Hits, Places, Query
+from jaxstream.sources.corpus import Corpus, tokens_of
+from jaxstream.sources.fields import Spec
+from jaxstream.storage.indexcache import SortedIndex
+
+log = logging.getLogger("jaxstream")
+
+
+def padded(
+    corpus: Corpus | Mapping[str, Corpus],
+    length: int,
+    *,
+    side: str = "right",
+    overlong: str = "error",
+    pad_id: int | None = 0,
+) -> MeasuredRows:
+    """Rows of one document each, in the corpus's order, with the fields of `packed` and the document's `index`.
+
+    `inputs` holds the whole document, so its last token has no target. The padding goes on the "right" or the "left"
+    `side`, and is `pad_id`, or the corpus's own if that is None. A document of more than `length` tokens is
+    `overlong`: "error", "truncate" (its start is kept) or "drop". The result's `fill` and `lost` say what that cost.
+
+    A dict of parallel corpora gives row i from document i of each, with fields such as "chosen/inputs". A row is
+    dropped whole if any of its documents is too long.
+
+    >>> row = padded(js.write_tokens(folder / "one", [[5, 6, 7]]), 4, side="left")[0]
+    >>> row["inputs"].tolist(), row["targets"].tolist(), row["positions"].tolist()
+    ([0, 5, 6, 7], [0, 6, 7, 0], [0, 0, 1, 2])
+    """
+    if isinstance(corpus, Mapping) and not (corpus and all(isinstance(name, str) and name for name in corpus)):
+        raise TypeError("a dict of corpora needs one or more, each under a name, such as {'chosen': a, 'rejected': b}")
+    return MeasuredRows(Padded(corpus if isinstance(corpus, Mapping) else {"": corpus}, length, side, overlong, pad_id))
+
+
+class Padded(Layout):
+    def __init__(
+        self, corpora: Mapping[str, Corpus], length: int, side: str, overlong: str, pad_id: int | None
+    ) -> None:
+        self._sources = {name: tokens_of(corpus, name or "corpus") for name, corpus in corpora.items()}
+        self.leaf_sources, self._first = list(self._sources.values()), next(iter(self._sources.values()))
+        self.length, self.side = (
+            checks.integer("length", length, 1, MAX_SEQ_LEN),
+            checks.choice("side", side, ("right", "left")),
+        )
+        self.overlong = checks.choice("overlong", overlong, ("error", "truncate", "drop"))
+        check_parallel({f"corpus {name!r}": source for name, source in self._sources.items()})
+        checks.integer("the number of documents", self.documents, 0, MAX_ID)
+        self._canvases: list[Canvas] = []
+        for name, corpus in corpora.items():
+            names = (*((role, under(name, role)) for role in ROLES), *[("record", "index")] * (not self._canvases))
+            self._canvases.append(Canvas(self.length, padding_id(corpus, pad_id), names))
+        key = " ".join(source.cache_key() for source in self._sources.values())
+        index = SortedIndex(f"padded {key} {self.length} {overlong}", self._overlong_rows, self._first.store)
+        self._tokens, targets, idle = index.tallies
+        longer = index.values[np.arange(len(index.values))]
+        if len(longer) and overlong == "error":
+            raise ValueError(
+                f"{len(longer)} documents have more than {self.length} tokens (the first is document {longer[0]}); "
+                "raise the length, or pass overlong='truncate' or 'drop'"
+            )
+        self.lost = {"documents": len(longer), "targets": targets}
+        if len(longer):
+            log.warning("overlong=%r affects %d documents and loses %d targets", overlong, len(longer), targets)
+        if idle:
+            log.warning("%d rows have a document of under two tokens, which has no target; select the others", idle)
+        for source in self._sources.values():
+            warn_of_lost_answers(source, self.length, overlong, len(longer))
+        self._dropped = Gaps(np.column_stack([longer, longer + 1]) if overlong == "drop" else ())
+        self.size = self.documents - self._dropped.count
+        self.fill = self._tokens / max(self.size * self.length * len(corpora), 1)
+
+    def _overlong_rows(self) -> Iterator[tuple[Array, Array, list[int]]]:
+        """For an index: those rows, and the tokens kept, the targets lost and the rows that lack a target."""
+        for chunks in zip(*(source.offset_chunks() for source in self._sources.values()), strict=True):
+            lengths = np.array([np.diff(offsets) for _, offsets in chunks])
+            longer = (lengths > self.length).any(axis=0)
+            kept = np.minimum(lengths, self.length) * ~(longer & (self.overlong == "drop"))
+            lost = (lengths - 1).clip(0).sum() - (kept - 1).clip(0).sum()
+            rows = chunks[0][0] + np.flatnonzero(longer)
+            yield np.zeros_like(rows), rows, [int(kept.sum()), int(lost), int((lengths < 2).any(axis=0).sum())]
+
+    @property
+    def documents(self) -> int:
+        return len(self._first)
+
+    @property
+    def specs(self) -> list[dict[str, Spec]]:
+        return [{name: spec for canvas in self._canvases for name, spec in canvas.spec(self.length).items()}]
+
+    @property
+    def filler(self) -> Mapping[str, Any]:
+        return {name: value for canvas in self._canvases for name, value in canvas.filler.items()}
+
+    def plan(self, places: Places) -> Pieces:
+        documents, tables = self._dropped.original(places.position), []
+        shared = {"place": np.arange(len(places)), "epoch": places.epoch, "record": documents}
+        for source, canvas in zip(self._sources.values(), self._canvases, strict=True):
+            start, stop = source.documents.bounds(documents)
+            count = np.minimum(stop - start, self.length)
+            column = (self.length - count) * (self.side == "left")
+            tables.append(
+                Pieces.of(Track(source, canvas), **shared, start=start, count=count, column=column, slots=count)
+            )
+        return Pieces.join(tables)
+
+    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
+        documents = query.documents[query.documents < self.documents]
+        positions, kept = self._dropped.remaining(documents)
+        return Hits.in_every_epoch(epochs, positions[kept], documents[kept])
+
+    def history(self, count: int) -> dict[str, Any]:
+        return {
+            "rows": "padded",
+            "data": {name: source.fingerprint for name, source in self._sources.items()},
+            "documents": self.documents,
+            "row length": self.length,
+            "side": self.side,
+            "pad_id": {name: canvas.pad_id for name, canvas in zip(self._sources, self._canvases, strict=True)},
+            **({"overlong": self.overlong} if self.lost["documents"] else {}),
+        }
+
+    def census(self) -> Census:
+        verb = {"truncate": "truncated", "drop": "dropped"}.get(self.overlong)
+        lost = {f"documents {verb}": self.lost["documents"], "targets lost": self.lost["targets"]} if verb else {}
+        return Census("padded", self.end, self._tokens, self.end * self.length * len(self._sources), lost)
+
+    def __repr__(self) -> str:
+        corpora = self._sources.get("", self._sources)
+        return f"padded({corpora!r}, {self.length}, side={self.side!r}, overlong={self.overlong!r})"
