@@ -3,26 +3,34 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint benchmark faults
+.PHONY: demo test lint benchmark faults differential
 .PRECIOUS: $(VENV)/.has-%
 
-demo: $(VENV)/.has-examples
+demo: $(VENV)/.has-examples $(VENV)/.has-fast
 	$(BIN)/python examples/train_lm.py $(ARGS)
 
-test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+test: $(VENV)/.has-test $(VENV)/tokenizers-1
+	JAXSTREAM_TOKENIZERS_1=$(VENV)/tokenizers-1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: $(VENV)/.has-benchmark
-	$(BIN)/python -m benchmarks $(ARGS)
+benchmark: $(VENV)/.has-benchmark $(VENV)/tokenizers-1
+	JAXSTREAM_TOKENIZERS_1=$(VENV)/tokenizers-1 $(BIN)/python -m benchmarks $(ARGS)
 
 KILLS ?= 100
 faults: $(VENV)/.has-test
 	JAXSTREAM_KILLS=$(KILLS) $(BIN)/python -m pytest -s tests/faults
+
+DEFINITIONS ?= 4000
+differential: $(VENV)/.has-test
+	JAXSTREAM_DEFINITIONS=$(DEFINITIONS) $(BIN)/python -m pytest tests/differential
+
+# transformers holds tokenizers below 1.0, so that version goes in a folder of its own.
+$(VENV)/tokenizers-1: | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ 'tokenizers>=1'
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxstream needs Python 3.11 or later; set PYTHON=")'

@@ -8,15 +8,16 @@ import warnings
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import latency, prepare, remote, scale, throughput
+from benchmarks import devices, latency, prepare, remote, scale, throughput
 from benchmarks.harness import Result
 
 # PyTorch forks its workers, so the workloads that start JAX's threads come after those that use it.
 WORKLOADS = {
     run.__name__: run
     for run in (
+        *(throughput.headline, throughput.shards, devices.devices),
         *(throughput.windows, throughput.packed, throughput.buckets, throughput.mixture, throughput.records),
-        *(throughput.sampler, latency.share, latency.stall, latency.restart, latency.cold),
+        *(throughput.sampler, latency.share, latency.stall, latency.restart, latency.cold, latency.edits),
         *(remote.remote, remote.quality, prepare.prepare, scale.scale),
     )
 }

@@ -25,6 +25,7 @@ def _kinds(folder: Path) -> dict[str, Callable[[int], js.Batches]]:
         "windows": windows.batch,
         "packed": packed.batch,
         "buckets": lambda size: js.bucketed(*pairs, batch_size=size, seed=0).repeat(),
+        "unsorted buckets": lambda size: js.bucketed(*pairs, batch_size=size, seed=0, sort=False).repeat(),
         "mixture": js.mix({"windows": windows, "packed": packed}, {"windows": 2, "packed": 1}, seed=0).batch,
         "records": arrays.batch,
     }
@@ -106,3 +107,20 @@ def cold(folder: Path, rounds: int) -> Iterator[Result]:
 
     readers = {"ours": partial(tokens_a_second, True), "no read-ahead": partial(tokens_a_second, False)}
     yield compare("windows, cold page cache", take_turns(readers, rounds), *readers, "M tokens/s", 1e-6)
+
+
+def edits(folder: Path, rounds: int) -> Iterator[Result]:
+    plain = edited = _kinds(folder)["windows"](BATCH)
+    for edit in range(500):
+        edited = edited.mask_documents([edit * 997], from_step=0)
+    streams = {"ours": edited.__iter__, "no edit": plain.__iter__}
+    costs = {label: [1 / rate for rate in rates] for label, rates in race(streams, rounds).items()}
+    yield compare("a batch of windows after 500 calls of mask_documents", costs, *streams, "ms", 1e3)
+
+    records = js.records({"x": np.arange(50_000)}).shuffle(0).repeat().batch(100)
+    masked = records.mask_documents(range(0, 50_000, 10), from_step=0)
+    saves = {
+        name: js.Loader(masked, start_step=500 * epoch).get_state for name, epoch in (("ours", 2048), ("epoch 1", 1))
+    }
+    samples = take_turns({name: partial(seconds, save) for name, save in saves.items()}, rounds)
+    yield compare("get_state at epoch 2,048, with 5,000 of 50,000 records masked", samples, *saves, "ms", 1e3)

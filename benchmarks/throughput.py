@@ -1,9 +1,12 @@
 """Batches a second on one host, beside the peers. Each peer's output is checked against ours first."""
 
 import itertools
+import os
+import resource
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -38,21 +41,76 @@ def _copy_limit(batch: dict[str, np.ndarray]) -> dict[str, Stream]:
     return {"plain copy": lambda: ([np.copyto(into[name], batch[name]) for name in batch] for _ in itertools.count())}
 
 
+def _without_kernel(batches: js.Batches) -> Stream:
+    def stream() -> Iterator[Any]:
+        with mock.patch.dict(os.environ, JAXSTREAM_KERNEL="0"):
+            yield from batches
+
+    return stream
+
+
+def _vectorised(corpus: js.Corpus) -> dict[str, Stream]:
+    source = peers.WholeBatches(data.file_of(corpus, "tokens"))
+    _check(js.windows(corpus, LENGTH).batch(BATCH)[7], source.__getitems__(list(range(7 * BATCH, 8 * BATCH))))
+    options = {"batch_size": BATCH, "shuffle": True, "drop_last": True, "collate_fn": peers.as_is}
+    return best("PyTorch, vectorised", peers.torch_settings(source, **options))
+
+
+def _shuffled(corpus: js.Corpus) -> js.Batches:
+    return js.windows(corpus, LENGTH).shuffle(0).repeat().batch(BATCH)
+
+
+def headline(folder: Path, rounds: int) -> Iterator[Result]:
+    corpus = data.web(folder)
+    whole = peers.grain_whole_batches(peers.WholeBatches(data.file_of(corpus, "tokens")))
+    others = (
+        _vectorised(corpus) | best("Grain, vectorised", peers.grain_settings(whole)) | _copy_limit(_shuffled(corpus)[0])
+    )
+    torch, grain, copy = others
+    blocks = js.packed(corpus, LENGTH, block=256).shuffle_blocks(0, streams=BATCH)
+    ours = {
+        "windows": _shuffled(corpus).__iter__,
+        "windows, without the kernel": _without_kernel(_shuffled(corpus)),
+        "windows, documents from an index": _shuffled(data.web(folder, indexed=True)).__iter__,
+        "windows, inputs and targets only": _shuffled(corpus).select("inputs", "targets").__iter__,
+        "packed": js.packed(corpus, LENGTH).repeat().batch(BATCH).__iter__,
+        "packed, without the kernel": _without_kernel(js.packed(corpus, LENGTH).repeat().batch(BATCH)),
+        "packed in blocks": blocks.repeat().batch(BATCH).__iter__,
+    }
+    samples = race(ours | others, rounds)
+    targets = {"windows": ">= 1.6", "windows, without the kernel": ">= 0.9", "packed": ">= 1.2"}
+    for name in ours:
+        yield compare(name, samples, name, torch, *TOKENS, targets.get(name, ""))
+    yield compare("windows", samples, "windows", grain, *TOKENS)
+    yield compare("windows", samples, "windows", copy, *TOKENS, ">= 0.45")
+    yield compare("packed in blocks", samples, "packed in blocks", "packed", *TOKENS, ">= 0.5")
+
+
+def shards(folder: Path, rounds: int) -> Iterator[Result]:
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    layouts = {"windows": _shuffled, "packed": lambda corpus: js.packed(corpus, LENGTH).repeat().batch(BATCH)}
+    try:
+        for name, indexed in (("windows", False), ("packed", False), ("windows", True)):
+            many, one = (layouts[name](data.web(folder, indexed=indexed, shards=count)) for count in (2000, 1))
+            streams = {"ours": many.__iter__, "one shard": one.__iter__}
+            race(streams, 1)  # The first use of each shard checks it and maps it.
+            label = f"2,000 shards under ulimit -n 1024, {name}{', documents from an index' * indexed}"
+            yield compare(label, race(streams, rounds), *streams, *TOKENS, ">= 0.8")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
 def windows(folder: Path, rounds: int) -> Iterator[Result]:
     corpus = data.web(folder)
     rows, source = js.windows(corpus, LENGTH), peers.Windows(data.file_of(corpus, "tokens"))
     for index in range(0, len(source), 9973):
         _check(rows[index], source[index])
-    ours = rows.shuffle(0).repeat().batch(BATCH)
-    indexed = js.windows(data.web(folder, indexed=True), LENGTH).shuffle(0).repeat().batch(BATCH)
     rivals = [
-        (best("Grain", peers.grain_settings(peers.shuffled(source).batch(BATCH))), ">= 12"),
-        (best("PyTorch", peers.torch_settings(source, batch_size=BATCH, shuffle=True)), ">= 8"),
-        (_copy_limit(ours[0]), ">= 0.3"),
-        ({"ours, documents from an index": indexed.__iter__}, ""),
-        ({"ours, inputs and targets only": ours.select("inputs", "targets").__iter__}, ""),
+        (best("Grain, by the row", peers.grain_settings(peers.shuffled(source).batch(BATCH))), ">= 12"),
+        (best("PyTorch, by the row", peers.torch_settings(source, batch_size=BATCH, shuffle=True)), ">= 8"),
     ]
-    yield from _versus("windows", ours, rivals, rounds, TOKENS)
+    yield from _versus("windows", _shuffled(corpus), rivals, rounds, TOKENS)
 
 
 def packed(folder: Path, rounds: int) -> Iterator[Result]:

@@ -159,14 +159,15 @@ def test_no_row_has_more_than_max_segments(tmp_path, count, longest, width, most
     assert pairs_in(batches) == pairs_of(docs) and all(batch["segment_ids"].max() <= most for batch in batches)
 
 
-@pytest.mark.parametrize("short", [0.5, 0.8, 0.95])
-def test_max_segments_fills_nearly_all_that_the_bound_allows(tmp_path, short):
+@pytest.mark.parametrize(("short", "slack"), [(0.5, 1.04), (0.8, 1.01), (0.95, 1.01)])
+def test_max_segments_fills_nearly_all_that_the_bound_allows(tmp_path, short, slack):
+    """With half of them short, at 4 a row, `fewest` needs nearly every row to be full of both slots and segments."""
     rng = np.random.default_rng(0)
     lengths = np.where(rng.random(6000) < short, rng.integers(4, 40, 6000), rng.integers(100, 900, 6000))
     corpus = corpus_in(tmp_path, (np.ones(n, np.uint8) for n in lengths))
     for most in (3, 4, 8, 16, 32, 64):
         fewest = max((lengths - 1).sum() / 1024, len(lengths) / most)
-        assert len(js.packed(corpus, 1024, max_segments=most)) <= 1.01 * np.ceil(fewest), most
+        assert len(js.packed(corpus, 1024, max_segments=most)) <= slack * np.ceil(fewest), most
 
 
 def test_answers_that_lose_their_prompts_are_counted(tmp_path, caplog):

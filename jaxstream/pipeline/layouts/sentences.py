@@ -111,7 +111,9 @@ class Sentences:
     def __init__(self, sides: tuple[Side, ...], separate: bool) -> None:
         self.sides, self._separate = sides, separate
         key = " ".join(f"{side.source.cache_key()} {side.eos_id} {side.opened}" for side in sides)
-        self._index = index = SortedIndex(f"{'pairs' if separate else 'widths'} {key}", _Entries(sides, separate), sides[0].source.store)
+        self._index = index = SortedIndex(
+            f"{'pairs' if separate else 'widths'} {key}", _Entries(sides, separate), sides[0].source.store
+        )
         self.lengths = np.stack(np.divmod(index.keys, 1 << 32)) if separate else index.keys[None]
         self.counts, self.count = index.counts, index.tallies[0]
 
