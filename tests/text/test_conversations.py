@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -204,6 +205,35 @@ def test_masks_without_tags_are_those_of_transformers_with_them(tmp_path, librar
     wanted = oracle(SMOL).apply_chat_template(talks, chat_template=KINDS["tags"][0], return_assistant_tokens_mask=True)
     assert [document.tolist() for document in corpus] == wanted["input_ids"]
     assert [corpus.loss_mask(i).tolist() for i in range(len(talks))] == wanted["assistant_masks"]
+
+
+@pytest.mark.parametrize(("prepend", "strip"), [("first", False), ("always", False), ("first", True)])
+def test_sentencepiece_bpe_with_byte_fallback(tmp_path, library, prepend, strip):
+    """As Llama 2, Mistral and Phi-3 have, where the text after a marker may gain a space or lose one."""
+    theirs = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>", byte_fallback=True))
+    theirs.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=prepend, split=False)
+    reserved = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = tokenizers.trainers.BpeTrainer(special_tokens=reserved, show_progress=False)
+    theirs.train_from_iterator(["user: the cat", "assistant: a cat", " the", "t: a"] * 9, trainer)
+    markers = [added(1, "<s>", rstrip=strip), added(2, "</s>", rstrip=strip)]
+    described = json.loads(theirs.to_str())
+    model = model_folder(tmp_path / "m", described["model"], markers, pre_tokenizer=described["pre_tokenizer"])
+    theirs = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
+    rng, pieces = np.random.default_rng(0), ["the", " ", "cat", "é", "a", "\n", "東"]
+    talks = [turns(*("".join(rng.choice(pieces, 3)) + "t" for _ in range(4))) for _ in range(100)]
+    template = each_turn("<s> {{ m.role }}: {{ m.content }}</s>")
+    corpus = chats(tmp_path, talks, tokenizer=model, chat_template=template, **library)
+    for number, talk in enumerate(talks):
+        text, inside = "", []
+        for message in talk:
+            header, rest = f"<s> {message['role']}: ", f"{message['content']}</s>"
+            text, inside = (
+                text + header + rest,
+                inside + [False] * len(header) + [message["role"] != "user"] * len(rest),
+            )
+        wanted = theirs.encode(text)
+        assert corpus[number].tolist() == wanted.ids
+        assert corpus.loss_mask(number).tolist() == [any(inside[start:stop]) for start, stop in wanted.offsets]
 
 
 @pytest.mark.parametrize(
