@@ -14,6 +14,7 @@ import orjson
 from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.sources.tokens import Tokens
+from jaxstream.storage.addresses import shown
 from jaxstream.storage.files import DataError
 from jaxstream.storage.folder import Folder
 from jaxstream.storage.pool import each
@@ -75,9 +76,9 @@ class _Part(NamedTuple):
     def values(self, field: str) -> list[Any]:
         name, sha256 = self.files[field]
         if (data := self.folder.read(name)) is None:
-            raise DataError(f"{name} is missing from the corpus's folder")
+            raise DataError(f"{shown(self.folder.path(name))} is missing")
         if hashlib.sha256(data).hexdigest() != sha256 or len(values := orjson.loads(data)) != self.documents:
-            raise DataError(f"{name} is damaged or was replaced: it is not what the manifest lists")
+            raise DataError(f"{shown(self.folder.path(name))} is damaged or was replaced: it is not the manifest's")
         return values
 
 

@@ -17,6 +17,7 @@ from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.formats import native
 from jaxstream.sources.opening import open_tokens
 from jaxstream.sources.shardwriter import SHARD_TOKENS, Chunk, write_shards
+from jaxstream.storage.addresses import shown
 from jaxstream.storage.folder import SCRATCH, Folder
 from jaxstream.storage.listing import as_url, find_file
 from jaxstream.storage.remote import Store
@@ -70,7 +71,7 @@ def current_manifest(folder: Folder) -> dict[str, Any] | None:
     manifest = native.read_manifest(file) if file else None
     others = [name for name in folder.names() if not _OURS.fullmatch(name) and not name.startswith(".")]
     if manifest is None and others:
-        raise FileExistsError(f"{folder.url} holds {others[0]!r} and is not a corpus; write to a new folder")
+        raise FileExistsError(f"{shown(folder.url)} holds {others[0]!r} and is not a corpus; write to a new folder")
     return manifest
 
 

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from jaxstream import checks
+from jaxstream.storage.addresses import shown
 from jaxstream.storage.files import HEAD, DataError, File
 from jaxstream.storage.kinds import kind_of
 from jaxstream.storage.listing import as_url, find_file
@@ -153,7 +154,7 @@ def read_whole(file: File) -> str:
 def numbered_lines(path: str | os.PathLike[str], store: Store | None = None) -> Iterator[tuple[str, str]]:
     """("FILE, line N", text) for each line of one file."""
     if (file := find_file(as_url(path), store or Store())) is None:
-        raise FileNotFoundError(f"there is no file {path}")
+        raise FileNotFoundError(f"there is no file {shown(os.fspath(path))}")
     text_head(file)
     texts = (text for lines in read_lines(file) for text in lines.texts)
     return ((f"{file.url}, line {number}", text) for number, text in enumerate(texts, 1))

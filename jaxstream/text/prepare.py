@@ -13,6 +13,7 @@ from jaxstream.order.arrays import digest
 from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.opening import open_tokens
 from jaxstream.sources.writing import current_manifest
+from jaxstream.storage.addresses import shown
 from jaxstream.storage.files import File
 from jaxstream.storage.folder import Folder
 from jaxstream.storage.listing import Paths, as_url
@@ -129,7 +130,7 @@ def prepare(
         skip_missing=checks.flag("skip_missing", skip_missing),
         keep=tuple(dict.fromkeys([keep] if isinstance(keep, str) else keep)),
     )
-    files = _ordered(text_files(inputs, folder.store, folder.url), checks.flag("sort", sort))
+    files = _ordered(text_files(inputs, folder.store, shown(folder.url)), checks.flag("sort", sort))
     if shard_bytes is None:  # Enough tasks to keep a large machine busy, and few enough files to map them all.
         shard_bytes = min(max(1 << (sum(file.size for file in files) // 512).bit_length(), 16 << 20), 1 << 30)
     size = checks.integer("shard_bytes", shard_bytes, 1)
@@ -178,6 +179,6 @@ def _is_current(folder: Folder, origin: dict[str, str | None]) -> bool:
     if (manifest := current_manifest(folder)) is None:
         return False
     if reason := staleness(manifest, origin):
-        raise FileExistsError(f"{folder.url} is a corpus already, and {reason}; to replace it, pass overwrite")
-    log.info("%s is up to date", folder.url)
+        raise FileExistsError(f"{shown(folder.url)} is a corpus already, and {reason}; to replace it, pass overwrite")
+    log.info("%s is up to date", shown(folder.url))
     return True

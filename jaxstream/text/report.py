@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxstream.sources import kept
 from jaxstream.sources.writing import commit
+from jaxstream.storage.addresses import shown
 from jaxstream.storage.files import DataError
 from jaxstream.text.tasks import Preparation, Receipt
 
@@ -60,7 +61,7 @@ def finish(
         folder.write(*coder.saved)
     commit(folder, shards, details)
     if not shards:
-        log.warning("the inputs hold no documents, so the corpus %s is empty", folder.url)
+        log.warning("the inputs hold no documents, so the corpus %s is empty", shown(folder.url))
     for name, message in _WARNINGS.items():
         if counts[name]:
             log.warning(message, counts[name])

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 
+from jaxstream.storage.addresses import shown
 from jaxstream.storage.files import DataError
 from jaxstream.storage.remote import Store
 from jaxstream.text.lines import numbered_lines
@@ -29,7 +30,7 @@ def read_vocabulary(
     every = list(numbered_lines(path, store))
     lines = [(where, line) for where, line in every if line.strip()]
     if not lines:
-        raise DataError(f"{path} lists no tokens")
+        raise DataError(f"{shown(os.fspath(path))} lists no tokens")
     first = lines[0][1].strip()
     separator = "\t" if "\t" in first else " " if " " in first else None
     if separator is None and numbers is None:

@@ -4,6 +4,7 @@ import bz2
 import csv
 import gzip
 import io
+import itertools
 import json
 import lzma
 import os
@@ -250,3 +251,13 @@ def test_a_signed_url_reaches_no_file_and_may_be_signed_anew(tmp_path):
         with pytest.raises(ValueError, match="cannot be a URL") as error:
             js.prepare(path, out, tokenizer=f"{server.url}/tokenizer.json?Signature=SECRET")
         assert "SECRET" not in str(error.value)
+
+
+def test_a_signed_url_reaches_no_message(tmp_path):
+    written(tmp_path, {"empty.txt": "", "bad.jsonl": "{ {"})
+    reads = [js.Vocabulary.load, lambda url: js.prepare(url, tmp_path / "out", field="body", **QUIET)]
+    with Server(tmp_path) as server:
+        for read, name in itertools.product(reads, ["empty.txt", "bad.jsonl", "absent.txt"]):
+            with pytest.raises((js.DataError, FileNotFoundError), match=name) as error:
+                read(f"{server.url}/{name}?Signature=SECRET")
+            assert "SECRET" not in str(error.value)
