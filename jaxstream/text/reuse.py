@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxstream.order.arrays import digest
 from jaxstream.storage.files import File
+from jaxstream.storage.pool import each
 
 _REVISION = "1"
 """Goes up whenever a release gives other tokens for the same request."""
@@ -14,16 +15,17 @@ _HASHED = 64 << 20
 
 def made_from(files: dict[File, str], tokenizer: str | None, options: str) -> dict[str, str | None]:
     """Hashes alone, so that no path or signed URL reaches the manifest. `files` gives each one's format."""
-    small = not any(file.remote for file in files) and sum(file.size for file in files) <= _HASHED
+    small, remote = sum(file.size for file in files) <= _HASHED, any(file.remote for file in files)
+    inputs = each(_content, files, concurrent=remote) if small else map(_version, files)
     return {
-        "inputs": digest(*map(_content if small else _version, files)),
+        "inputs": digest(*inputs),
         "tokenizer": tokenizer and digest(tokenizer),
         "options": digest(_REVISION, options, *files.values()),
     }
 
 
 def _content(file: File) -> str:
-    with file.open() as stream:
+    with file.open(4 << 20 if file.remote else 1 << 16) as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
 
 

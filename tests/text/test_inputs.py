@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxstream as js
-from jaxstream.text import readers
+from jaxstream.text import readers, reuse
 from tests.storage.servers import Server
 from tests.support import command
 from tests.text.models import jsonl
@@ -239,7 +239,8 @@ def test_an_output_that_is_up_to_date_is_reused(tmp_path):
         js.prepare(path, out)
 
 
-def test_a_signed_url_reaches_no_file_and_may_be_signed_anew(tmp_path):
+def test_a_large_input_goes_by_its_version_and_its_signed_url_reaches_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(reuse, "_HASHED", 0)
     (path,), out = written(tmp_path, {"a.txt": "one\n"}), tmp_path / "out"
     with Server(tmp_path) as server:
         assert texts(js.prepare(f"{server.url}/a.txt?Signature=SECRET", out, **QUIET)) == ["one"]
