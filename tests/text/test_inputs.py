@@ -4,6 +4,7 @@ import bz2
 import csv
 import gzip
 import io
+import itertools
 import json
 import lzma
 import os
@@ -17,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxstream as js
-from jaxstream.text import readers
+from jaxstream.text import readers, reuse
 from tests.storage.servers import Server
 from tests.support import command
 from tests.text.models import jsonl
@@ -238,7 +239,8 @@ def test_an_output_that_is_up_to_date_is_reused(tmp_path):
         js.prepare(path, out)
 
 
-def test_a_signed_url_reaches_no_file_and_may_be_signed_anew(tmp_path):
+def test_a_large_input_goes_by_its_version_and_its_signed_url_reaches_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(reuse, "_HASHED", 0)
     (path,), out = written(tmp_path, {"a.txt": "one\n"}), tmp_path / "out"
     with Server(tmp_path) as server:
         assert texts(js.prepare(f"{server.url}/a.txt?Signature=SECRET", out, **QUIET)) == ["one"]
@@ -250,3 +252,13 @@ def test_a_signed_url_reaches_no_file_and_may_be_signed_anew(tmp_path):
         with pytest.raises(ValueError, match="cannot be a URL") as error:
             js.prepare(path, out, tokenizer=f"{server.url}/tokenizer.json?Signature=SECRET")
         assert "SECRET" not in str(error.value)
+
+
+def test_a_signed_url_reaches_no_message(tmp_path):
+    written(tmp_path, {"empty.txt": "", "bad.jsonl": "{ {"})
+    reads = [js.Vocabulary.load, lambda url: js.prepare(url, tmp_path / "out", field="body", **QUIET)]
+    with Server(tmp_path) as server:
+        for read, name in itertools.product(reads, ["empty.txt", "bad.jsonl", "absent.txt"]):
+            with pytest.raises((js.DataError, FileNotFoundError), match=name) as error:
+                read(f"{server.url}/{name}?Signature=SECRET")
+            assert "SECRET" not in str(error.value)
