@@ -48,8 +48,7 @@ def warn_of_one_order(repeated: Repeated) -> None:
 
 def warn_of_straddling(rows: Node) -> None:
     """A padded row and a packed pair hold their documents whole."""
-    leaves = [leaf for leaf in rows.walk() if not leaf.parents and leaf.corpora]
-    if any("inputs" in leaf.specs[0] and "index" not in leaf.specs[0] for leaf in leaves):
+    if any(leaf.corpora and "inputs" in leaf.specs[0] and "index" not in leaf.specs[0] for leaf in rows.leaves()):
         log.warning(
             "these rows of tokens are split, so documents that run over several rows will straddle the parts; "
             "to hold whole documents out, split the corpus, as in corpus.split(weights, seed=0)"
@@ -58,7 +57,7 @@ def warn_of_straddling(rows: Node) -> None:
 
 def warn_of_replay(first: Node, at: int, later: Node) -> None:
     if (leaf := replayed(first, at, later)) is not None:
-        name = next(name for name, leaves in later.layouts().items() if leaf in leaves)
+        name = next((name for name, leaves in later.layouts().items() if leaf in leaves), "")
         log.warning(
             "the next stage starts %s afresh, so it will replay rows that the first stage has used. To go on where "
             "that stops, keep one stage: change the size or length with batch({step: size}, seq_len={step: length}), "
@@ -97,7 +96,7 @@ def warn_of_tokenizers(parts: Mapping[str, Node], what: str) -> None:
     """The two sides of a translation may have a tokenizer each, so each side is compared with its like."""
     sides: dict[int, list[tuple[str, Tokens]]] = {}
     for name, part in parts.items():
-        for leaf in (node for node in part.walk() if not node.parents):
+        for leaf in part.leaves():
             for side, corpus in enumerate(leaf.corpora):
                 sides.setdefault(side, []).append((f"{what} {name!r}", corpus))
     if clash := next(filter(None, map(clashing_tokenizers, sides.values())), None):

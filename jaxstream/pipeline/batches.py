@@ -131,7 +131,7 @@ class Batches(Definition):
         return source or ""
 
     def _check_documents(self, documents: Array, source: str) -> None:
-        leaves = self._node.layouts()[source]
+        leaves = [leaf for layout in self._node.layouts()[source] for leaf in layout.leaves()]
         wholes = [len(corpus.whole) for leaf in leaves for corpus in leaf.corpora if corpus.renumbered]
         own = [leaf.documents for leaf in leaves if not leaf.corpora or not all(c.renumbered for c in leaf.corpora)]
         checks.indices("documents", documents, max(wholes + own))

@@ -90,9 +90,12 @@ class Concatenated(Node):
 
     @property
     def group_edges(self) -> Array | None:
-        edges = [(part.group_edges, start) for part, start in zip(self.parents, self._starts, strict=True) if part.end]
-        moved = [own + start for own, start in edges if own is not None]
-        return np.unique(np.concatenate(moved)) if moved and len(moved) == len(edges) else None
+        edges = [np.array([*self._starts, self.end])]
+        for part, start in zip(self.parents, self._starts, strict=True):
+            if part.end and (own := part.group_edges) is None:
+                return None
+            edges += [np.asarray(own, np.int64) + start] if part.end else []
+        return np.unique(np.concatenate(edges))
 
     def shift(self, number: int) -> int | None:
         return self._starts[number]

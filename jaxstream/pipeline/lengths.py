@@ -25,7 +25,7 @@ def _longest(rows: Node) -> int:
     if any(isinstance(node, Mapped) for node in nodes):
         raise ValueError("seq_len cannot cut the rows that a function gives; map the batches instead")
     shapes = {each.shape for name, each in spec.items() if name != "source_id"}
-    if "inputs" not in spec or len(shapes) > 1 or any(not n.parents and not n.corpora for n in nodes):
+    if "inputs" not in spec or list(map(len, shapes)) != [1] or not all(leaf.corpora for leaf in rows.leaves()):
         raise ValueError(f"seq_len is for windows, packed documents and their mixtures, not for {rows!r}")
     if any(node.lanes for node in nodes):
         raise ValueError("seq_len cannot go with lanes: a row would not continue the one of the step before")

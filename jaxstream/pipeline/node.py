@@ -244,6 +244,10 @@ class Node(ABC):
         for parent in self.parents:
             yield from parent.walk()
 
+    def leaves(self) -> Iterator["Node"]:
+        """The nodes that read a source themselves."""
+        return (node for node in self.walk() if not node.parents)
+
     def in_epochs(self, count: int) -> tuple[int, int]:
         """The whole epochs in `count` positions, and the positions left over."""
         return divmod(count, self.size) if self.size else (0, count)
@@ -265,9 +269,8 @@ def distinct(specs: Iterable[dict[str, Spec]]) -> list[dict[str, Spec]]:
 def check_rows_agree(parts: Mapping[str, Node], what: str, batching: bool = False) -> None:
     """Records may differ in shape until they are batched, as a `map` may yet pad them. Rows of tokens may not."""
     specs = {name: part.specs[0] for name, part in parts.items() if part.end}
-    leaves = (node for name in specs for node in parts[name].walk() if not node.parents)
     if specs:
-        shapes = batching or all(leaf.corpora for leaf in leaves)
+        shapes = batching or all(leaf.corpora for name in specs for leaf in parts[name].leaves())
         check_agree(specs, shapes, what, "; pad or crop them with map, before batch" * batching)
 
 

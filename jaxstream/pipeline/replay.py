@@ -17,9 +17,10 @@ def _key(source: Source) -> Hashable:
     return source if source.fingerprint == "unknown" else (len(source), source.fingerprint)
 
 
-def numbering_of(leaf: Node) -> Hashable:
-    """Equal for leaves in which a number names the same document or record."""
-    return tuple(source.numbering if isinstance(source, Tokens) else _key(source) for source in leaf.leaf_sources)
+def numbering_of(layout: Node) -> Hashable:
+    """Equal for layouts in which a number names the same document or record."""
+    sources = (source for leaf in layout.leaves() for source in leaf.leaf_sources)
+    return tuple(source.numbering if isinstance(source, Tokens) else _key(source) for source in sources)
 
 
 def _paths(node: Node, start: int, stop: int) -> Iterator[Path]:

@@ -61,9 +61,14 @@ class Selection(Documents):
         stops = starts + counts
         first = np.minimum(self.locate(starts), self.count - 1)
         which, documents = spread(first, np.maximum(self.locate(stops - 1) - first, 0) + 1)
-        begin = self._offsets[documents]
-        low, high = np.maximum(begin, starts[which]), np.minimum(self._offsets[documents + 1], stops[which])
-        return which, self._whole.starts(self.in_whole(documents)) + (low - begin), high - low
+        numbers, follows = self.numbers[documents], which[1:] == which[:-1]
+        # Documents that are neighbours in the whole corpus too make one stretch.
+        opens = np.flatnonzero(np.append(len(which) > 0, ~follows | (numbers[1:] != numbers[:-1] + 1)))
+        which, begin = which[opens], self._offsets[documents[opens]]
+        low = np.maximum(begin, starts[which])
+        high = stops[which]
+        np.copyto(high[:-1], low[1:], where=which[1:] == which[:-1])
+        return which, self._whole.starts(numbers[opens].astype(np.int64)) + (low - begin), high - low
 
 
 class Joined(Documents):

@@ -25,6 +25,7 @@ ROWS = {
     "delimited": lambda a, b: js.windows(b, 12, offset_seed=1).repeat(2),
     "strided": lambda a, b: js.windows(b, 12, stride=5),
     "packed": lambda a, b: js.packed(a.select(range(49, 0, -2)), 12, subwords=WORDS).repeat(1.5),
+    "blocks": lambda a, b: js.packed(b, 12, block=4).shuffle_blocks(0, streams=2),
     "mixture": lambda a, b: js.mix({"a": js.packed(a, 12), "b": js.windows(b, 12)}, {"a": 1, "b": 2}, stop="all"),
 }
 
@@ -129,6 +130,7 @@ def test_what_cannot_be_cut(corpora):
         (rows, 8, 0, "seq_len is 0"),
         (rows.map(dict), 8, 6, "map the batches"),
         (js.windows(corpora[1], 12, lanes=4), 8, 6, "lanes"),
+        (js.padded(corpora[0], 24), 8, 6, "is for windows"),
         (numbers(9), 8, 6, "is for windows"),
         (js.records({"inputs": np.ones((9, 12))}), 8, 6, "is for windows"),
     ]:

@@ -58,6 +58,12 @@ def test_joined_files_keep_their_row_groups(tmp_path):
     assert len({tuple(column(r.shuffle_blocks(0, streams=2).batch(4))) for r in (apart, js.records(tmp_path))}) == 1
 
 
+def test_joined_blocks_are_shuffled_whole(corpus):
+    rows = js.concat([js.packed(part, 8, block=4) for part in corpus.split([1, 1])])
+    plain, shuffled = (column(each.batch(4), "inputs") for each in (rows, rows.shuffle_blocks(0, streams=1)))
+    assert sorted(shuffled) == sorted(plain) != shuffled
+
+
 def test_rows_that_cannot_be_joined(tmp_path):
     corpus, wide = corpus_in(tmp_path, [range(50)]), js.records({"x": np.ones((2, 3))})
     for parts, error, message in [
@@ -147,7 +153,12 @@ def corpus(tmp_path):
 
 
 def test_splitting_rows_of_tokens_gets_one_warning(corpus, caplog):
-    numbers(9).split([2, 1]), js.windows(corpus, 8).split([1, 0]), corpus.split([2, 1])
+    (
+        numbers(9).split([2, 1]),
+        js.windows(corpus, 8).split([1, 0]),
+        corpus.split([2, 1]),
+        js.padded(corpus.select(corpus.lengths > 1), 32).split([1, 1]),
+    )
     assert not caplog.records
     for rows in (js.windows(corpus, 8).shuffle(0), js.mix({"a": js.packed(corpus, 8)}, {"a": 1})):
         caplog.clear()
@@ -173,6 +184,7 @@ REPLAYS = {
     "views that meet": lambda c, other: (steps(c.select(range(31))), steps(c.split([1, 1])[1])),
     "a source more": lambda c, other: (steps(c), steps(js.concat([other, c]))),
     "other weights": lambda c, other: tuple(mixed({"a": n, "b": 1}, a=c, b=other) for n in (0.5, 3)),
+    "sequences": lambda c, other: tuple(js.sequences(numbers(20), n).batch(2) for n in (2, 3)),
     "records": lambda c, other: (numbers(20).batch(2), numbers(20).shuffle(0).batch(4)),
 }
 GOES_ON = {
@@ -184,6 +196,7 @@ GOES_ON = {
     "steps skipped": lambda c, other: (steps(c), steps(c).skip(range(5))),
     "a source not yet used": lambda c, other: tuple(mixed({"a": n, "b": 1 - n}, a=c, b=other) for n in (0, 1)),
     "rows not yet reached": lambda c, other: (numbers(40).batch(2), numbers(40).split([1, 1])[1].batch(2)),
+    "other sequences": lambda c, other: tuple(js.sequences(numbers(20, n), 2).batch(2) for n in (0, 100)),
     "other records": lambda c, other: (numbers(20).batch(2), numbers(20, 100).batch(2)),
 }
 
@@ -191,6 +204,7 @@ GOES_ON = {
 @pytest.mark.parametrize("name", [*REPLAYS, *GOES_ON])
 def test_then_warns_of_a_replay_and_only_of_that(name, corpus, tmp_path, caplog):
     first, later = (REPLAYS | GOES_ON)[name](corpus, corpus_in(tmp_path, documents(20, 30, seed=1)))
+    caplog.clear()
     first.then(later, at=0)
     assert not caplog.records
     first.then(later, at=5)

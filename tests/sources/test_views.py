@@ -18,6 +18,13 @@ LAYOUTS = {
     "windows": lambda corpus: js.windows(corpus, 7).shuffle(0).batch(3),
     "strided": lambda corpus: js.windows(corpus, 9, stride=4, subwords=WORDS).batch(3),
     "packed": lambda corpus: js.packed(corpus, 7, seed=1).batch(3),
+    "blocks": lambda corpus: js.packed(corpus, 7, seed=1, block=3).batch(3),
+    "padded": lambda corpus: js.padded({"a": corpus, "b": corpus}, 8, overlong="drop").shuffle(0).batch(3),
+    "pairs": lambda corpus: js.packed(corpus, 32, target=corpus, target_len=24, bos_id=1, eos_id=2).batch(2),
+    "shortened": lambda corpus: js.packed(corpus, 8, block=2).batch(4, seq_len={0: 2, 2: 4}),
+    "bucketed rows": lambda corpus: js.bucketed(
+        rows := js.windows(corpus, 5), lengths={"inputs": [5] * len(rows)}, batch_size=3
+    ),
     "buckets": lambda corpus: js.bucketed(corpus, corpus, batch_size=3, num_buckets=2, bos_id=1, eos_id=2, seed=0),
 }
 
@@ -202,7 +209,8 @@ def test_a_document_without_its_delimiter_stays_one_wherever_it_goes(tmp_path, m
     ]:
         oracle = corpus_in(tmp_path, [docs[number] for number in held], eos_id=marks.get("eos_id"))
         assert listed(view) == listed(oracle)
-        assert run(LAYOUTS["strided"](view)) == run(LAYOUTS["strided"](oracle))
+        for layout in ("strided", "blocks"):
+            assert run(LAYOUTS[layout](view)) == run(LAYOUTS[layout](oracle))
         bare = corpus_in(tmp_path, [[token for token in docs[number] if token != 1] for number in held])
         ids = {"batch_size": 9, "num_buckets": 1, "bos_id": 1, "eos_id": 2}
         assert run(js.bucketed(oracle, view, **ids)) == run(js.bucketed(oracle, bare, **ids))
@@ -249,10 +257,11 @@ def test_corpora_that_cannot_be_joined(tmp_path, caplog):
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
-def test_views_of_remote_files(tmp_path):
-    docs = documents(60, 20)
-    js.write_tokens(tmp_path / "far", docs[:40], shard_tokens=150)
-    near = corpus_in(tmp_path, docs[40:])
+@pytest.mark.parametrize("eos", [None, 2])
+def test_views_of_remote_files(tmp_path, eos):
+    docs = documents(60, 20, eos=eos)
+    js.write_tokens(tmp_path / "far", docs[:40], shard_tokens=150, eos_id=eos)
+    near = corpus_in(tmp_path, docs[40:], eos_id=eos)
     with Server(tmp_path) as server:
         far, local = (
             js.concat([js.open_tokens(place).select(range(39, 0, -2)), near]).split([3, 1], seed=0)[0]
