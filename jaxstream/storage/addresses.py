@@ -9,13 +9,14 @@ from jaxstream.order.arrays import digest
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
+_PROTOCOL = re.compile(r"[a-z][a-z0-9+]*://")
 _LOGIN = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/?\s]*@")
 _QUERY = re.compile(r"(?<=\S)\?(?!<hidden )[^\s'\"]+")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|cred|cookie|header|param|proxy|connection_string", re.I)
 
 
 def is_remote(url: str) -> bool:
-    return re.match(r"[a-z][a-z0-9+]*://", url) is not None
+    return _PROTOCOL.match(url) is not None
 
 
 def is_http(url: str) -> bool:
@@ -59,7 +60,7 @@ def shown(address: str) -> str:
     >>> shown("https://me:password@example.org/a.bin?signature=secret")
     'https://example.org/a.bin?<hidden d80c202c772b>'
     """
-    if not is_remote(address):
+    if ("@" not in address and "?" not in address) or not is_remote(address):
         return address
     path, query = split_query(address)
     hidden = query if not query or query.startswith("?<hidden ") else f"?<hidden {digest(query)[:12]}>"

@@ -66,7 +66,7 @@ class Outdated(OSError):
 
 class Client:
     def __init__(self, store: Store) -> None:
-        self._store, self.pool = store, Pool(store.concurrency)
+        self._store, self.pool = store, Pool(store.concurrency, linger=0.25)
         self._backends: dict[str, Backend] = {}
         self._locks: dict[str, threading.Lock] = {}
 

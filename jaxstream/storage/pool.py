@@ -55,18 +55,22 @@ class Pending(Generic[T]):
 
 
 class Pool:
-    """Up to `size` threads that exist only while there is work, so nothing needs to shut them down."""
+    """Up to `size` threads that exist only while there is work, so nothing needs to shut them down.
 
-    def __init__(self, size: int) -> None:
-        self._size, self._running = size, 0
+    An idle thread waits `linger` seconds for more, since starting one costs about as much as a request does.
+    """
+
+    def __init__(self, size: int, linger: float = 0) -> None:
+        self._size, self._linger, self._running, self._idle = size, linger, 0, 0
         self._queue: deque[weakref.ref[Pending]] = deque()
-        self._lock = threading.Lock()
+        self._lock = threading.Condition(threading.Lock())
 
     def submit(self, call: Callable[[], T], label: str) -> Pending[T]:
         task = Pending(call, label)
         with self._lock:
             self._queue.append(weakref.ref(task))
-            wanted = self._running < self._size
+            self._lock.notify()
+            wanted = self._running < self._size and len(self._queue) > self._idle
             self._running += wanted
         if wanted:
             threading.Thread(target=self._work, name="jaxstream-fetch", daemon=True).start()
@@ -75,12 +79,16 @@ class Pool:
     def _work(self) -> None:
         while True:
             with self._lock:
+                self._idle += 1
+                self._lock.wait_for(self._queue.__len__, self._linger)
+                self._idle -= 1
                 if not self._queue:
                     self._running -= 1
                     return
                 task = self._queue.popleft()()
             if task is not None:
                 task.run()
+            del task  # Or its result would be kept while the thread waits.
 
 
 def each(call: Callable[[T], R], items: Iterable[T], *, concurrent: bool) -> list[R]:

@@ -1,7 +1,6 @@
 """Files in object stores and on web servers, each read at the version that was opened."""
 
 import io
-from functools import partial
 from typing import Any, BinaryIO
 
 from jaxstream.order.arrays import digest
@@ -26,7 +25,7 @@ class RemoteFile(File):
         self, store: Store, address: str, size: int, version: str | None, checksums: Checksums | None = None
     ) -> None:
         super().__init__(shown(address), size, version, checksums)
-        self.store, self.address, self._gzipped = store, address, False
+        self.store, self.address, self._gzipped, self._check_begun = store, address, False, False
 
     @classmethod
     def found(cls, store: Store, address: str, entry: Entry) -> "RemoteFile":
@@ -53,43 +52,54 @@ class RemoteFile(File):
         return io.BufferedReader(_Stream(self), buffer)
 
     def start(self, start: int, stop: int) -> Pending[bytes]:
-        """Begins a read in the background."""
-        return client_of(self.store).pool.submit(partial(self.read, start, stop), self.url)
+        """Begins a read in the background, and beside it the file's first check, if that is still to come."""
+        pool, checking = client_of(self.store).pool, None
+        if not (self._check_begun or _near_head(start, stop)) and self._unchecked:
+            self._check_begun, checking = True, pool.submit(self.check, self.url)
+        return pool.submit(lambda kept=checking: self.read(start, stop), self.url)  # type: ignore[misc]
+
+    @property
+    def _unchecked(self) -> bool:
+        return self.checksums is not None and not self._checked
 
     def check(self) -> None:
-        self._first_read(0, 0)
+        self._checked_head(0)
 
     def read(self, start: int, stop: int) -> bytes:
         if self._gzipped:
             raise gzipped(self.address)
-        if (remembered := self.remembered) is not None and start < stop:
+        if start >= stop:
+            return b""
+        if (remembered := self.remembered) is not None:
             if (span := f"{start} {stop}") not in remembered:
                 remembered[span] = self._read(start, stop)
             return remembered[span]
-        data = self._first_read(start, stop)
-        if data is not None:
-            return data
-        return self._read(start, stop) if start < stop else b""
+        if not self._unchecked:
+            return self._read(start, stop)
+        if _near_head(start, stop) and (data := self._checked_head(stop)):
+            return data[start:stop]
+        if client_of(self.store).cache is not None:
+            self.check()  # It learns the version, by which pages are known.
+        data = self._read(start, stop)
+        self.check()
+        return data
 
-    def _first_read(self, start: int, stop: int) -> bytes | None:
-        """Checks a file that a manifest lists against its first bytes, whose reply also gives its size and version.
+    def _checked_head(self, stop: int) -> bytes | None:
+        """Checks the first bytes of a file that a manifest lists, once. The reply also gives its size and version.
 
-        A range that lies near them comes in the same request, and is returned.
+        The call that makes the check gets the bytes up to `stop`, from the same request.
         """
-        if self._checked or self.checksums is None:
-            return None
         client = client_of(self.store)
         with client.lock(self.address):  # A batch's many requests would otherwise each make the check.
-            if self._checked:
+            if self.checksums is None or self._checked:
                 return None
             if client.cache is not None:
-                self.check_size()  # Pages are known by the version.
-            near = start < stop and start <= max(HEAD, (stop - start) // 4)
-            data = self._read(0, min(max(HEAD, stop * near), self.size))
+                self.check_size()
+            data = self._read(0, min(max(HEAD, stop), self.size))
             if digest(data[:HEAD]) != self.checksums.head:
                 raise self._replaced()
             self._checked = True
-        return data[start:stop] if near else None
+            return data
 
     def _fetch(self, start: int, stop: int) -> Reply:
         def attempt(backend: Backend) -> Reply:
@@ -131,6 +141,11 @@ class RemoteFile(File):
                 pages[page - first] = fresh = reply.data[offset : offset + PAGE]
                 cache.put(name, page, fresh)
         return b"".join(filter(None, pages))[start - first * PAGE : stop - first * PAGE]
+
+
+def _near_head(start: int, stop: int) -> bool:
+    """Whether the bytes before a range cost less than a request of their own."""
+    return start <= max(HEAD, (stop - start) // 2)
 
 
 def _unsized(address: str, entry: Entry) -> DataError:

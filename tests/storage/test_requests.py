@@ -132,6 +132,13 @@ def test_obstore_sends_what_s3fs_would(bucket, s3_proxy, options):
     assert by_s3fs and rest == [(False, *signed)] * 2
 
 
+def test_obstore_makes_a_shards_first_read_too(bucket, s3_proxy):
+    (url, direct, _), (server, store) = bucket, s3_proxy
+    js.write_tokens(f"{url}/c", [[i] * 50 for i in range(4)], shard_tokens=50, store=direct)
+    assert [document[0] for document in js.open_tokens(f"{url}/c", store=store())] == [0, 1, 2, 3]
+    assert [by_s3fs for by_s3fs, *_ in senders(server)].count(True) == 1
+
+
 @pytest.mark.parametrize("options", [{"requester_pays": True}, {"config_kwargs": {"connect_timeout": 9}}])
 def test_options_that_obstore_cannot_follow_keep_s3fs(bucket, s3_proxy, options):
     (url, _, client), (server, _) = bucket, s3_proxy

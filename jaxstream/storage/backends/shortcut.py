@@ -76,7 +76,7 @@ class Shortcut:
         if self._store is None or self._strikes >= _STRIKES or "" in key.split("/"):
             return None
         try:
-            reply = self._store.get(key, options={"range": (start, stop), "if_match": version or None})
+            reply = self._store.get(key, options={"range": (start, stop), **({"if_match": version} if version else {})})
             about = reply.meta
             data = reply.bytes().to_bytes()
         except Exception:
