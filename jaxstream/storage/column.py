@@ -3,16 +3,13 @@
 import os
 import threading
 import time
-import weakref
 from typing import Any
 
 import numpy as np
 from cachetools import LRUCache
 
 from jaxstream.checks import Array
-from jaxstream.storage import job
 from jaxstream.storage.files import File
-from jaxstream.storage.pool import Pending
 
 _PAGE = 512  # Small, because a remote index is searched, and each probe should cost far less than a row.
 _MAX_RUN = 1 << 14
@@ -41,7 +38,6 @@ class Column:
         self.file, self.offset, self.dtype, self.count = file, offset, np.dtype(dtype), count
         self.values: Array | None = None
         self.address, self._identity = 0, object()
-        self._held: list[weakref.ref[Stretch]] = []
 
     def byte(self, index: int) -> int:
         return self.offset + index * self.dtype.itemsize
@@ -59,20 +55,6 @@ class Column:
         if (values := self.mapped()) is not None:
             return values[part]
         return np.frombuffer(self.file.read(self.byte(part.start), self.byte(part.stop)), self.dtype)
-
-    def stretch(self, start: int, stop: int) -> "Stretch":
-        """A stretch that covers these values: one that is held, or else a new one."""
-        covering = (held for held in self.held() if held.start <= start and stop <= held.stop)
-        return next(covering, None) or Stretch(self, start, stop)
-
-    def hold(self, start: int, stop: int) -> "Stretch":
-        """The same, and reads within it are served from it for as long as the caller keeps it."""
-        stretch = self.stretch(start, stop)
-        self._held = [weakref.ref(held) for held in dict.fromkeys([*self.held(), stretch])]
-        return stretch
-
-    def held(self) -> list["Stretch"]:
-        return [stretch for reference in self._held if (stretch := reference()) is not None]
 
     def take(self, indices: Array) -> Array:
         """The values at scattered indices. Those that are not mapped come in small pages, and are remembered."""
@@ -105,34 +87,3 @@ class Column:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Column, (self.file, self.offset, self.dtype, self.count)
-
-
-class Stretch:
-    """Values [start, stop) of a column, read in one request when first wanted, and sliced as the column is."""
-
-    def __init__(self, column: Column, start: int, stop: int) -> None:
-        self.column, self.start, self.stop = column, start, stop
-        self.bytes = (stop - start) * column.dtype.itemsize
-        self._pending: Pending[bytes] | None = None
-        self._arrived: list[Array] = []
-
-    def begin(self) -> Pending[bytes]:
-        if (pending := self._pending) is None:
-            pending = self._pending = self.column.file.start(self.column.byte(self.start), self.column.byte(self.stop))
-        return pending
-
-    def values(self) -> Array:
-        """Waits for them. It is always the same array, so its address can be kept."""
-        while not self._arrived:
-            try:
-                self._arrived.append(np.frombuffer(self.begin().result(), self.column.dtype))
-            except job.Cancelled:
-                self._pending = None
-                job.current.get().check()  # If this passes, it was another loader that began the read, and closed.
-            except Exception:
-                self._pending = None  # So that the next try asks again.
-                raise
-        return self._arrived[0]
-
-    def __getitem__(self, part: slice) -> Array:
-        return self.values()[part.start - self.start : part.stop - self.start]

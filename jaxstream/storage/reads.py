@@ -52,7 +52,7 @@ class Reads:
 
     @cached_property
     def _holders(self) -> Array:
-        """For each run, what to slice: its column's mapped values, the column, or a stretch of a remote one."""
+        """For each run, what to slice: its column's mapped values, the column, or a request for part of a remote one."""
         holders = (column if column.values is None else column.values for column in self._columns)
         return np.fromiter(holders, object, len(self._columns))[self._numbers]
 
@@ -80,7 +80,7 @@ class Reads:
             requests.origins(first, stop)
             for run, place in enumerate(requests.of[first:stop].tolist(), first):
                 if place >= 0:
-                    self._holders[run] = requests.stretches[place]
+                    self._holders[run] = requests.merged[place]
         return [holder[start:end] for holder, start, end in self._listed(first, stop, self._holders)]
 
     @cached_property

@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import groups, offsets_of, spread
-from jaxstream.storage.column import Column, Stretch
+from jaxstream.storage.column import Column
+from jaxstream.storage.merging import Request
 from jaxstream.storage.pool import each
 
 
@@ -39,22 +40,15 @@ class Tape:
 
     def read(self, starts: Array, counts: Array) -> Array:
         """A copy of these ranges, end to end."""
-        parts: list[tuple[Column | Stretch, slice]] = []
-        for column, start, stop in self._spans(starts, counts):
-            holder = column.stretch(start, stop) if column.file.remote else column
-            if isinstance(holder, Stretch):
-                holder.begin()
-            parts.append((holder, slice(start, stop)))
-        return np.concatenate([np.empty(0, self.dtype), *(holder[part] for holder, part in parts)])
-
-    def hold(self, starts: Array, counts: Array) -> list[Stretch]:
-        """For as long as the result is kept, reads within these ranges share one request for each remote file."""
-        spans = self._spans(starts, counts) if self.remote else []
-        return [column.hold(start, stop) for column, start, stop in spans if column.file.remote]
-
-    def _spans(self, starts: Array, counts: Array) -> list[tuple[Column, int, int]]:
+        parts: list[tuple[Column | Request, slice]] = []
         runs = zip(*(column.tolist() for column in self.runs(starts, counts)[1:]), strict=True)
-        return [(self.columns[number], start, start + count) for number, start, count in runs]
+        for number, start, count in runs:
+            holder: Column | Request = self.columns[number]
+            if self.columns[number].file.remote:
+                holder = Request(self.columns[number], start, start + count)
+                holder.begin()
+            parts.append((holder, slice(start, start + count)))
+        return np.concatenate([np.empty(0, self.dtype), *(holder[part] for holder, part in parts)])
 
     def take(self, places: Array) -> Array:
         out = np.empty(len(places), self.dtype)
