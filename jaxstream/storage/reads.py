@@ -52,7 +52,7 @@ class Reads:
 
     @cached_property
     def _holders(self) -> Array:
-        """For each run, what to slice: its column's mapped values, the column, or a request for part of a remote one."""
+        """For each run, what to slice: its column's mapped values, the column, or a request."""
         holders = (column if column.values is None else column.values for column in self._columns)
         return np.fromiter(holders, object, len(self._columns))[self._numbers]
 

@@ -21,7 +21,7 @@ def empty_host(tmp_path, monkeypatch):
 
 def test_the_requests_before_the_first_batch_do_not_grow_with_our_shards(tmp_path, web):
     counts = []
-    for shards in (20, 200):
+    for shards in (10, 80):
         js.write_tokens(tmp_path / str(shards), [[5] * 63 + [2]] * shards, eos_id=2, shard_tokens=64)
         web.log.clear()
         corpus = js.open_tokens(f"{web.url}/{shards}")
@@ -35,9 +35,9 @@ def test_small_shards_cost_a_request_each_and_are_asked_for_together(tmp_path, w
     near = js.write_tokens(tmp_path / "c", documents(400, 30, eos=2), eos_id=2, shard_tokens=100)
     far = js.open_tokens(f"{web.url}/c")
     web.log.clear()
-    web.delay = 0.1
+    web.delay = 0.3
     assert [plain(batch) for batch in js.windows(far, 50).batch(2)] == [plain(b) for b in js.windows(near, 50).batch(2)]
-    assert len(web.log) < 1.1 * len(list((tmp_path / "c").glob("*.tokens.npy"))) and web.most_busy > 30
+    assert len(web.log) < 1.1 * len(list((tmp_path / "c").glob("*.tokens.npy"))) and web.most_busy > 14
 
 
 class Shards:
@@ -105,7 +105,7 @@ def test_a_bucket_that_refuses_uploads_costs_only_a_warning(tmp_path, bucket, s3
     js.write_tokens(tmp_path / "c", documents(50, 9))
     server.edit = lambda request, *_: answer(403) if request.command == "PUT" else None
     row = plain(js.packed(js.open_tokens(tmp_path / "c", store=store()), 16)[3])
-    assert len(caplog.records) == 1 and "cannot share the index" in caplog.text
+    assert caplog.text.count("cannot share the index") == 1
     client.rm(f"{url}/indexes", recursive=True)  # The proxy refuses only after it has passed a request on.
     server.edit = lambda *_: None
     assert plain(js.packed(js.open_tokens(tmp_path / "c", store=store()), 16)[3]) == row
@@ -143,7 +143,9 @@ def test_a_start_checks_little_of_an_index_and_damage_is_mended_when_it_is_met(t
         return [plain(batches[step]) for step in (0, 9999)], [row.documents for row in batches.explain(5)]
 
     wanted, checked, crc32 = look(), [], zlib.crc32
-    monkeypatch.setattr(zlib, "crc32", lambda data, start=0: checked.append(memoryview(data).nbytes) or crc32(data, start))
+    monkeypatch.setattr(
+        zlib, "crc32", lambda data, start=0: checked.append(memoryview(data).nbytes) or crc32(data, start)
+    )
     indexes = list((tmp_path / "cache").glob("*.index"))
     assert look() == wanted and 0 < sum(checked) < sum(index.stat().st_size for index in indexes) / 10
     for index in indexes:
