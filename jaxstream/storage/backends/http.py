@@ -17,7 +17,8 @@ class Backend(base.Backend):
         self._answers_head: set[str] = set()
 
     def _options(self, given: dict[str, Any]) -> dict[str, Any]:
-        return {**given, "client_kwargs": {"requote_redirect_url": False, **given.get("client_kwargs", {})}}
+        session = {"requote_redirect_url": False, **given.get("client_kwargs", {})}
+        return {"get_client": _session, **given, "client_kwargs": session}
 
     async def _send(self, method: str, address: str, headers: dict[str, str]) -> Any:
         import yarl
@@ -68,6 +69,13 @@ class Backend(base.Backend):
 
     def read(self, address: str, start: int, stop: int, version: str | None) -> Reply:
         return self._wait(self._read, address, start, stop, version)
+
+
+async def _session(**options: Any) -> Any:
+    """aiohttp's default of 100 connections would cap the store's concurrency."""
+    import aiohttp
+
+    return aiohttp.ClientSession(**{"connector": options.pop("connector", None) or aiohttp.TCPConnector(limit=0), **options})
 
 
 def _version(headers: Mapping[str, str], known: str | None = None) -> str | None:
