@@ -9,10 +9,10 @@ import numpy as np
 from jaxstream.checks import Array
 from jaxstream.gather.origins import described
 from jaxstream.gather.pieces import TAPE, WHOLE_ROW, Frame, Pieces, Track
-from jaxstream.gather.records import Call, Computed, ComputedGroup, RecordGroup
+from jaxstream.gather.records import Call, Computed, ComputedGroup, RecordGroup, made, ready
 from jaxstream.gather.tokens import TokenGroup
 from jaxstream.order.arrays import groups, offsets_of, stable_order
-from jaxstream.sources.fields import as_array, leaves_of, unstack
+from jaxstream.sources.fields import as_array, leaves_like, unstack
 from jaxstream.sources.objects import Objects
 from jaxstream.sources.tokens import Tokens
 from jaxstream.storage.buffers import new_array
@@ -64,7 +64,7 @@ class Gather:
     def _group(self, pieces: Pieces, lines: Array, edges: Array) -> TokenGroup | RecordGroup:
         track = pieces.tracks[pieces.track[0]]
         if isinstance(track.source, Computed):
-            return ComputedGroup(pieces, lines, edges)
+            return ComputedGroup(pieces, lines, edges, self._real, self._source_ids)
         return (RecordGroup if track.canvas is None else TokenGroup)(pieces, lines, edges)
 
     def fetch(self, first: int, stop: int) -> None:
@@ -84,15 +84,15 @@ class Gather:
                 rows = group.lines[low:high] - first
                 for name, array in group.read(place, frame.spec).items():
                     if name not in out:
-                        out[name] = _filled(frame, name)
+                        out[name] = filled(frame, name)
                     out[name][rows] = array
         if "source_id" in frame.spec and (ids := self._source_ids[first : first + frame.count]).max(initial=-1) >= 0:
             out["source_id"] = np.maximum(ids, frame.filler["source_id"])
-        if "mask" in frame.spec:
-            out["mask"] = self._real[first : first + frame.count].copy()
-        out = {name: out[name] if name in out else _filled(frame, name) for name in frame.spec}
+        if frame.mask in frame.spec:
+            out[frame.mask] = self._real[first : first + frame.count].copy()
+        out = {name: out[name] if name in out else filled(frame, name) for name in frame.spec}
         if place in self._masks:
-            _take_out(self._masks[place], out)
+            _take_out(self._masks[place], out, frame.mask)
         return out
 
     def calls(self, places: Array) -> list[Call]:
@@ -101,21 +101,24 @@ class Gather:
         Functions run only in the calls, so a row goes through all of its own before the next row starts.
         """
         calls: list[Any] = [None] * len(places)
+        groups_of: list[Any] = [None] * len(places)
         for group in self._groups:
             rows = group.lines.searchsorted(places)
             held = np.flatnonzero(group.lines.take(rows, mode="clip") == places)
             for at, call in zip(held.tolist(), _calls(group, rows[held]) if len(held) else (), strict=True):
                 calls[at] = call if calls[at] is None else partial(_merged, calls[at], call)
+                groups_of[at] = group
         for at in np.flatnonzero(self._source_ids[places] >= 0).tolist():
-            calls[at] = partial(self._labelled, calls[at], places[at])
+            calls[at] = partial(self._labelled, calls[at], groups_of[at], places[at])
         return calls
 
     def items(self, places: Array) -> list[Any]:
-        return [call() for call in self.calls(places)]
+        return [made(call) for call in self.calls(places)]
 
-    def _labelled(self, call: Call, place: int) -> dict[str, Any]:
+    def _labelled(self, call: Call, group: TokenGroup | RecordGroup, place: int) -> dict[str, Any]:
         """A row of a mixture is a flat dict of arrays, whatever its source gave."""
-        leaves = leaves_of(call()).items()
+        item = call()
+        leaves = (leaves_like(item, group.spec) if isinstance(group, RecordGroup) else item).items()
         columns = {name: as_array(value, name, lambda: self.describe(place))[None] for name, value in leaves}
         return unstack({**columns, "source_id": self._source_ids[place : place + 1]})[0]
 
@@ -124,20 +127,15 @@ class Gather:
 
 
 def _calls(group: TokenGroup | RecordGroup, rows: Array) -> list[Call]:
-    if isinstance(group, ComputedGroup):
-        return group.calls(rows)
-    return [partial(_itself, item) for item in group.items(rows)]
-
-
-def _itself(item: Any) -> Any:
-    return item
+    return group.calls(rows) if isinstance(group, RecordGroup) else ready(group.items(rows))
 
 
 def _merged(one: Call, other: Call) -> dict[str, Any]:
     return one() | other()
 
 
-def _filled(frame: Frame, name: str) -> Array:
+def filled(frame: Frame, name: str) -> Array:
+    """That field of the frame's rows, as filler."""
     shape, dtype = frame.spec[name]
     out = new_array((frame.count, *shape), dtype)
     if name in frame.filler and dtype.kind == "i":  # A user's function may have changed the dtype.
@@ -147,11 +145,11 @@ def _filled(frame: Frame, name: str) -> Array:
     return out
 
 
-def _take_out(masks: Pieces, arrays: dict[str, Array]) -> None:
+def _take_out(masks: Pieces, arrays: dict[str, Array], mask: str) -> None:
     named = {name for track in masks.tracks if track.canvas for role, name in track.canvas.names if role == "weights"}
     weights = [arrays[name] for name in {"weights", "subword_weights", *named} if name in arrays]
     for row, column, slots in zip(masks.row.tolist(), masks.column.tolist(), masks.slots.tolist(), strict=True):
-        if slots == WHOLE_ROW and "mask" in arrays:
-            arrays["mask"][row] = False
+        if slots == WHOLE_ROW and mask in arrays:
+            arrays[mask][row] = False
         for array in weights:
             array[row if slots == WHOLE_ROW else (row, slice(column, column + slots))] = 0

@@ -10,9 +10,13 @@ from jaxstream.storage import job
 
 
 class Cursor:
-    """A step, and the feed that runs on from it. `taking` is held by the one thread that may advance it."""
+    """A step, and the feed that runs on from it. `taking` is held by the one thread that may advance it.
+
+    `used` says that a batch has been asked for here, so that a new `for` is not the first.
+    """
 
     def __init__(self, step: int) -> None:
+        self.used = False
         self.step, self.process, self.taking = step, os.getpid(), threading.RLock()
         self._running: tuple[Feed, weakref.finalize] | None = None
         self._ended = False

@@ -26,6 +26,7 @@ log = logging.getLogger("jaxstream")
 class Stats:
     """Totals so far. If `wait_seconds` grows with `batches`, the loader is the bottleneck.
 
+    `failed_rows` counts this host's rows that `on_error="mask"` made filler, in the batches that have been consumed.
     The other figures cover prefetched batches too. `bytes_read` counts the tokens and arrays that were asked for.
     """
 
@@ -34,6 +35,7 @@ class Stats:
     read_seconds: float = 0.0
     transfer_seconds: float = 0.0
     bytes_read: int = 0
+    failed_rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,9 @@ class Feed:
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
 
-    def _make(self, step: int) -> dict[str, Any]:
-        began = time.perf_counter()
+    def _make(self, step: int) -> tuple[dict[str, Any], int]:
+        """The batch, and how many of its rows failed."""
+        began, self._job.failed_rows = time.perf_counter(), 0
         self._doing = "its rows to be read"
         with jax.profiler.TraceAnnotation("jaxstream read", step=step):
             size, rows = (self._workers or self._reader).read(step)
@@ -79,7 +82,7 @@ class Feed:
         self._stats.read_seconds += read - began
         self._stats.transfer_seconds += time.perf_counter() - read
         self._stats.bytes_read = self._job.bytes_read
-        return batch
+        return batch, self._job.failed_rows
 
     def _has_work(self) -> bool:
         return self._job.cancelled.is_set() or len(self._ready) < self._depth
@@ -114,7 +117,12 @@ class Feed:
     def _warn(self, step: int, seconds: float, cause: str) -> None:
         log.warning("the training loop has waited %.1f s for step %d, which waits for %s", seconds, step, cause)
 
-    def take(self, step: int, warn_after: float) -> dict[str, Any]:
+    def start(self) -> None:
+        if self._depth:
+            with self._changed:
+                self._wake()
+
+    def take(self, step: int, warn_after: float) -> tuple[dict[str, Any], int]:
         if not self._depth:
             began, outer = time.perf_counter(), job.current.set(self._job)
             try:

@@ -60,12 +60,12 @@ def _start(script: dict[str, Any], reader: bytes, threads: int) -> None:
     job.current.set(job.Job(in_worker=True, threads=threads))
 
 
-def _read(step: int) -> tuple[int, dict[str, Array], int, list[tuple[int, str, bool]]]:
+def _read(step: int) -> tuple[int, dict[str, Array], int, int, list[tuple[int, str, bool]]]:
     reading = job.current.get()
-    before = reading.bytes_read
+    reading.bytes_read = reading.failed_rows = 0
     size, arrays = _reader.read(step)
     notices, _notices.kept = _notices.kept, []
-    return size, arrays, reading.bytes_read - before, notices
+    return size, arrays, reading.bytes_read, reading.failed_rows, notices
 
 
 class Workers:
@@ -97,13 +97,14 @@ class Workers:
                     self._ask(later)
             if step < self._first + count:
                 self._worker(step).receive()
-            size, arrays, read, notices = self._worker(step).receive()
+            size, arrays, read, failed, notices = self._worker(step).receive()
             self._ask(step + _AHEAD * count)
         except Exception as error:
             error.add_note(f"jaxstream was waiting for a worker process to read step {step}")
             raise
         reading.waiting_for = None
         reading.bytes_read += read
+        reading.failed_rows += failed
         for level, message, once in notices:
             if message not in self._warned:
                 log.log(level, "%s", message)

@@ -1,6 +1,6 @@
 """`Batches`: a pure function from a step to a dict of arrays."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.checks import LIMIT, Array
 from jaxstream.pipeline.advice import warn_of_replay, warn_of_source_ids
+from jaxstream.pipeline.batchmap import BatchMapped
 from jaxstream.pipeline.definition import Definition, node_of
 from jaxstream.pipeline.edits import Edited, Selected
 from jaxstream.pipeline.node import Places, Query
@@ -74,6 +75,17 @@ class Batches(Definition):
             warn_of_replay(stages.first, stages.at, stages.later)
             warn_of_source_ids(stages.parents, "stage")
         return Batches(stages)
+
+    def map(self, fn: Callable[[dict[str, Array]], Any]) -> "Batches":
+        """`fn(batch)` gives each new batch. It gets one host's rows as whole arrays, filler rows among them.
+
+        It must be pure and treat each row on its own, and may edit its argument. `mask` is kept if it leaves that
+        out. It is tried here on a few rows, to learn its shapes.
+
+        >>> js.records({"x": np.arange(3)}).batch(2).map(lambda batch: {"y": 10 * batch["x"]})[1]
+        {'y': array([20,  0]), 'mask': array([ True, False])}
+        """
+        return Batches(BatchMapped(self._node, fn))
 
     def select(self, *fields: str) -> "Batches":
         """Only these fields. The others are never computed."""

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from jaxstream.checks import Array
+from jaxstream.sources.pytrees import attributes_of, elements_of, is_one_array
 from jaxstream.storage.buffers import new_array
 
 T = TypeVar("T")
 
 _ATOMS = frozenset((bool, int, float, str, bytes, type(None), *np.sctypeDict.values()))
+_PLAIN = _ATOMS | {np.ndarray}
 _UNREACHABLE = ConnectionError, TimeoutError, PermissionError  # No other record would fare better.
 _TRIES = 12
 
@@ -27,19 +29,41 @@ class Spec(NamedTuple):
     dtype: np.dtype
 
 
-def leaves_of(record: Any, prefix: str = "") -> dict[str, Any]:
-    """A dict's keys name the fields, nested ones as "a/b". A tuple's are "0", "1", ...; a lone value's, "data"."""
-    if isinstance(record, tuple) and not prefix:
-        record = dict(zip(getattr(record, "_fields", map(str, range(len(record)))), record, strict=True))
-    if not isinstance(record, Mapping):
+def leaves_of(record: Any, opens: Callable[[str, Any], bool] | None = None, prefix: str = "") -> dict[str, Any]:
+    """Keys and attributes name the fields, nested ones as "a/b". A tuple's are "0", "1", ...; a lone value's, "data".
+
+    `opens(prefix, value)` says whether a value inside the record that is not a dict holds several fields. By
+    default a dataclass does and a sequence does not.
+    """
+    children: Mapping[Any, Any] | None = None
+    if isinstance(record, Mapping):
+        children = record
+    elif isinstance(record, tuple | list):
+        if (isinstance(record, tuple) and not prefix) or (opens and opens(prefix, record)):
+            children = elements_of(record)
+    elif opens is None or opens(prefix, record):
+        children = attributes_of(record)
+    if children is None:
         return {prefix[:-1] or "data": record}
     leaves = {}
-    for name, value in record.items():
-        if isinstance(value, Mapping):
-            leaves.update(leaves_of(value, f"{prefix}{name}/"))
-        else:
+    for name, value in children.items():
+        if type(value) in _PLAIN:
             leaves[f"{prefix}{name}"] = value
+        else:
+            leaves.update(leaves_of(value, opens, f"{prefix}{name}/"))
     return leaves
+
+
+def leaves_like(record: Any, spec: Collection[str]) -> dict[str, Any]:
+    """The record's fields, if it has the structure of the first: its own shapes do not decide what is one array."""
+
+    return leaves_of(record, lambda prefix, value: _opens_as_in(spec, prefix, value))
+
+
+def _opens_as_in(spec: Collection[str], prefix: str, value: Any) -> bool:
+    if not prefix and not isinstance(value, list):
+        return True  # A dataclass may have a field that is called "data".
+    return (prefix[:-1] or "data") not in spec and any(name.startswith(prefix) for name in spec)
 
 
 def as_array(value: Any, field: str, record: Callable[[], str]) -> Array:
@@ -52,10 +76,16 @@ def as_array(value: Any, field: str, record: Callable[[], str]) -> Array:
     return np.array(value, object) if array.dtype.kind in "STU" else array
 
 
+def holds_fields(_: str, value: Any) -> bool:
+    """For `leaves_of`, where no first record has set the structure."""
+    return not (isinstance(value, tuple | list) and is_one_array(value))
+
+
 def spec_of(record: Any) -> dict[str, Spec]:
     if record is None:
         raise TypeError("a record is None; a function given to map must return the new record")
-    arrays = {name: as_array(value, name, lambda: "the first record") for name, value in leaves_of(record).items()}
+    leaves = leaves_of(record, holds_fields)
+    arrays = {name: as_array(value, name, lambda: "the first record") for name, value in leaves.items()}
     return {name: Spec(array.shape, array.dtype) for name, array in arrays.items()}
 
 
@@ -84,7 +114,7 @@ class Stack:
 
     def put(self, row: int, record: Any) -> dict[str, Any]:
         """Gives the record's own fields."""
-        spec, name, leaves = self._spec, partial(self._name, row), leaves_of(record)
+        spec, name, leaves = self._spec, partial(self._name, row), leaves_like(record, self._spec)
         if leaves.keys() != spec.keys():
             raise ValueError(f"{name()} has the fields {list(leaves)}, but the first record has {list(spec)}")
         for key, column in self.columns.items():

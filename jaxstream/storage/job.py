@@ -14,6 +14,7 @@ class Job:
     cancelled: threading.Event = field(default_factory=threading.Event)
     bytes_read: int = 0
     waiting_for: str | None = None
+    failed_rows: int = 0
     in_worker: bool = False
     threads: int = 0
     """How many run users' functions; 0 if the reading thread does."""
