@@ -15,16 +15,43 @@ Call = Callable[[], Any]
 """Makes one row, from data that has been read already."""
 
 
+class Failed(Exception):
+    """Carries a function's error through any later ones, to the batch, which masks the row and calls `report`."""
+
+    def __init__(self, error: Exception, report: Callable[[Exception, str], None]) -> None:
+        self.error, self.report = error, report
+
+
+def made(call: Call) -> Any:
+    """The row, where there is no batch to mask it in."""
+    try:
+        return call()
+    except Failed as failed:
+        error = failed.error
+    raise error
+
+
 class Computed(Source):
     """Records that users' functions make from the pieces of another table."""
 
-    @abstractmethod
     def calls(self, indices: Array) -> list[Call]:
-        """Reads what these records are made from, and runs no function yet."""
+        """One for each record. Where it can, it reads what they are made from, and runs no function yet."""
+        return ready(self.items(indices))
 
     @abstractmethod
-    def rows(self, indices: Array, frame: Frame, name: Callable[[int], str]) -> dict[str, Array]:
-        """New arrays of these records, for that frame. `name(i)` says which indices[i] is."""
+    def rows(self, indices: Array, frame: Frame, name: Callable[[int], str]) -> tuple[dict[str, Array], Array | None]:
+        """New arrays of these records, for that frame, and which rows are real, unless all are.
+
+        `name(i)` says which record indices[i] is.
+        """
+
+
+def ready(items: list[Any]) -> list[Call]:
+    return [partial(_itself, item) for item in items]
+
+
+def _itself(item: Any) -> Any:
+    return item
 
 
 class RecordGroup:
@@ -33,6 +60,10 @@ class RecordGroup:
     def __init__(self, pieces: Pieces, lines: Array, edges: Array) -> None:
         self._pieces, self._source = pieces, pieces.tracks[pieces.track[0]].source
         self.lines, self.edges = lines, edges.tolist()
+
+    @property
+    def spec(self) -> dict[str, Spec]:
+        return self._source.spec
 
     def fetch(self, first: int, stop: int) -> None:
         self._source.prefetch(self._pieces.record[self.edges[first] : self.edges[stop]])
@@ -48,17 +79,31 @@ class RecordGroup:
     def items(self, rows: Array) -> list[Any]:
         return self._source.items(self._pieces.record[rows])
 
+    def calls(self, rows: Array) -> list[Call]:
+        return ready(self.items(rows))
+
     def _name(self, first: int, row: int) -> str:
         return described(self._pieces[first + row : first + row + 1])
 
 
 class ComputedGroup(RecordGroup):
+    """Only reading tells which rows are filler. It then says so in the gather's `real` and `source_ids`, by line."""
+
     _source: Computed
 
+    def __init__(self, pieces: Pieces, lines: Array, edges: Array, real: Array, source_ids: Array) -> None:
+        super().__init__(pieces, lines, edges)
+        self._real, self._source_ids = real, source_ids
+
     def read(self, place: int, spec: dict[str, Spec]) -> dict[str, Array]:
-        first = self.edges[place]
-        records = self._pieces.record[first : self.edges[place + 1]]
-        return self._source.rows(records, self._pieces.frames[place], partial(self._name, first))
+        first, stop, pieces = self.edges[place], self.edges[place + 1], self._pieces
+        columns, real = self._source.rows(pieces.record[first:stop], pieces.frames[place], partial(self._name, first))
+        if real is not None:
+            lost = self.lines[first:stop][~real]
+            self._real[lost], self._source_ids[lost] = False, -1
+        if pieces.tracks[pieces.track[0]].source_id >= 0:
+            columns.pop("source_id", None)  # An inner mixture's, which the outer one's replaces.
+        return columns
 
     def calls(self, rows: Array) -> list[Call]:
         return self._source.calls(self._pieces.record[rows])

@@ -23,7 +23,8 @@ class Cursor:
 
     def feed(self, start: Callable[[int], Feed]) -> Feed:
         running = self._running
-        if running is None:
+        if running is None or self.step >= running[0].end:
+            self.stop()
             feed = start(self.step)
             running = self._running = feed, weakref.finalize(self, _close, feed, os.getpid())
         if self._ended:  # By another thread, which may have found no feed to stop.

@@ -54,7 +54,7 @@ class Feed:
         self, batches: Node, placement: Placement, steps: range, effort: Effort, stats: Stats, warned: set[str]
     ) -> None:
         self._placement, self._depth, self._stats = placement, effort.prefetch, stats
-        self._next, self._end = steps.start, steps.stop
+        self._next, self.end = steps.start, steps.stop
         self._reader = Reader(batches, placement.rows.__getitem__, ahead=self._depth > 0)
         self._workers = Workers(batches, placement.rows, steps, effort.workers, warned) if effort.workers else None
         self._job, self._doing = job.Job(bytes_read=stats.bytes_read, threads=effort.threads), "its rows to be read"
@@ -94,14 +94,14 @@ class Feed:
                 idle = time.monotonic() + _IDLE
                 while not self._has_work() and time.monotonic() < idle:
                     self._changed.wait(_POLL)
-                if self._job.cancelled.is_set() or len(self._ready) >= self._depth or self._next >= self._end:
+                if self._job.cancelled.is_set() or len(self._ready) >= self._depth or self._next >= self.end:
                     self._thread = None
                     return
             try:
                 made: Any = self._make(self._next)
                 self._next += 1
             except BaseException as error:
-                made, self._next = error, self._end
+                made, self._next = error, self.end
             with self._changed:
                 self._ready.append(made)
                 self._changed.notify_all()
@@ -110,7 +110,7 @@ class Feed:
     def _wake(self) -> None:
         if not self._ready:
             self._changed.notify_all()
-        if self._thread is None and self._next < self._end:
+        if self._thread is None and self._next < self.end:
             self._thread = threading.Thread(target=self._run, name="jaxstream-prefetch", daemon=True)
             self._thread.start()
 

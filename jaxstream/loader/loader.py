@@ -18,11 +18,11 @@ from jaxstream.loader import state
 from jaxstream.loader.cursor import Cursor
 from jaxstream.loader.feed import Effort, Feed, Stats
 from jaxstream.loader.libraries import Checkpointable, grain_dataset
-from jaxstream.loader.placement import Placement, Shardings
+from jaxstream.loader.placement import Shardings
+from jaxstream.loader.schedule import Schedule
 from jaxstream.pipeline.batches import Batches
 from jaxstream.pipeline.definition import node_of
 from jaxstream.pipeline.sample import Sampled
-from jaxstream.pipeline.sizes import all_sizes, sizes_between
 from jaxstream.samplers.sampler import is_one_hosts
 from jaxstream.storage import job
 
@@ -39,7 +39,8 @@ class Loader(Checkpointable):
 
     `sharding` describes [batch, time, ...] and serves fields of every rank, or is a dict with one for each field; by
     default the batch is split over the mesh in context, or all devices. `microbatches=M` gives [M, batch / M, ...]
-    arrays, and `time_major` gives [time, batch, ...]. `into(batch)` then gives what the loop gets.
+    arrays, where M may follow a schedule, {first step: M}. `time_major` gives [time, batch, ...]. `into(batch)` then
+    gives what the loop gets.
 
     The first batch is that of `start_step`. With `rewind`, each `for` after the first starts again at step 0.
 
@@ -61,7 +62,7 @@ class Loader(Checkpointable):
         prefetch: int = 2,
         workers: int = 0,
         threads: int = 0,
-        microbatches: int | None = None,
+        microbatches: int | Mapping[int, int] | None = None,
         time_major: bool = False,
         rewind: bool = False,
         into: Callable[[dict[str, Any]], Any] | None = None,
@@ -80,27 +81,27 @@ class Loader(Checkpointable):
         if not (into is None or callable(into)):
             raise TypeError(f"into must be a function of a batch, such as lambda b: (b['x'], b['y']), not {into!r}")
         self._rewind, self._into, self._warn_after = checks.flag("rewind", rewind), into, float(warn_after)
-        micro = None if microbatches is None else checks.integer("microbatches", microbatches, 1)
-        self._placement = Placement(batches.specs, sharding, micro, checks.flag("time_major", time_major))
-        # At step 0 a state may yet be restored, so only the sizes at the end are certain to come.
+        if not isinstance(microbatches, Mapping | None):
+            checks.integer("microbatches", microbatches, 1)
+        self._schedule = Schedule(self._batches, sharding, microbatches, checks.flag("time_major", time_major))
+        # At step 0 a state may yet be restored, so only the shapes at the end are certain to come.
         last = self._end // 2 if self._batches.size is None else self._end - 1
-        self._check_sizes(min(self.step or last, self._end - 1))
+        self._schedule.check(min(self.step or last, self._end - 1))
         self._check_shares()
         self._stats, self._closed = Stats(), False
         self._warned: set[str] = set()
         self._twins: weakref.WeakSet[Loader] = weakref.WeakSet()
 
-    def _check_sizes(self, step: int) -> None:
-        self._placement.check(sizes_between(self._batches, step, self._end) if self._end else all_sizes(self._batches))
-
     def _check_shares(self) -> None:
         sharded = any(isinstance(node, Sampled) and is_one_hosts(node.sampler) for node in self._batches.walk())
-        if self._placement.spans_hosts and sharded:
+        placements = self._schedule.placements.values()
+        spans_hosts = any(placement.spans_hosts for placement in placements)
+        if spans_hosts and sharded:
             raise ValueError(
                 "these rows are one host's shard already, and the loader would shard them again and lose data; "
                 "drop the distributed sampler and use shuffle(seed), the same on every host"
             )
-        if self._placement.on_devices and not self._placement.spans_hosts and not sharded and jax.process_count() > 1:
+        if any(each.on_devices for each in placements) and not (spans_hosts or sharded) and jax.process_count() > 1:
             log.warning(
                 "the job has %d hosts, but this loader's sharding has only this host's devices, so each host that "
                 "does the same gets the same rows; build the mesh from jax.devices(), not jax.local_devices()",
@@ -115,7 +116,7 @@ class Loader(Checkpointable):
     @property
     def specs(self) -> list[dict[str, Any]]:
         """Every shape of batch, as `jax.ShapeDtypeStruct`s with their shardings, to compile ahead for each."""
-        return [dict(spec) for spec in self._placement.specs]
+        return self._schedule.specs
 
     @property
     def stats(self) -> Stats:
@@ -176,12 +177,14 @@ class Loader(Checkpointable):
         return shaped, failed
 
     def _start(self, step: int) -> Feed:
-        self._check_sizes(step)
-        return Feed(self._batches, self._placement, range(step, self._end), self._effort, self._stats, self._warned)
+        self._schedule.check(step)
+        steps, placement = self._schedule.at(step)
+        return Feed(self._batches, placement, steps, self._effort, self._stats, self._warned)
 
     def _move(self, step: int) -> Cursor:
         if self._cursor.process != os.getpid():
-            self._placement.after_fork()
+            for placement in self._schedule.placements.values():
+                placement.after_fork()
         left, cursor = self._cursor, Cursor(step)
         self._cursor = cursor
         left.end()
@@ -215,7 +218,7 @@ class Loader(Checkpointable):
         Any thread may call it. A `next` that is waiting then gives the batch of the saved step.
         """
         step = state.step_from(self._batches, saved)
-        self._check_sizes(step)
+        self._schedule.check(step)
         self._move(step)
 
     def check_hosts(self) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -39,14 +39,14 @@ class Placement:
         if isinstance(sharding, Mapping) and specs and (unknown := sharding.keys() - set().union(*specs)):
             raise ValueError(f"there is a sharding for {sorted(unknown)}, but the fields are {list(specs[0])}")
         self._x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
-        self._refusals: dict[int, str] = {}
-        fields = {}
+        self.refusals: dict[tuple[str, Spec], str] = {}
+        """The fields that cannot be placed, and why."""
+        self._fields: dict[tuple[str, tuple[int, ...]], _Field] = {}
         for name, spec in dict.fromkeys(entry for listed in specs for entry in listed.items()):
             try:
-                fields[name, spec.shape] = _Field(name, spec, sharding, micro, time_major)
+                self._fields[name, spec.shape] = _Field(name, spec, sharding, micro, time_major)
             except _Undivided as error:
-                self._refusals.setdefault(spec.shape[0], str(error))
-        self._fields = {key: field for key, field in fields.items() if key[1][0] not in self._refusals}
+                self.refusals[name, spec] = str(error)
         self.rows: dict[int, Array] = {}
         """For each batch size, the rows to read."""
         for size in {shape[0] for _, shape in self._fields}:
@@ -55,22 +55,22 @@ class Placement:
             self.rows[size] = np.unique(np.concatenate(held)) if held else np.arange(size)
             for field in alike:
                 field.locate(self.rows[size])
-        self.specs = [
-            {name: self._fields[name, spec.shape].spec for name, spec in listed.items()}
-            for listed in specs
-            if all(spec.shape[0] in self.rows for spec in listed.values())
-        ]
 
-    def check(self, sizes: Collection[int]) -> None:
-        """Refuses if batches of one of these sizes cannot be placed."""
-        for size, refusal in self._refusals.items():
-            if size in sizes:
-                raise ValueError(refusal)
+    def delivered(self, specs: list[dict[str, Spec]]) -> list[dict[str, Any]]:
+        """What becomes of those of these shapes that can be placed."""
+        placed = [listed for listed in specs if self.refusals.keys().isdisjoint(listed.items())]
+        return [{name: self._fields[name, spec.shape].spec for name, spec in listed.items()} for listed in placed]
+
+    def check(self, specs: list[dict[str, Spec]]) -> None:
+        """Refuses if batches of one of these shapes cannot be placed."""
+        for field in (field for listed in specs for field in listed.items() if field in self.refusals):
+            raise ValueError(self.refusals[field])
 
     def after_fork(self) -> None:
         """JAX's threads are not in a forked process. A CPU can do without them, and an accelerator cannot."""
         for field in self._fields.values():
-            if field.sharding is not None and any(device.platform != "cpu" for device in field.sharding.device_set):
+            devices: Any = () if field.sharding is None else field.sharding.device_set
+            if any(device.platform != "cpu" for device in devices):
                 raise RuntimeError(
                     "this loader was made before os.fork, and JAX cannot reach an accelerator after one; start the "
                     "process with the method 'spawn', or read NumPy arrays there with batches[step]"

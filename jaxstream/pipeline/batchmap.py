@@ -108,13 +108,12 @@ class BatchMapped(Node):
 
     @property
     def specs(self) -> list[dict[str, Spec]]:
-        return distinct(
-            {
-                name: Spec((_rows_in(spec), *row.shape), row.dtype)
-                for name, row in self.result_spec(_row_spec(spec)).items()
-            }
-            for spec in self.parent.specs
-        )
+        return distinct(map(self.spec_from, self.parent.specs))
+
+    def spec_from(self, spec: dict[str, Spec]) -> dict[str, Spec]:
+        """What the function makes of whole batches of that shape."""
+        rows = self.result_spec(_row_spec(spec))
+        return {name: Spec((_rows_in(spec), *row.shape), row.dtype) for name, row in rows.items()}
 
     def plan(self, places: Places) -> Pieces:
         """Every row is a record of the results, filler rows too, since the function may give those other values."""

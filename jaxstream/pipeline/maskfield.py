@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from jaxstream.gather.pieces import Pieces
-from jaxstream.order.ramp import Ramp
 from jaxstream.pipeline.node import Node, Places
 from jaxstream.sources.fields import Spec
 
@@ -41,9 +40,6 @@ class _Swapped(Node):
     def specs(self) -> list[dict[str, Spec]]:
         return [_swapped(spec, self.name) for spec in self.parent.specs]
 
-    def check_batch(self, sizes: Ramp) -> None:
-        self.parent.check_batch(sizes)
-
     def plan(self, places: Places) -> Pieces:
         return self.parent.plan(places)
 
@@ -57,11 +53,14 @@ class Marked(Node):
 
     @property
     def specs(self) -> list[dict[str, Spec]]:
-        return [_swapped(spec, self.name) for spec in self.parent.specs]
+        return [self.spec_from(spec) for spec in self.parent.specs]
+
+    def spec_from(self, spec: dict[str, Spec]) -> dict[str, Spec]:
+        return _swapped(spec, self.name)
 
     def plan(self, places: Places) -> Pieces:
         pieces = self.parent.plan(places)
-        return pieces.reframed(lambda frame: replace(frame, spec=_swapped(frame.spec, self.name), mask=self.name))
+        return pieces.reframed(lambda frame: replace(frame, spec=self.spec_from(frame.spec), mask=self.name))
 
     def __repr__(self) -> str:
         return f"{repr(self.parent).removesuffix(')')}, mask_field={self.name!r})"

@@ -48,6 +48,7 @@ def layouts():
         "replicated, hosts outside the mesh": {"sharding": on(devices[2:])},
         "by field": {"sharding": mixed},
         "microbatches": {"microbatches": 2},
+        "a schedule of microbatches": {"microbatches": {0: 1, 3: 2}},
     }
 
 

@@ -21,8 +21,9 @@ def run(hosts, state):
 def check_layout(name, report, expected):
     assert len(report["steps"]) == len(expected), name
     held = []
-    for pieces, batch in zip(report["steps"], expected, strict=True):
-        whole = {field: a.reshape(2, 4, *a.shape[1:]) if name == "microbatches" else a for field, a in batch.items()}
+    for step, (pieces, batch) in enumerate(zip(report["steps"], expected, strict=True), 4 - len(expected)):
+        lead = {"microbatches": (2, 4), "a schedule of microbatches": (1, 8) if step < 3 else (2, 4)}.get(name, (8,))
+        whole = {field: a.reshape(*lead, *a.shape[1:]) for field, a in batch.items()}
         rows = set()
         for field, shards in pieces.items():
             for bounds, values in shards:
