@@ -39,10 +39,10 @@ class Computed(Source):
         return ready(self.items(indices))
 
     @abstractmethod
-    def rows(self, indices: Array, frame: Frame, name: Callable[[int], str]) -> tuple[dict[str, Array], Array | None]:
-        """New arrays of these records, for that frame, and which rows are real, unless all are.
+    def rows(self, indices: Array, frame: Frame, name: Callable[[int], str]) -> dict[str, Array]:
+        """New arrays of these records, for that frame. `name(i)` says which record indices[i] is.
 
-        `name(i)` says which record indices[i] is.
+        Unless all the rows are real, the field `frame.mask` says which are, whether or not the frame asks for it.
         """
 
 
@@ -97,8 +97,8 @@ class ComputedGroup(RecordGroup):
 
     def read(self, place: int, spec: dict[str, Spec]) -> dict[str, Array]:
         first, stop, pieces = self.edges[place], self.edges[place + 1], self._pieces
-        columns, real = self._source.rows(pieces.record[first:stop], pieces.frames[place], partial(self._name, first))
-        if real is not None:
+        columns = self._source.rows(pieces.record[first:stop], pieces.frames[place], partial(self._name, first))
+        if (real := columns.pop(pieces.frames[place].mask, None)) is not None:
             lost = self.lines[first:stop][~real]
             self._real[lost], self._source_ids[lost] = False, -1
         if pieces.tracks[pieces.track[0]].source_id >= 0:

@@ -168,9 +168,8 @@ class _Results(Computed):
     def items(self, indices: Array) -> list[Any]:
         raise TypeError("the rows of batches cannot be had one by one")
 
-    def rows(self, indices: Array, frame: Frame, name: Callable[[int], str]) -> tuple[dict[str, Array], Array | None]:
+    def rows(self, indices: Array, frame: Frame, name: Callable[[int], str]) -> dict[str, Array]:
         gather, place, rows = self._located(indices)
         result = self._node.apply(gather.batch(place))
         self._node.check(result, self._node.result_spec(self._inner.frames[place].spec))
-        real = result[frame.mask][rows] if frame.mask in result else None
-        return {name: array[rows] for name, array in result.items() if name in frame.spec}, real
+        return {name: array[rows] for name, array in result.items() if name in frame.spec or name == frame.mask}

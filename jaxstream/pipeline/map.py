@@ -95,7 +95,7 @@ class Results(Computed):
     def calls(self, indices: Array) -> list[Call]:
         return [partial(_copied, call) for call in self._applications(indices)]
 
-    def rows(self, indices: Array, frame: Frame, name: Callable[[int], str]) -> tuple[dict[str, Array], Array | None]:
+    def rows(self, indices: Array, frame: Frame, name: Callable[[int], str]) -> dict[str, Array]:
         stack, reading = Stack(len(indices), self.spec, frame.spec, name), job.current.get()
         failed: dict[int, Failed] = {}
 
@@ -113,14 +113,14 @@ class Results(Computed):
                 for row, call in enumerate(self._applications(indices)):
                     put(row, call)
         if not failed:
-            return stack.columns, None
+            return stack.columns
         for row in (lost := sorted(failed)):
             failure = failed.pop(row)  # Its traceback holds `failed`, so that would wait for the collector.
             failure.report(failure.error, name(row))
         for key, column in stack.columns.items():
             column[lost] = filled(replace(frame, count=1), key)
         reading.failed_rows += len(lost)
-        return stack.columns, ~np.isin(np.arange(len(indices)), lost)
+        return stack.columns | {frame.mask: ~np.isin(np.arange(len(indices)), lost)}
 
     def _applications(self, indices: Array) -> list[Call]:
         return [partial(self._apply, *pair) for pair in zip(indices.tolist(), self.gather.calls(indices), strict=True)]
