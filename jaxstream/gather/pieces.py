@@ -86,6 +86,8 @@ class Frame:
     count: int
     spec: dict[str, Spec]
     filler: Mapping[str, Any]
+    mask: str = "mask"
+    """The field that marks the real rows."""
 
 
 @dataclass(frozen=True, eq=False)

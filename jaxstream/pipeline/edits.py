@@ -13,6 +13,7 @@ from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.origins import origins_of
 from jaxstream.gather.pieces import WHOLE_ROW, Pieces
 from jaxstream.order.gaps import Gaps
+from jaxstream.pipeline.maskfield import mask_field_of
 from jaxstream.pipeline.node import Hits, Node, Places, Query, Usage, distinct
 from jaxstream.sources.fields import Spec
 
@@ -85,7 +86,7 @@ class Edited(Node):
         return self.edited(Gaps([(first, last + 1) for first, last in ends]))
 
     def mask(self, documents: Array, from_step: int, source: str) -> "Edited":
-        if not self._has_weights and not all("mask" in spec for spec in self.specs):
+        if not self._has_weights and not all(mask_field_of(self) in spec for spec in self.specs):
             raise ValueError("documents are masked through the field 'weights' or 'mask'; select one of them too")
         epoch, step = self.in_epochs(from_step)
         return self.edited(Mask(documents, from_step, source, (epoch, int(self.gaps.original(step)))))

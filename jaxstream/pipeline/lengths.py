@@ -80,8 +80,13 @@ class Shortened(Node):
         ]
 
     @property
+    def stages(self) -> list[tuple[int, dict[str, Spec]]]:
+        """Each stage's first step, and the shape of its batches."""
+        return list(zip(self._steps.tolist(), self._specs, strict=True))
+
+    @property
     def specs(self) -> list[dict[str, Spec]]:
-        return distinct(spec for step, spec in zip(self._steps, self._specs, strict=True) if step < max(self.end, 1))
+        return distinct(spec for step, spec in self.stages if step < max(self.end, 1))
 
     def _stage(self, steps: Array) -> Array:
         return self._steps.searchsorted(steps, "right") - 1

@@ -15,6 +15,7 @@ from jaxstream.pipeline.batches import Batches
 from jaxstream.pipeline.definition import Definition
 from jaxstream.pipeline.lengths import Shortened
 from jaxstream.pipeline.map import Mapped
+from jaxstream.pipeline.maskfield import marked
 from jaxstream.pipeline.node import Places
 from jaxstream.pipeline.sample import Sampled, Split
 from jaxstream.samplers.blocks import BlockShuffle, GroupShuffle, WholeBlockShuffle
@@ -71,13 +72,18 @@ class Rows(Definition):
             warn_of_straddling(self._node)
         return [Rows(Split(self._node, span)) for span in spans]
 
-    def map(self, fn: Callable[[Any], Any]) -> "Rows":
-        """`fn(row)` for each row. It must be a pure function, and give the same shapes and dtypes every time."""
-        return Rows(Mapped(self._node, fn, None))
+    def map(self, fn: Callable[[Any], Any], *, on_error: str = "raise") -> "Rows":
+        """`fn(row)` for each row. It must be a pure function, and give the same shapes and dtypes every time.
 
-    def random_map(self, fn: Callable[[Any, np.random.Generator], Any], seed: int) -> "Rows":
-        """`fn(row, rng)` for each row, with a generator that depends only on seed, epoch and position."""
-        return Rows(Mapped(self._node, fn, checks.random_seed(seed)))
+        With `on_error="mask"`, a row on which it raises is logged, and is a filler row in its batch.
+        """
+        return Rows(Mapped(self._node, fn, None, on_error))
+
+    def random_map(
+        self, fn: Callable[[Any, np.random.Generator], Any], seed: int, *, on_error: str = "raise"
+    ) -> "Rows":
+        """As `map`, but `fn(row, rng)`, with a generator that depends only on `seed`, epoch and position."""
+        return Rows(Mapped(self._node, fn, checks.random_seed(seed), on_error))
 
     def batch(
         self,
@@ -85,12 +91,14 @@ class Rows(Definition):
         *,
         seq_len: int | Mapping[int, int] | None = None,
         drop_remainder: bool = False,
+        mask_field: str = "mask",
     ) -> Batches:
         """Global batches of `size` rows, or of {first step: size}.
 
         Filler rows complete the last batch, unless `drop_remainder` leaves it out. `seq_len`, a length or {first
         step: length}, is for windows and packed rows that are defined at the longest length. A step then takes whole
-        rows and cuts each into equal parts, so the tokens come in one order whatever the schedule.
+        rows and cuts each into equal parts, so the tokens come in one order whatever the schedule. `mask_field`
+        names the field that is false in filler rows.
 
         >>> rows = js.windows(js.write_tokens(folder / "nine", [range(9)]), 4)
         >>> [batch["targets"].tolist() for batch in rows.batch({0: 2, 1: 1}, seq_len={0: 2, 1: 4})]
@@ -98,8 +106,9 @@ class Rows(Definition):
         """
         sizes, drop = Ramp(size), checks.flag("drop_remainder", drop_remainder)
         if seq_len is None:
-            return Batches(Batched(self._node, sizes, drop))
-        return Batches(Shortened(self._node, sizes, Ramp(seq_len, "seq_len"), drop))
+            return Batches(marked(self._node, lambda rows: Batched(rows, sizes, drop), mask_field))
+        lengths = Ramp(seq_len, "seq_len")
+        return Batches(marked(self._node, lambda rows: Shortened(rows, sizes, lengths, drop), mask_field))
 
     def _gather(self, first: int, count: int) -> Gather:
         return Gather(self._node.plan(Places.first_epoch(np.arange(first, first + count))), count)

@@ -6,6 +6,7 @@ from typing import Any
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
 from jaxstream.sources.fields import detached
+from jaxstream.sources.generators import DrawWatch
 from jaxstream.sources.hashing import HASHED_RECORDS, content_of, evenly
 from jaxstream.sources.source import Source
 from jaxstream.storage import job
@@ -16,6 +17,7 @@ class Objects(Source):
 
     def __init__(self, source: Any) -> None:
         self._source, self._length = source, len(source)
+        self._draws, self._tried = DrawWatch(f"the source {type(source).__name__}"), False
 
     def __len__(self) -> int:
         return self._length
@@ -29,7 +31,13 @@ class Objects(Source):
             raise
 
     def items(self, indices: Array) -> list[Any]:
-        wanted = indices.tolist()
+        if self._tried and not job.current.get().in_worker:
+            return self._items(indices.tolist())
+        self._tried = True
+        with self._draws.watching():
+            return self._items(indices.tolist())
+
+    def _items(self, wanted: list[int]) -> list[Any]:
         batched = getattr(self._source, "__getitems__", None)
         if batched is None or not wanted:
             return [self._one(index) for index in wanted]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxstream.checks import Array
-from jaxstream.sources.fields import Spec, spec_of
+from jaxstream.sources.fields import Spec, from_first, spec_of
 from jaxstream.storage.files import HEAD, DataError, File
 from jaxstream.storage.kinds import kind_of
 from jaxstream.storage.remote import Store
@@ -41,7 +41,7 @@ class Source(ABC):
         columns = self.columns(np.empty(0, np.int64), None)
         if columns is not None:
             return {name: Spec(array.shape[1:], array.dtype) for name, array in columns.items()}
-        return spec_of(self.items(np.zeros(1, np.int64))[0]) if len(self) else {}
+        return spec_of(from_first(len(self), lambda index: self.items(np.array([index]))[0])) if len(self) else {}
 
     def prefetch(self, indices: Array) -> None:  # noqa: B027
         """Says that these records are needed soon. It must not wait for them."""

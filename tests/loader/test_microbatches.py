@@ -52,12 +52,12 @@ def test_a_past_length_need_not_divide_over_a_sequence_axis(rows):
         assert plain(next(loader)) == plain(batches[2])
 
 
-def test_a_source_of_batches_that_has_been_left_behind_need_not_divide():
-    sources = {"small": numbers(8).batch(2).repeat(), "large": numbers(8).batch(4).repeat()}
-    batches = js.mix(sources, {"small": 1, "large": 1}, schedule={6: {"large": 1}})
+def test_a_ramp_inside_a_mixture_of_batches_can_be_left_behind():
+    ramp = numbers(8).repeat().batch({0: 2, 3: 4})
+    batches = js.mix({"a": ramp, "b": ramp}, {"a": 1, "b": 1})
     assert next(js.Loader(batches, start_step=6))["x"].shape == (4,)
     with pytest.raises(ValueError, match="batch size 2 does not divide"):
-        js.Loader(batches, start_step=3)
+        js.Loader(batches, start_step=5)
 
 
 def test_bad_schedules_are_refused_before_the_first_batch():
