@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from jaxstream.pipeline.batches import Batches
+from jaxstream.pipeline.concat import concat
 from jaxstream.pipeline.layouts.bucketed import bucketed
 from jaxstream.pipeline.layouts.packed import packed
 from jaxstream.pipeline.layouts.padded import padded
@@ -10,6 +11,7 @@ from jaxstream.pipeline.layouts.records import records
 from jaxstream.pipeline.layouts.windows import windows
 from jaxstream.pipeline.mix import mix
 from jaxstream.pipeline.rows import Rows
+from jaxstream.pipeline.weights import mixture_weights
 from jaxstream.samplers.pk import PKSampler
 from jaxstream.samplers.plain import (
     DistributedSampler,
@@ -52,7 +54,9 @@ __all__ = [
     "Vocabulary",
     "WeightedRandomSampler",
     "bucketed",
+    "concat",
     "mix",
+    "mixture_weights",
     "open_tokens",
     "packed",
     "padded",

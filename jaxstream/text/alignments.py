@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest, offsets_of, spread
+from jaxstream.sources.tokens import Tokens
 from jaxstream.storage.files import DataError
 from jaxstream.text.lines import numbered_lines
 
@@ -34,18 +34,21 @@ def warn_of_other_spaces(name: str, manifest: Mapping[str, Any]) -> None:
 class Alignments:
     """From a file of `source-target` links, a line a pair, or from a list of source positions for each pair.
 
-    An unaligned target word gets -1. One with several links gets the first of its source words.
+    An unaligned target word gets -1. One with several links gets the first of its source words. Where the target
+    `corpus` is a view, the lines are those of the whole corpus, or else its own.
     """
 
-    def __init__(self, given: Any, source_lengths: Array, target_lengths: Array) -> None:
+    def __init__(self, given: Any, source_lengths: Array, target_lengths: Array, corpus: Tokens) -> None:
         from_file = isinstance(given, str | os.PathLike)
-        pairs, count, values = len(source_lengths), 0, array("i")
-        for line, (where, links) in enumerate(_parsed(given) if from_file else _listed(given), 1):
-            if line <= pairs or links or not from_file:  # Empty lines after the last pair's are an editor's.
-                count = line
-            if line > pairs:
-                continue
-            sources, targets = int(source_lengths[count - 1]), int(target_lengths[count - 1])
+        given = given if from_file else list(given)
+        lines = _lines_of_pairs(*(_count_lines(given) if from_file else (len(given), len(given))), corpus)
+        self._starts = offsets_of(target_lengths)
+        self._values = np.full(self._starts[-1], -1, np.int32)
+        entries, read = _parsed(given) if from_file else _listed(given), 0
+        for pair in np.argsort(lines, kind="stable").tolist():
+            while read <= lines[pair]:
+                (where, links), read = next(entries), read + 1
+            sources, targets = int(source_lengths[pair]), int(target_lengths[pair])
             aligned = [-1] * targets
             for source, target in sorted(links, reverse=True):
                 if not (0 <= source < sources and target < targets):
@@ -54,10 +57,7 @@ class Alignments:
                         "target words; links are source-target, counted from 0"
                     )
                 aligned[target] = source
-            values.extend(aligned)
-        if count != pairs:
-            raise DataError(f"there are {count} lines of alignments for {pairs} sentence pairs")
-        self._values, self._starts = np.array(values, np.int32), offsets_of(target_lengths)
+            self._values[self._starts[pair] : self._starts[pair + 1]] = aligned
 
     @cached_property
     def fingerprint(self) -> str:
@@ -71,6 +71,29 @@ class Alignments:
         out[row, places - self._starts[index][row]] = np.where(values < source_lengths[row], values, -1)
         out[np.arange(len(index)), target_lengths] = source_lengths
         return out
+
+
+def _count_lines(path: str | os.PathLike[str]) -> tuple[int, int]:
+    """Without and with the empty lines at the end, which may be an editor's or those of pairs with no links."""
+    filled = total = 0
+    for total, (_, line) in enumerate(numbered_lines(path), 1):
+        filled = total if line.strip() else filled
+    return filled, total
+
+
+def _lines_of_pairs(fewest: int, most: int, corpus: Tokens) -> Array:
+    """Which line of the alignments is each pair's."""
+    pairs, whole = np.arange(len(corpus)), len(corpus.whole)
+    manifests = [manifest for _, manifest in corpus.notes["manifests"]]
+    goes_on = bool(manifests) and "max_lines" in manifests[-1] and all("max_lines" not in m for m in manifests[:-1])
+    own = fewest <= len(pairs) <= most
+    if (goes_on or fewest <= whole) and whole <= most and (corpus.renumbered or not own):
+        return corpus.documents.in_whole(pairs)
+    if not own:
+        of_whole = f", or for the {whole} of their whole corpus" if whole != len(pairs) else ""
+        count = fewest if fewest > len(pairs) else most
+        raise DataError(f"there are {count} lines of alignments for {len(pairs)} sentence pairs{of_whole}")
+    return pairs
 
 
 def _parsed(path: str | os.PathLike[str]) -> Iterator[tuple[str, list[tuple[int, int]]]]:

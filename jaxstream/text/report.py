@@ -50,6 +50,8 @@ def finish(
         "length_percentiles": _percentiles(receipts),
         "made_from": origin,
     }
+    if preparation.max_lines == sum(receipt["documents"] for receipt in receipts):
+        details["max_lines"] = preparation.max_lines  # The text may go on, and so may a file of its alignments.
     if recipe.keep:
         details["kept"] = kept.section(recipe.keep, [part for receipt in receipts for part in receipt["kept"]])
     before = 0

@@ -62,7 +62,7 @@ class SentenceBuckets(Layout):
 
     def _aligned(self, alignments: Any) -> AlignmentField:
         sources, targets = (side.lengths(np.arange(self.documents)) for side in self._sentences.sides)
-        links = Alignments(alignments, sources, targets)
+        links = Alignments(alignments, sources, targets, self._sentences.sides[1].source)
         if "records truncated" in self.buckets.lost:
             over = first_fit(np.stack([sources, targets]) + 1, self._widths.T) == len(self._widths.T)
             sources = np.where(over, np.minimum(sources, self._widths[0, -1] - 1), sources)

@@ -16,6 +16,7 @@ from jaxstream.order.regrouping import Regrouping
 from jaxstream.pipeline.layouts.base import padding_id
 from jaxstream.sources.corpus import Corpus, tokens_of
 from jaxstream.sources.fields import Spec
+from jaxstream.sources.selecting import check_selected_alike
 from jaxstream.sources.shard import Delimiter
 from jaxstream.sources.tokens import Tokens
 from jaxstream.storage.indexcache import SortedIndex
@@ -41,6 +42,8 @@ class Side:
     def past_bos(self, starts: Array, stops: Array) -> Array:
         if not self.opened:
             return starts
+        if self.source.delimiter is None and self.source.usual_delimiter is not None:
+            return starts + (self.source.take(starts) == self.bos_id)  # A view has moved a document that lacks BOS.
         return starts + ((starts < stops) & ((starts > 0) | self._first_has_bos))
 
     @cached_property
@@ -176,7 +179,7 @@ def sides_of(
     sides = [Side(sources, padding_id(source, pad_id), own("eos_id", eos_id, source))]
     if target is not None and targets is not None:
         end, begin = own("eos_id", eos_id, target), own("bos_id", bos_id, target)
-        opened = targets.delimiter == Delimiter(begin, leads=True)
+        opened = targets.usual_delimiter == Delimiter(begin, leads=True)
         sides.append(Side(targets, padding_id(target, pad_id), end, begin, opened))
     if sources.loss_mask is not None and (targets is None or targets.loss_mask is None):
         log.warning(
@@ -196,6 +199,7 @@ def check_parallel(corpora: dict[str, Tokens]) -> None:
         for one, two in counts:
             if one != two:
                 raise ValueError(f"the {first} has {one} lines and the {name} {two}; they must pair up")
+    check_selected_alike(corpora)
     for corpus in corpora.values() if others else ():
         if corpus.notes["skipped_empty"]:
             raise ValueError(f"{corpus!r} was prepared without its empty lines, which may shift the pairing")
