@@ -18,7 +18,7 @@ WORKLOADS = {
         *(throughput.headline, throughput.shards, devices.devices),
         *(throughput.windows, throughput.packed, throughput.buckets, throughput.mixture, throughput.records),
         *(throughput.sampler, latency.share, latency.stall, latency.restart, latency.cold, latency.edits),
-        *(remote.remote, remote.quality, prepare.prepare, scale.scale),
+        *(remote.remote, remote.quality, prepare.prepare, prepare.conversations, scale.scale),
     )
 }
 

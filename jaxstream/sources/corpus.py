@@ -1,6 +1,6 @@
 """`Corpus`: what users hold of a source of tokens."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.order.shares import split_ranges
+from jaxstream.sources.kept import Kept
 from jaxstream.sources.selecting import lengths_of, random_parts, selected
 from jaxstream.sources.tokens import Tokens
 
@@ -33,6 +34,11 @@ class Corpus:
     def fingerprint(self) -> str:
         """A hash of the content that stays the same when the files move."""
         return self._tokens.fingerprint
+
+    @property
+    def kept(self) -> Mapping[str, Array]:
+        """For each field that `prepare` was told to `keep`, an array with a value for each document."""
+        return Kept(self._tokens, lambda: self._tokens.documents.in_whole(np.arange(len(self))))
 
     def __len__(self) -> int:
         return len(self._tokens)

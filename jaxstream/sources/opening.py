@@ -114,7 +114,8 @@ def _open(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | None, stor
         "manifests": [(address_of(file), {**manifest, "shards": None}) for file, manifest in manifests],
         "store": store,
     }
-    notes["skipped_empty"] = any(manifest.get("prepared", {}).get("skipped_empty") for _, manifest in manifests)
+    skipped = ("skipped_empty", "skipped_missing")
+    notes["skipped_empty"] = any(saved.get("prepared", {}).get(name) for _, saved in manifests for name in skipped)
     return Tokens(name, shards, ids, notes)
 
 

@@ -262,3 +262,13 @@ def test_a_signed_url_reaches_no_message(tmp_path):
             with pytest.raises((js.DataError, FileNotFoundError), match=name) as error:
                 read(f"{server.url}/{name}?Signature=SECRET")
             assert "SECRET" not in str(error.value)
+
+
+def test_pairs_from_prepared_corpora(tmp_path):
+    data = jsonl([{"text": "a"}, {"text": "b"}, {}])
+    corpus = prepared(tmp_path, "a.jsonl", data, add_bos=True, max_lines=2)
+    batch = js.bucketed(corpus, corpus, batch_size=2)[0]
+    assert sorted(batch["decoder_inputs"][:, :2].tolist()) == [[257, 97], [257, 98]] and 257 not in batch["targets"]
+    corpus = prepared(tmp_path, "a.jsonl", data, skip_missing=True)
+    with pytest.raises(ValueError, match="may shift the pairing"):
+        js.bucketed(corpus, corpus, batch_size=2)

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 import jaxstream as js
 from jaxstream.sources import kept
-from jaxstream.sources.corpus import tokens_of
 from tests.support import command
 from tests.text.models import jsonl
 from tests.text.test_conversations import PLAIN, chats, turns
@@ -29,12 +28,8 @@ RECORDS = [
 OPTIONS = {"keep": ["id", "meta.url", "meta.score"], "skip_empty": True, "skip_missing": True}
 
 
-def kept_of(corpus):
-    return kept.Kept(tokens_of(corpus))
-
-
 def assert_as_recorded(corpus):
-    fields = kept_of(corpus)
+    fields = corpus.kept
     assert list(fields) == OPTIONS["keep"] and fields["id"].dtype == np.int64
     assert fields["id"].tolist() == [2**40, -3] and fields["meta.url"].tolist() == ["https://example.org/é", None]
     np.testing.assert_array_equal(fields["meta.score"], [0.5, np.nan])
@@ -44,9 +39,9 @@ def assert_as_recorded(corpus):
 def test_fields_follow_their_documents_and_leave_the_fingerprint_alone(tmp_path, caplog, name):
     bare = prepared(tmp_path, name, WRITERS[name](RECORDS), **{**OPTIONS, "keep": []})
     fingerprint = bare.fingerprint
-    assert not kept_of(bare)
+    assert not bare.kept
     with pytest.raises(KeyError, match="name it in prepare's keep"):
-        kept_of(bare)["id"]
+        bare.kept["id"]
     corpus = prepared(tmp_path, name, WRITERS[name](RECORDS), **OPTIONS)
     assert_as_recorded(corpus)
     assert corpus.fingerprint == fingerprint
@@ -79,24 +74,24 @@ VALUES = [
 )
 def test_no_value_changes_wherever_the_parts_end(tmp_path, monkeypatch, values):
     data = jsonl({"text": "a", "v": value} for value in values)
-    whole = kept_of(prepared(tmp_path, "a.jsonl", data, keep="v"))["v"]
+    whole = prepared(tmp_path, "a.jsonl", data, keep="v").kept["v"]
     with monkeypatch.context() as patch:
         patch.setattr(kept, "PART_DOCUMENTS", 2)
         corpus = prepared(tmp_path, "a.jsonl", data, keep="v", shard_bytes=100)
-    for array in (whole, kept_of(corpus)["v"]):
+    for array in (whole, corpus.kept["v"]):
         assert array.dtype == whole.dtype and [None if value != value else value for value in array.tolist()] == values
-    assert [kept_of(corpus).at(2 * number)["v"] for number in range(len(values))] == values
+    assert [corpus.kept.at(2 * number)["v"] for number in range(len(values))] == values
 
 
 def test_other_kinds_of_input(tmp_path):
-    assert kept_of(prepared(tmp_path, "a.csv", b"n,text\n07,a\n", keep="n"))["n"].tolist() == ["07"]
+    assert prepared(tmp_path, "a.csv", b"n,text\n07,a\n", keep="n").kept["n"].tolist() == ["07"]
     data = parquet([{"text": "a", "when": datetime.date(2025, 1, 31), "hash": b"\xff"}])
-    assert kept_of(prepared(tmp_path, "a.parquet", data, keep=["when", "hash"])).at(0) == {
+    assert prepared(tmp_path, "a.parquet", data, keep=["when", "hash"]).kept.at(0) == {
         "when": "2025-01-31",
         "hash": "ff",
     }
     records = [{"messages": turns(*said), "id": said} for said in ("a", "ab")]
-    assert kept_of(chats(tmp_path, records, chat_template=PLAIN, keep="id", skip_empty=True))["id"].tolist() == ["ab"]
+    assert chats(tmp_path, records, chat_template=PLAIN, keep="id", skip_empty=True).kept["id"].tolist() == ["ab"]
     for name, content in {"a.txt": b"a", "a.csv": b"text\na", "a.parquet": data}.items():
         with pytest.raises(js.DataError, match=r"no (field|column) 'id'"):
             prepared(tmp_path, name, content, keep="id")
@@ -104,10 +99,17 @@ def test_other_kinds_of_input(tmp_path):
 
 def test_corpora_that_are_opened_as_one(tmp_path):
     prepared(tmp_path, "a.jsonl", b'{"text": "a", "id": 7, "other": 0}', keep=["other", "id"])
-    both = kept_of(js.open_tokens([tmp_path / "out", GOLDEN]))
+    both = js.open_tokens([tmp_path / "out", GOLDEN]).kept
     assert list(both) == ["id"] and both["id"].tolist() == [7, 2**40, -3]
     js.write_tokens(tmp_path / "bare", [[1]])
-    assert not kept_of(js.open_tokens([tmp_path / "bare", GOLDEN]))
+    assert not js.open_tokens([tmp_path / "bare", GOLDEN]).kept
+
+
+def test_a_view_has_the_fields_of_its_own_documents():
+    corpus = js.open_tokens(GOLDEN)
+    assert [part.kept["id"].tolist() for part in corpus.split([1, 1])] == [[2**40], [-3]]
+    view = js.concat([corpus.select(corpus.kept["id"] < 0), corpus])
+    assert view.kept["id"].tolist() == [-3, 2**40, -3] and view.kept.at(0)["id"] == -3
 
 
 def test_the_commands_and_damage(tmp_path):
@@ -119,7 +121,7 @@ def test_the_commands_and_damage(tmp_path):
         path.write_text("[0]")
     assert "2 of 4 files are damaged" in command("verify", tmp_path / "out", code=1).output
     with pytest.raises(js.DataError, match=r"kept\.json is damaged"):
-        kept_of(js.open_tokens(tmp_path / "out"))["id"]
+        js.open_tokens(tmp_path / "out").kept["id"]
 
 
 @pytest.mark.parametrize(
@@ -133,4 +135,4 @@ def test_tokens_open_whatever_the_manifest_says_of_fields(tmp_path, change, mess
     corpus = js.open_tokens(tmp_path / "copy")
     assert len(corpus) == 2
     with pytest.raises(ValueError, match=message):
-        kept_of(corpus)["id"]
+        corpus.kept["id"]

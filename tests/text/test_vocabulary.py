@@ -1,10 +1,7 @@
-import json
-
 import pytest
 from huggingface_hub import hf_hub_download
 
 import jaxstream as js
-from jaxstream.text.alignments import warn_of_other_spaces
 from tests.support import command
 from tests.text.models import BERT, oracle
 from tests.text.test_prepare import SAVED_AS
@@ -122,9 +119,11 @@ def test_berts_own_file(tmp_path, caplog):
     assert "load it with special={'bos': '[CLS]', 'eos': '[SEP]'}" in caplog.text
 
 
-def test_spaces_at_which_aligners_do_not_split_are_noted(tmp_path, caplog):
-    path = file(tmp_path, "a b\nc \u00a0d\n10\u00a0km far\n".encode())
-    js.prepare(path, tmp_path / "out", tokenizer=js.Vocabulary.build(path), shard_bytes=4, workers=1, progress=False)
+def test_alignments_of_text_with_a_no_break_space_get_a_warning(tmp_path, caplog):
+    path, quiet = file(tmp_path, "a b\nc \u00a0d\n10\u00a0km far\n".encode()), {"workers": 1, "progress": False}
+    source = js.prepare(path, tmp_path / "source", tokenizer=js.Vocabulary.build(path), shard_bytes=4, **quiet)
+    target = js.write_tokens(tmp_path / "target", [[5]] * 3, eos_id=2, bos_id=1)
+    js.bucketed(source, target, batch_size=1)
     assert not caplog.records
-    warn_of_other_spaces("out", json.loads((tmp_path / "out/manifest.json").read_text()))
-    assert "line 2 of the text of out" in caplog.text and "(2 lines do)" in caplog.text
+    js.bucketed(source, target, batch_size=1, alignments=file(tmp_path, b"1-0\n" * 3, "links"))
+    assert len(caplog.records) == 1 and "line 2 of the text of" in caplog.text and "(2 lines do)" in caplog.text

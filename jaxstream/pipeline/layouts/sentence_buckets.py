@@ -17,7 +17,7 @@ from jaxstream.pipeline.layouts.buckets import BucketOptions, Buckets, Lengths
 from jaxstream.pipeline.layouts.sentences import AlignmentField, MorphemeFields, Sentences
 from jaxstream.pipeline.node import Census, Hits, Places, Query
 from jaxstream.sources.fields import Spec
-from jaxstream.text.alignments import Alignments
+from jaxstream.text.alignments import Alignments, warn_of_other_spaces
 from jaxstream.text.vocabulary import Morphemes
 
 _ENCODER = ("inputs", "encoder_inputs"), ("length", "encoder_lengths"), ("record", "index")
@@ -61,6 +61,9 @@ class SentenceBuckets(Layout):
         ]
 
     def _aligned(self, alignments: Any) -> AlignmentField:
+        for side in self._sentences.sides:
+            for _, manifest in side.source.notes["manifests"]:
+                warn_of_other_spaces(side.source.name, manifest)
         sources, targets = (side.lengths(np.arange(self.documents)) for side in self._sentences.sides)
         links = Alignments(alignments, sources, targets, self._sentences.sides[1].source)
         if "records truncated" in self.buckets.lost:

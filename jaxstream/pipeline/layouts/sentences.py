@@ -37,7 +37,7 @@ class Side:
     eos_id: int
     bos_id: int | None = None
     opened: bool = False
-    """Whether BOS delimits the documents. It is then left off them, as the decoder's input gets its own."""
+    """Whether BOS starts every document. It is then left off them, as the decoder's input gets its own."""
 
     def past_bos(self, starts: Array, stops: Array) -> Array:
         if not self.opened:
@@ -179,7 +179,8 @@ def sides_of(
     sides = [Side(sources, padding_id(source, pad_id), own("eos_id", eos_id, source))]
     if target is not None and targets is not None:
         end, begin = own("eos_id", eos_id, target), own("bos_id", bos_id, target)
-        opened = targets.usual_delimiter == Delimiter(begin, leads=True)
+        added = {saved.get("starts_with_bos") and (saved["bos_id"],) for _, saved in targets.notes["manifests"]}
+        opened = targets.usual_delimiter == Delimiter(begin, leads=True) or added == {(begin,)}
         sides.append(Side(targets, padding_id(target, pad_id), end, begin, opened))
     if sources.loss_mask is not None and (targets is None or targets.loss_mask is None):
         log.warning(

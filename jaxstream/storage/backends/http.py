@@ -75,7 +75,9 @@ async def _session(**options: Any) -> Any:
     """aiohttp's default of 100 connections would cap the store's concurrency."""
     import aiohttp
 
-    return aiohttp.ClientSession(**{"connector": options.pop("connector", None) or aiohttp.TCPConnector(limit=0), **options})
+    return aiohttp.ClientSession(
+        **{"connector": options.pop("connector", None) or aiohttp.TCPConnector(limit=0), **options}
+    )
 
 
 def _version(headers: Mapping[str, str], known: str | None = None) -> str | None:
