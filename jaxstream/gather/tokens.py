@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -42,7 +43,7 @@ def _in_order(pieces: list[Array], *columns: list[Array]) -> list[Array]:
     return [column[order] for column in joined]
 
 
-def _joined(runs: list[Any], dtypes: set[np.dtype]) -> Array:
+def _joined(runs: list[Any], dtypes: Collection[np.dtype]) -> Array:
     if len(dtypes) == 1:
         return np.frombuffer(b"".join(runs), next(iter(dtypes)))  # Half the cost a run of `concatenate`.
     return np.concatenate([np.empty(0, np.int64), *runs], dtype=np.int64, casting="unsafe")
@@ -115,7 +116,7 @@ class TokenGroup:
         cut_pieces, self._cuts = _in_order([part for part, _ in cuts], [part for _, part in cuts])
         self._tokens, self._masks = Reads(tokens, *where), Reads(masks, *where) if masks else None
         self._watch = Watch([column.file for column in (*tokens, *masks)], len(tokens), where[0])
-        self._dtypes = {column.dtype for column in tokens}
+        self._dtypes = {column.kind: column.dtype for column in tokens}.values()
         table.runs[:], table.cuts[:] = (np.bincount(each, minlength=len(pieces)) for each in (run_pieces, cut_pieces))
         return offsets_of(table.runs), offsets_of(table.cuts)
 

@@ -98,7 +98,24 @@ class Indexed(Documents):
         each(fill, groups(shards), concurrent=self._tape.remote)
         return out
 
+    def _is_merged(self, asked: int) -> bool:
+        """Asking each of many local shards in turn costs more than holding all their offsets, up to 128 MiB."""
+        many = asked > 4096 and len(self._indexes) > 64 and not self._tape.remote and self.count <= 1 << 24
+        return many or "_offsets" in self.__dict__
+
+    @cached_property
+    def _offsets(self) -> Array:
+        shards = zip(self._indexes, self._tape.starts.tolist(), strict=False)
+        return np.concatenate(
+            [*(index.starts(np.arange(index.count)) + first for index, first in shards), [self.tokens]]
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_offsets"}
+
     def starts(self, documents: Array) -> Array:
+        if "_offsets" in self.__dict__:
+            return self._offsets[documents]
         if len(self._indexes) < 2:
             return self._indexes[0].starts(documents) if self._indexes else np.zeros_like(documents)
         shards = np.minimum(np.searchsorted(self._firsts, documents, "right"), len(self._indexes)) - 1
@@ -106,6 +123,8 @@ class Indexed(Documents):
         return within + self._tape.starts[shards]
 
     def locate(self, tokens: Array) -> Array:
+        if self._is_merged(len(tokens)):
+            return self._offsets.searchsorted(tokens, "right") - 1
         shards = self._tape.column_of(tokens)
         within = self._by_shard(shards, tokens - self._tape.starts[shards], lambda n, t: self._indexes[n].locate(t))
         return within + self._firsts[shards]

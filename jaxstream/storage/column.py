@@ -36,6 +36,7 @@ class Column:
 
     def __init__(self, file: File, offset: int, dtype: Any, count: int) -> None:
         self.file, self.offset, self.dtype, self.count = file, offset, np.dtype(dtype), count
+        self.kind = self.dtype.itemsize * (-1 if self.dtype.kind == "i" else 1)  # Bytes a value, negative if signed.
         self.values: Array | None = None
         self.address, self._identity = 0, object()
 

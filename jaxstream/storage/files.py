@@ -41,6 +41,8 @@ class File(ABC):
     """`size` bytes at `url`. `version` changes when the file is replaced; None means not looked up yet."""
 
     remote = False
+    trusted_until = math.inf
+    """The time, by `time.monotonic`, until which `check_map` has nothing to do."""
 
     def __init__(self, url: str, size: int, version: str | None, checksums: Checksums | None = None) -> None:
         self.url, self.size, self.version, self.checksums = url, size, version, checksums
@@ -140,7 +142,7 @@ def local_stat(status: os.stat_result) -> tuple[int, str]:
 
 class LocalFile(File):
     _map: maps.Map | None = None
-    _trusted_until = 0.0
+    trusted_until = 0.0
 
     def _stat(self) -> tuple[int, str]:
         return local_stat(os.stat(self.url))
@@ -182,17 +184,17 @@ class LocalFile(File):
         return self._map
 
     def check_map(self, now: float) -> float:
-        if self._map is not None and now >= self._trusted_until:
+        if self._map is not None and now >= self.trusted_until:
             # A file that was removed, or replaced by a rename, lives on unchanged for those that have it mapped.
             with contextlib.suppress(FileNotFoundError):
                 if os.path.samestat(status := os.stat(self.url), self._map.status):
                     self._compare(*local_stat(status))
-            self._trusted_until = now + _TRUSTED_SECONDS
-        return now + _TRUSTED_SECONDS if self._map is None else self._trusted_until
+            self.trusted_until = now + _TRUSTED_SECONDS
+        return now + _TRUSTED_SECONDS if self._map is None else self.trusted_until
 
     def advise(self, start: int, stop: int) -> None:
         if self._map is not None:
             self._map.advise(start, stop)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name not in ("_map", "_trusted_until")}
+        return {name: value for name, value in self.__dict__.items() if name not in ("_map", "trusted_until")}

@@ -42,9 +42,10 @@ class Reads:
 
     def __init__(self, columns: list[Column], numbers: Array, starts: Array, counts: Array) -> None:
         self._columns, self._numbers, self._starts, self._counts = columns, numbers, starts, counts
-        self._widths = np.array([column.dtype.itemsize for column in columns], np.int64)
+        self._kinds = np.array([column.kind for column in columns], np.int64)
+        self._widths = np.abs(self._kinds)
         self._bytes_before = offsets_of(counts * self._widths[numbers])
-        remote = any(column.file.remote for column in columns)
+        remote = any([column.file.remote for column in columns])
         self._requests = Requests(columns, numbers, starts, counts) if remote else None
 
     def url(self, run: int) -> str:
@@ -87,9 +88,8 @@ class Reads:
     def _table(self) -> tuple[Array, bool]:
         """The answers of `addresses`, with 0 for a column that is not mapped, and whether all are mapped."""
         bases = np.array([column.address for column in self._columns], np.int64)
-        signs = np.array([-1 if column.dtype.kind == "i" else 1 for column in self._columns], np.int64)
         addresses = bases[self._numbers] + self._starts * (self._widths * (bases > 0))[self._numbers]
-        return np.column_stack([addresses, self._counts, (self._widths * signs)[self._numbers]]), bool(bases.all())
+        return np.column_stack([addresses, self._counts, self._kinds[self._numbers]]), bool(bases.all())
 
     def addresses(self, first: int, stop: int) -> tuple[Array, list[Array]]:
         """[runs, 3] of address, count and bytes a value (negative if signed), and arrays to hold while using it."""

@@ -1,6 +1,7 @@
 """Columns laid end to end."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -24,7 +25,20 @@ class Tape:
     def column_of(self, places: Array) -> Array:
         if len(self.columns) == 1:
             return np.zeros(len(places), np.int64)
+        shift, guesses = self._guesses
+        numbers = guesses.take(places >> shift, mode="clip")
+        further = np.flatnonzero(places >= self.starts[numbers + 1])
+        numbers[further] = self._searched(places[further])
+        return numbers
+
+    def _searched(self, places: Array) -> Array:
         return np.minimum(np.searchsorted(self.starts, places, "right"), len(self.columns)) - 1
+
+    @cached_property
+    def _guesses(self) -> tuple[int, Array]:
+        """The column at every 2**shift values. Among thousands of columns, a look-up is ten times a search's speed."""
+        shift = (self.count // (32 * len(self.columns) + 1)).bit_length()
+        return shift, self._searched(np.arange(0, self.count + 1, 1 << shift))
 
     def runs(self, starts: Array, counts: Array) -> tuple[Array, Array, Array, Array]:
         """Cuts ranges where files end: each run's range, its column, its start there and its count, which is not 0."""

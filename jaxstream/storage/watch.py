@@ -13,7 +13,8 @@ class Watch:
 
     def __init__(self, files: list[File], stride: int, numbers: Array) -> None:
         self._files, self._stride, self._numbers = files, stride, numbers
-        self._due, self._soonest = np.zeros(stride), 0.0
+        self._due = np.array([file.trusted_until for file in files]).reshape(-1, stride or 1).min(0, initial=np.inf)
+        self._soonest = self._due.min()
 
     def check(self, first: int, stop: int) -> None:
         """Raises `DataError` if one of these runs' files was changed more than a second ago."""

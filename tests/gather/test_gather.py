@@ -141,3 +141,10 @@ def test_a_mapped_shard_that_changes_is_noticed_within_a_second(tmp_path, change
     for read in (run.__next__, lambda: corpus[0]):
         with pytest.raises(js.DataError, match=r"a\.bin (has changed since it was opened|is truncated)"):
             read()
+
+
+def test_many_indexed_shards_give_the_rows_of_one(tmp_path):
+    docs = documents(3000, 40)
+    many, one = (js.windows(corpus_in(tmp_path, docs, shard_tokens=n), 16).shuffle(0).batch(3000) for n in (600, 10**6))
+    assert [plain(batch) for batch in many] == [plain(batch) for batch in one]
+    assert [row.documents for row in many.explain(1)] == [row.documents for row in one.explain(1)]
