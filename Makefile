@@ -32,6 +32,10 @@ differential: $(VENV)/.has-test
 $(VENV)/tokenizers-1: | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ 'tokenizers>=1'
 
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxstream needs Python 3.11 or later; set PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
 	@touch $@
