@@ -86,8 +86,10 @@ async def _answer(folder: Path, request: web.Request) -> web.Response:
     if "list-type" in request.query:
         return _listing(Path(path), request)
     if request.method == "PUT":
+        if "Expect" in request.headers:
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        Path(path).write_bytes(await request.read())
+        Path(path).write_bytes(await request.content.read())
     if not os.path.exists(path) or not stat.S_ISREG((status := os.stat(path)).st_mode):
         return web.Response(status=404)
     size, version = status.st_size, str(status.st_mtime_ns)
@@ -115,7 +117,7 @@ async def serve(folder: Path) -> None:
         if request.path == "/counts":
             return web.json_response(counts)
         await asyncio.sleep(DELAY)
-        reply = await _answer(folder, request.clone(client_max_size=1 << 30) if request.method == "PUT" else request)
+        reply = await _answer(folder, request)
         counts["requests"] += 1
         counts["bytes"] += len(reply.body or b"")
         return reply

@@ -76,7 +76,7 @@ def _run(store: SlowStore, start: Start, steps: int) -> Run:
 def _turns(store: SlowStore, starts: Mapping[str, Start], steps: int, rounds: int) -> dict[str, dict[str, list[float]]]:
     """For each figure, each contender's samples. A first round warms the clients and is left out."""
     runs: dict[str, list[Run]] = {name: [] for name in starts}
-    for turn in range(1 + min(rounds, 3)):
+    for turn in range(1 + min(rounds, 5)):
         for name in list(starts)[:: -1 if turn % 2 else 1]:
             runs[name].append(_run(store, starts[name], steps if turn else 1))
     figures = next(iter(runs.values()))[0]
@@ -136,7 +136,8 @@ def shared(folder: Path, rounds: int) -> Iterator[Result]:
 
             def start(layout: Any = layout) -> js.Batches:
                 batches = _ours(store, place, layout, 1, dtype="uint16", eos_id=EOS, index_dir="s3://indexes/a")
-                js.Loader(batches).get_state()  # A job needs the fingerprint too.
+                with js.Loader(batches) as loader:
+                    loader.get_state()  # A job needs the fingerprint too.
                 return batches
 
             shutil.rmtree(indexes, ignore_errors=True)
@@ -168,7 +169,8 @@ def _litdata(store: SlowStore, name: str, ahead: int) -> Iterator[Any]:
 
     reach = {"endpoint_url": store.url, "aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
     host = mock.patch.dict(os.environ, WORLD_SIZE=str(HOSTS), NNODES=str(HOSTS), GLOBAL_RANK="5")
-    with host, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+    no_tls = mock.patch.dict("litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS", allow_http=True)
+    with host, no_tls, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         dataset = StreamingDataset(
             f"s3://{name}/",
             cache_dir=cache,
@@ -182,6 +184,9 @@ def _litdata(store: SlowStore, name: str, ahead: int) -> Iterator[Any]:
 
 def _one_host(store: SlowStore, name: str, layout: Callable[[js.Corpus], js.Rows]) -> Iterator[Any]:
     """What a loader's thread does for the sixth host, less the transfer to a device, which the peer lacks too."""
+    import s3fs
+
+    s3fs.S3FileSystem.clear_instance_cache()  # The peer makes a new client at each start too.
     corpus = js.open_tokens(f"s3://{name}", store=js.Store(options=store.options("s3://")))
     batches = layout(corpus).shuffle_blocks(0, streams=BATCH).batch(BATCH)
     reader = Reader(node_of(batches), lambda size: np.arange(5 * SHARE, 6 * SHARE), ahead=True)

@@ -112,7 +112,7 @@ class Client:
     def _failure(self, address: str, error: Exception, attempts: int, last: bool) -> OSError | None:
         """The error to raise, or None to try again."""
         status, url = _status(error), shown(address)
-        reason = scrubbed(" ".join(str(error).split()), address, self._store.options)[:600]
+        reason = scrubbed(" ".join(str(error).split()) or "no reply", address, self._store.options)[:600]
         if isinstance(error, FileNotFoundError) or status == 404:
             # The Hub says the same of a private repository, so it adds a hint to log in.
             hint = f": {reason}" if url.startswith("hf://") and error.__cause__ else ""

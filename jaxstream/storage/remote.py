@@ -144,8 +144,8 @@ class RemoteFile(File):
 
 
 def _near_head(start: int, stop: int) -> bool:
-    """Whether the bytes before a range cost less than a request of their own."""
-    return start <= max(HEAD, (stop - start) // 2)
+    """Whether the bytes before a range are few enough to come with it."""
+    return start <= max(HEAD, stop - start)
 
 
 def _unsized(address: str, entry: Entry) -> DataError:

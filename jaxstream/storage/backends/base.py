@@ -1,5 +1,6 @@
 """What is asked of every store, and the answers for one that is known only as an fsspec file system."""
 
+import asyncio
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -64,11 +65,13 @@ class Backend:
     def _limit(self) -> dict[str, float]:
         return {"timeout": self.timeout} if self.system.async_impl else {}
 
-    def _wait(self, call: Any, *args: Any, **options: Any) -> Any:
+    def _wait(self, call: Any, *args: Any) -> Any:
         """Runs a coroutine function on the file system's event loop."""
-        from fsspec.asyn import sync
-
-        return sync(self.system.loop, call, *args, timeout=self.timeout, **options)
+        future = asyncio.run_coroutine_threadsafe(call(*args), self.system.loop)
+        try:
+            return future.result(self.timeout)
+        finally:
+            future.cancel()
 
     def pin(self, address: str, pins: dict[str, str]) -> str:
         """An address that means today's content for good, if the store has such. `pins` keeps a set in step."""
