@@ -22,6 +22,7 @@ from typing import Any
 import cloudpickle
 
 _SERVE = "import sys; from jaxstream.processes import serve; serve(int(sys.argv[1]))"
+_LARGE = 1 << 16
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -56,12 +57,19 @@ class Worker:
             pickle.dump((fn, args), self._calls)
             self._calls.flush()
 
-    def receive(self) -> Any:
-        """The result of the oldest call that has not been received, or its error."""
+    def receive(self, allocate: Callable[[int], Any] = bytearray) -> Any:
+        """The result of the oldest call that has not been received, or its error.
+
+        Its large arrays are read straight into the memory that `allocate(bytes)` gives.
+        """
         try:
-            error, result = pickle.load(self._replies)
+            body, sizes = pickle.load(self._replies)
+            buffers = [allocate(size) for size in sizes]
+            if [self._replies.readinto(buffer) for buffer in buffers] != sizes:
+                raise EOFError
         except (EOFError, ConnectionError, pickle.UnpicklingError):
             raise RuntimeError(f"a worker process died with exit code {self._process.wait()}") from None
+        error, result = pickle.loads(body, buffers=buffers)
         if error is not None:
             raise pickle.loads(error)
         return result
@@ -112,13 +120,27 @@ def _portable(error: BaseException) -> bytes:
     return pickled
 
 
+def _reply(error: bytes | None, result: Any) -> list[Any]:
+    """What to send: a pickle, and then the memory of its large arrays, which is not copied."""
+    large: list[memoryview] = []
+
+    def is_small(buffer: pickle.PickleBuffer) -> bool:
+        if (memory := buffer.raw()).nbytes >= _LARGE:
+            large.append(memory)
+        return memory.nbytes < _LARGE
+
+    body = cloudpickle.dumps((error, result), 5, is_small)  # A result may hold objects of a notebook's classes.
+    return [pickle.dumps((body, [memory.nbytes for memory in large])), *large]
+
+
 def serve(descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     parent = socket.socket(fileno=descriptor)
     parent.set_inheritable(False)
+    parent.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
     _sockets.add(parent)
     calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
     incoming = parent.makefile("rb")
 
     def until_the_parent_goes(turn: Callable[[], None]) -> None:
@@ -133,9 +155,10 @@ def serve(descriptor: int) -> None:
     while True:
         fn, args = calls.get()
         try:
-            reply = cloudpickle.dumps((None, fn(*args)), 5)  # A result may hold objects of a notebook's classes.
+            reply = _reply(None, fn(*args))
         except BaseException as error:
-            reply = pickle.dumps((_portable(error), None))
+            reply = _reply(_portable(error), None)
         for stream in (sys.stdout, sys.stderr):  # The worker ends by a kill, which would lose what users printed.
             stream.flush()
-        replies.put(reply)
+        for part in reply:
+            replies.put(part)

@@ -8,14 +8,17 @@ from multiprocessing import spawn
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.pipeline.node import Node
 from jaxstream.pipeline.reader import Reader
 from jaxstream.processes import Worker
 from jaxstream.storage import job
+from jaxstream.storage.buffers import new_array
 
 _AHEAD = 2  # Steps for each worker: one on its way back, and one being read.
+_BYTE = np.dtype(np.uint8)
 
 log = logging.getLogger("jaxstream")
 
@@ -97,7 +100,7 @@ class Workers:
                     self._ask(later)
             if step < self._first + count:
                 self._worker(step).receive()
-            size, arrays, read, failed, notices = self._worker(step).receive()
+            size, arrays, read, failed, notices = self._worker(step).receive(lambda size: new_array((size,), _BYTE))
             self._ask(step + _AHEAD * count)
         except Exception as error:
             error.add_note(f"jaxstream was waiting for a worker process to read step {step}")

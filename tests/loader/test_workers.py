@@ -62,10 +62,15 @@ def test_a_worker_has_what_the_script_set_up_but_no_accelerator(tmp_path):
 
 
 def test_large_batches_arrive_whole():
-    batches = numbers(12).map(lambda row: np.arange(2**21, dtype=np.int32) + np.int32(row["x"])).batch(4)
+    def large(row):
+        ramp = np.arange(2**21, dtype=np.int32) + np.int32(row["x"])
+        return {"data": ramp, "x": row["x"], "late": ramp > 9, "days": ramp[:4096].astype("M8[D]")}
+
+    batches = numbers(12).map(large).batch(4)
     with js.Loader(batches, workers=2) as loader:
         held = list(loader)
-    assert len(held) == 3 and all(np.array_equal(batch["data"], batches[i]["data"]) for i, batch in enumerate(held))
+    for batch, expected in zip(held, batches, strict=True):
+        assert all(np.array_equal(batch[name], array) for name, array in expected.items())
 
 
 @pytest.mark.parametrize("delay", [0, 0.003, 0.05, 0.3, 1.0])
