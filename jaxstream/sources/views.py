@@ -43,7 +43,9 @@ class Selection(Documents):
         return self._offsets[documents]
 
     def locate(self, tokens: Array) -> Array:
-        return self._offsets.searchsorted(tokens, "right") - 1
+        order, found = np.argsort(tokens), np.empty(len(tokens), np.int64)
+        found[order] = self._offsets.searchsorted(tokens[order], "right") - 1  # In order, searches share cache lines.
+        return found
 
     def in_whole(self, documents: Array) -> Array:
         return self.numbers[documents].astype(np.int64)
@@ -59,8 +61,8 @@ class Selection(Documents):
 
     def on_tape(self, starts: Array, counts: Array) -> tuple[Array, Array, Array]:
         stops = starts + counts
-        first = np.minimum(self.locate(starts), self.count - 1)
-        which, documents = spread(first, np.maximum(self.locate(stops - 1) - first, 0) + 1)
+        first, last = np.split(np.minimum(self.locate(np.concatenate([starts, stops - 1])), self.count - 1), 2)
+        which, documents = spread(first, np.maximum(last - first, 0) + 1)
         numbers, follows = self.numbers[documents], which[1:] == which[:-1]
         # Documents that are neighbours in the whole corpus too make one stretch.
         opens = np.flatnonzero(np.append(len(which) > 0, ~follows | (numbers[1:] != numbers[:-1] + 1)))

@@ -231,6 +231,17 @@ def test_joined_corpora_number_their_documents_through_the_distinct_ones(tmp_pat
     )
 
 
+def test_kept_fields_follow_views_and_joins(tmp_path):
+    def prepared(name, ids):
+        (tmp_path / f"{name}.jsonl").write_text("".join(f'{{"text": "line {n}", "id": {n}}}\n' for n in ids))
+        return js.prepare(tmp_path / f"{name}.jsonl", tmp_path / name, keep="id", workers=1)
+
+    a, b = prepared("a", range(10, 16)), prepared("b", range(20, 24))
+    both = js.concat([b.select([3, 0]), a.split([1, 1])[1], b.select([1])])
+    assert both.kept["id"].tolist() == [23, 20, 13, 14, 15, 21]
+    assert both.select(both.kept["id"] % 2 == 1).kept["id"].tolist() == [23, 13, 15, 21]
+
+
 def test_windows_over_joined_files_need_no_scan(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXSTREAM_CACHE", str(tmp_path / "cache"))
     both = js.concat([headerless(tmp_path / name, [5, 6, 2, 7, 2], eos_id=2) for name in "ab"])
