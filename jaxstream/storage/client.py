@@ -36,7 +36,7 @@ class Store:
     """
 
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    concurrency: int = 64
+    concurrency: int = 128
     timeout: float = 60.0
     attempts: int = 6
     cache_dir: str | os.PathLike[str] | None = None

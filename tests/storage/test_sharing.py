@@ -20,7 +20,7 @@ def empty_host(tmp_path, monkeypatch):
 
 
 def test_the_requests_before_the_first_batch_do_not_grow_with_our_shards(tmp_path, web):
-    counts = []
+    counts, packing = [], []
     for shards in (10, 80):
         js.write_tokens(tmp_path / str(shards), [[5] * 63 + [2]] * shards, eos_id=2, shard_tokens=64)
         web.log.clear()
@@ -28,7 +28,12 @@ def test_the_requests_before_the_first_batch_do_not_grow_with_our_shards(tmp_pat
         assert js.windows(corpus, 16).shuffle_blocks(0, streams=4, block=8).batch(4)[0]["mask"].all()
         assert corpus.fingerprint == js.open_tokens(tmp_path / str(shards)).fingerprint
         counts.append(len(web.log))
-    assert max(counts) <= 4 + 2 * 4
+        web.log.clear()
+        rows = js.packed(js.open_tokens(f"{web.url}/{shards}"), 8, block=4)
+        assert rows.shuffle_blocks(0, streams=2).batch(2)[0]["mask"].all()
+        packing.append(len(web.log))
+    # Four to open. Then two for each row, or up to three for each block, and for the last, which gives the length.
+    assert max(counts) <= 4 + 2 * 4 and max(packing) <= 4 + 3 * 3
 
 
 def test_small_shards_cost_a_request_each_and_are_asked_for_together(tmp_path, web):
