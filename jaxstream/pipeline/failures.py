@@ -6,6 +6,7 @@ from collections import deque
 from jaxstream.storage.files import DataError
 
 _RECENT, _FEWEST, _SHARE = 1000, 32, 0.9
+_CLIENTS = "urllib.", "urllib3.", "http.", "requests.", "httpx.", "aiohttp.", "botocore.", "google.api_core.", "gcsfs."
 
 log = logging.getLogger("jaxstream")
 
@@ -13,7 +14,7 @@ log = logging.getLogger("jaxstream")
 def is_the_records_fault(error: Exception) -> bool:
     """Not so a failed read, even one inside the function: it may fail on one host alone, or only today.
 
-    The system's errors have a number. Decoders raise OSError too, but with none.
+    The system's errors have a number. Decoders raise OSError too, but with none. Network clients have their own.
     """
     seen: list[BaseException] = []
     cause: BaseException | None = error
@@ -21,6 +22,8 @@ def is_the_records_fault(error: Exception) -> bool:
         if isinstance(cause, DataError | MemoryError | ConnectionError | TimeoutError | FileNotFoundError):
             return False
         if isinstance(cause, OSError) and cause.errno is not None:
+            return False
+        if any(f"{kind.__module__}.".startswith(_CLIENTS) for kind in type(cause).__mro__):
             return False
         seen.append(cause)
         cause = cause.__cause__

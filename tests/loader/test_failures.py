@@ -2,6 +2,7 @@
 
 import io
 import json
+from urllib.error import URLError
 
 import numpy as np
 import pytest
@@ -81,7 +82,9 @@ def test_only_the_functions_own_errors_are_masked():
 
 @pytest.mark.parametrize("wrapped", [False, True])
 @pytest.mark.parametrize(
-    "error", [FileNotFoundError("a"), OSError(5, "a"), TimeoutError(), js.DataError("a"), MemoryError()], ids=repr
+    "error",
+    [FileNotFoundError("a"), OSError(5, "a"), TimeoutError(), js.DataError("a"), MemoryError(), URLError("a")],
+    ids=repr,
 )
 def test_a_read_that_fails_inside_the_function_is_not_masked(error, wrapped):
     def read(row):
