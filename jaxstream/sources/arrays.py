@@ -17,6 +17,7 @@ from jaxstream.sources.hashing import HASHED_RECORDS, content_of, evenly
 from jaxstream.sources.hdf5 import Dataset
 from jaxstream.sources.source import Source
 from jaxstream.storage import job
+from jaxstream.storage.addresses import shown
 from jaxstream.storage.buffers import new_array
 
 _HASHED_BYTES = 64 << 20
@@ -135,7 +136,7 @@ class Files(Arrays):
         self._files = files
 
     def file_of(self, index: int) -> str:
-        return self._files[index]
+        return shown(self._files[index])
 
     @cached_property
     def fingerprint(self) -> str:

@@ -46,8 +46,30 @@ class Source(ABC):
     def prefetch(self, indices: Array) -> None:  # noqa: B027
         """Says that these records are needed soon. It must not wait for them."""
 
+    def reading(self, indices: Array) -> tuple["Source", Array]:
+        """What to read a plan's records through, and their numbers there. They will be needed in this order."""
+        return self, indices
+
     def file_of(self, index: int) -> str | None:
         return None
+
+
+class Planned(Source):
+    """Record i is a source's record indices[i]. It lives as long as a plan, so it can hold what it fetches ahead."""
+
+    def __init__(self, source: Source, indices: Array) -> None:
+        self._source, self.indices = source, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @property
+    def fingerprint(self) -> str:
+        return self._source.fingerprint
+
+    @property
+    def spec(self) -> dict[str, Spec]:
+        return self._source.spec
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import datetime
 import io
 import os
 import pickle
+from collections import OrderedDict, namedtuple
 
 import datasets
 import h5py
@@ -328,3 +329,21 @@ def test_a_memmap_whose_path_no_longer_leads_to_it_travels_whole(tmp_path, repla
 def test_masked_values_get_a_warning(caplog):
     js.records({"x": np.ma.array([1, 2]), "y": np.ma.array([1, 2], mask=[0, 1])})
     assert len(caplog.messages) == 1 and "'y' has masked values" in caplog.text
+
+
+class Refilled:
+    def __init__(self, buffer, wrap):
+        self.buffer, self.wrap = buffer, wrap
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.buffer[0] = index
+        return self.wrap(self.buffer)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: {"x": x}, lambda x: OrderedDict(x=x), namedtuple("Row", "x")])
+@pytest.mark.parametrize("buffer", [np.zeros(1, int), bytearray(1), np.zeros(1).view(np.recarray)])
+def test_a_source_may_refill_a_buffer_of_any_kind(buffer, wrap):
+    assert js.records(Refilled(buffer, wrap)).batch(4)[1]["x"].tolist() == [[4], [5], [6], [7]]

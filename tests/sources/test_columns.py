@@ -148,13 +148,13 @@ def test_a_hugging_face_data_set_gives_the_rows_that_it_shows(tmp_path, cache):
         saved.shuffle(0),
         saved.shuffle(1),
         saved.select(range(3, 9)),
-        saved.select([]),
+        saved.filter(lambda row: False),
         saved.filter(lambda row: row["input_ids"][0] % 2),
         saved.remove_columns("input_ids").rename_column("other", "input_ids"),
         datasets.concatenate_datasets([saved, memory]),
     ):
         corpus = js.open_tokens(edited, column="input_ids")
-        assert listed(corpus) == listed(pickle.loads(pickle.dumps(corpus))) == list(edited["input_ids"])
+        assert listed(corpus) == listed(pickle.loads(pickle.dumps(corpus))) == [row["input_ids"] for row in edited]
 
 
 def test_splits_are_not_opened_as_one_without_a_word(tmp_path, caplog):

@@ -22,18 +22,24 @@ def records(
     *,
     columns: Sequence[str] | None = None,
     fill_nulls: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    read: bool = False,
     store: Store | None = None,
     cache_bytes: int = 2 << 30,
 ) -> Rows:
     """Rows with one record each, read by position.
 
     Args:
-        source: a dict of arrays, a DataFrame, an Arrow table, an h5py group, Parquet or ArrayRecord files, a
-            `FileList`, or anything with `__len__` and `__getitem__`. Such an object's string attribute `fingerprint`
-            is checked when a saved state is restored, and its method `prefetch(indices)` is told this host's coming
-            records before they are read.
-        columns: those of a table to read. `"a.b"` is a member of a Parquet struct.
-        fill_nulls: for a table's columns, what stands for a null, and for the column in a file that lacks it.
+        source: a dict of arrays, a DataFrame, an Arrow table or an h5py group; a path, glob or URL of Parquet,
+            ArrayRecord, tar, TFRecord or JSON Lines files; a `FileList`; or anything with `__len__` and `__getitem__`.
+            Such an object's string attribute `fingerprint` is checked when a saved state is restored, and its method
+            `prefetch(indices)` is told this host's coming records before they are read.
+        columns: the columns of a table, the members of a tar's records or the keys of JSON objects to read. `"a.b"`
+            is a member of a struct or an object.
+        fill_nulls: for any of those, what stands for a null, and for one that a file or a record lacks.
+        format: "parquet", "array_record", "tar", "tfrecord" or "jsonl". By default it goes by the files' endings. A
+            list or `FileList` of the last three needs it, or each path would be a record.
+        read: make a record of each file, with its bytes as `data`.
         store: how to reach remote files.
         cache_bytes: the most that Parquet's decoded row groups may take.
 
@@ -45,7 +51,7 @@ def records(
     if not isinstance(fill_nulls, Mapping | None):
         raise TypeError(f"fill_nulls must give a value for each column, such as {{'score': {fill_nulls!r}}}")
     options = Options(columns, dict(fill_nulls or {}), checks.integer("cache_bytes", cache_bytes), store or Store())
-    return Rows(Records(open_source(source, options)))
+    return Rows(Records(open_source(source, options, format, checks.flag("read", read))))
 
 
 class Records(Layout):

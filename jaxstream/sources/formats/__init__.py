@@ -7,7 +7,8 @@ A format of tokens defines
 
 A format of records defines
 - `NAMES`, a pattern that its files' names match, and `SUFFIX`, their usual ending;
-- `open_records(files, options)`, which gives a `Source`.
+- `open_records(files, options)`, which gives a `Source`;
+- `LISTED`, if a bare list of its files opens them. A newer format leaves it out, since such a list is records itself.
 """
 
 import functools

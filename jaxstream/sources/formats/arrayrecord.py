@@ -1,34 +1,39 @@
 """Records from ArrayRecord files, through Grain's reader. Each record is bytes."""
 
 import re
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
+from jaxstream.sources.hashing import sampled
 from jaxstream.sources.objects import Objects
 from jaxstream.sources.source import Options, Source, check_kind
-from jaxstream.storage.files import File, sample_pieces
+from jaxstream.storage.client import Store
+from jaxstream.storage.files import File
+from jaxstream.storage.pool import each
 
 NAMES, SUFFIX = re.compile(r"\.(array_?record|riegeli)s?(-\d+-of-\d+)?$", re.IGNORECASE), ".array_record"
+LISTED = True
 
 
 def open_records(files: list[File], options: Options) -> Source:
     options.refuse_columns()
-    return ArrayRecords(files)
+    return ArrayRecords(files, options.store)
 
 
 class ArrayRecords(Objects):
-    def __init__(self, files: list[File]) -> None:
+    def __init__(self, files: list[File], store: Store) -> None:
         import grain
 
-        if remote := [file.url for file in files if file.remote]:
-            raise ValueError(f"ArrayRecord files are read from a local or mounted path, not from {remote[0]}")
-        for file in files:
-            check_kind(file, "an ArrayRecord file")
+        if remote := [file.url for file in files if file.remote and not file.url.startswith("gs://")]:
+            raise ValueError(
+                f"ArrayRecord's library reads local files and gs://, not {remote[0]}; copy the files, or mount them"
+            )
+        each(partial(check_kind, expected="an ArrayRecord file"), files, concurrent=any(file.remote for file in files))
         super().__init__(grain.sources.ArrayRecordDataSource([file.url for file in files]))
-        self._files = files
+        self._files, self._store = files, store
 
     @cached_property
     def _ends(self) -> Array:
@@ -41,4 +46,4 @@ class ArrayRecords(Objects):
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(*(file.sample(sample_pieces(len(self._files))) for file in self._files))
+        return digest(*sampled(self._files, self._store))

@@ -26,6 +26,7 @@ from jaxstream.storage.recording import recorded
 from jaxstream.storage.remote import Store
 
 NAMES, SUFFIX = re.compile(r"\.parquet(\?|$)", re.IGNORECASE), ".parquet"
+LISTED = True
 
 log = logging.getLogger("jaxstream")
 

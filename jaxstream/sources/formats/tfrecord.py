@@ -1,0 +1,63 @@
+"""TFRecord files. A record is a u64 length, the length's checksum, the bytes, and their checksum."""
+
+import re
+import struct
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.checks import Array
+from jaxstream.sources.scanning import Progress
+from jaxstream.sources.source import Options, Source
+from jaxstream.sources.spans import Spans, buffer_for
+from jaxstream.storage.files import File
+
+NAMES = re.compile(r"\.tfrec(ords?)?([-.]\d+-of-\d+)?(\.(gz|gzip|z|zz|zlib|zst))?(\?|$)", re.IGNORECASE)
+SUFFIX = ".tfrecord"
+
+_HEADER, _FOOTER = struct.Struct("<QI"), 4
+
+
+def open_records(files: list[File], options: Options) -> Source:
+    options.refuse_columns()
+    return TFRecords(files, options)
+
+
+class TFRecords(Spans):
+    """The pass checks each length's checksum, and a read checks the record's."""
+
+    KIND = "a TFRecord file"
+
+    def __init__(self, files: list[File], options: Options) -> None:
+        self._crc: Callable[[bytes], int] = checks.extra("google_crc32c", "tfrecord").value
+        super().__init__(files, options)
+
+    def _checksum(self, data: bytes) -> int:
+        crc = self._crc(data)
+        return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+    def scan(self, file: File, progress: Progress) -> tuple[Array, dict[str, Any]]:
+        edges, at = array("q", [0]), 0
+        with file.open(buffer_for(file)) as stream:
+            while at < file.size:
+                stream.seek(at)
+                if len(header := stream.read(_HEADER.size)) < _HEADER.size:
+                    raise self.broken(file, len(edges) - 1, at, "it ends within a header")
+                length, checksum = _HEADER.unpack(header)
+                if checksum != self._checksum(header[:8]):
+                    raise self.broken(file, len(edges) - 1, at, "a TFRecord's length fails its checksum")
+                if length + _FOOTER > (left := file.size - at - _HEADER.size):
+                    raise self.broken(file, len(edges) - 1, at, f"it claims {length} bytes, and {left} are left")
+                edges.append(at := at + _HEADER.size + length + _FOOTER)
+                if not len(edges) % 64:
+                    progress(at)
+        return np.array(edges), {}
+
+    def decode(self, data: memoryview, index: int) -> dict[str, bytes]:
+        record = bytes(data[_HEADER.size : -_FOOTER])
+        if self._checksum(record) != int.from_bytes(data[-_FOOTER:], "little"):
+            raise ValueError("its bytes fail their checksum")
+        return {"data": record}

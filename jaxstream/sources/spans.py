@@ -1,0 +1,142 @@
+"""Records that lie end to end in files with no index. One pass finds their edges, which the index cache keeps."""
+
+import json
+from abc import abstractmethod
+from functools import cached_property
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jaxstream.checks import Array
+from jaxstream.order.arrays import digest, offsets_of
+from jaxstream.sources.fetching import Fetched
+from jaxstream.sources.hashing import content_of, sampled
+from jaxstream.sources.scanning import Progress, key_of, scan_each, unwatched
+from jaxstream.sources.source import Options, Source, check_kind
+from jaxstream.storage.files import HEAD, DataError, File
+from jaxstream.storage.indexcache import Integers, cached_bytes
+from jaxstream.storage.kinds import kind_of
+from jaxstream.storage.pool import each
+
+_VERSION = "record edges 1"
+_UNPACKERS = {"gzip": "gunzip", "zstd": "unzstd", "xz": "unxz", "bz2": "bunzip2", "LZ4": "unlz4", "zlib": "pigz -dz"}
+
+
+class Spans(Source):
+    """A format gives `scan` and `decode`. `about[i]` is what `scan` said of file i, with its count of `records`."""
+
+    KIND: str
+    """What such a file is, in the words of `kind_of`."""
+
+    def __init__(self, files: list[File], options: Options) -> None:
+        self.files, self.options = files, options
+        self._remote = any(file.remote for file in files)
+        self._keys = [f"{_VERSION} {self.KIND} {key}" for key in each(key_of, files, concurrent=self._remote)]
+        self.about: list[dict[str, Any]] = json.loads(
+            cached_bytes(f"about {digest(*self._keys)}", self._scan_all, options.store)
+        )
+        self.firsts = offsets_of([about["records"] for about in self.about])
+        self._edges = self._all_edges()
+
+    @abstractmethod
+    def scan(self, file: File, progress: Progress) -> tuple[Array, dict[str, Any]]:
+        """Where each record starts and then where the last ends, and what else to keep, whatever the options."""
+
+    @abstractmethod
+    def decode(self, data: memoryview, index: int) -> Any:
+        """A record from its bytes. Raises ValueError, with the cause, if they are damaged."""
+
+    def _scanned(self, number: int, progress: Progress) -> tuple[dict[str, Any], bytes]:
+        """Each file's pass is kept too, so that it serves an interrupted start and any other set of files."""
+
+        def scan() -> bytes:
+            edges, about = self.scan(self.files[number], progress)
+            return json.dumps({**about, "records": len(edges) - 1}).encode() + b"\n" + edges.astype("<i8").tobytes()
+
+        about, _, edges = cached_bytes(self._keys[number], scan, self.options.store).partition(b"\n")
+        return json.loads(about), edges
+
+    def _scan_all(self) -> bytes:
+        numbers, sizes = range(len(self.files)), [file.size for file in self.files]
+        return json.dumps(scan_each(lambda *a: self._scanned(*a)[0], numbers, sizes, self._remote)).encode()
+
+    def _all_edges(self) -> Integers:
+        def write(out: BinaryIO) -> None:
+            for number in range(len(self.files)):
+                out.write(self._scanned(number, unwatched)[1])
+
+        return Integers(f"edges {digest(*self._keys)}", write, self.options.store)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_edges"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._edges = self._all_edges()
+
+    def __len__(self) -> int:
+        return int(self.firsts[-1])
+
+    def number_of(self, indices: Any) -> Any:
+        return self.firsts.searchsorted(indices, "right") - 1
+
+    def spans(self, indices: Array) -> tuple[Array, Array, Array]:
+        """Each record's file, first byte and end."""
+        numbers = self.number_of(indices)
+        return numbers, self._edges[indices + numbers], self._edges[indices + numbers + 1]
+
+    def reading(self, indices: Array) -> tuple[Source, Array]:
+        return Fetched(self, self.files, indices, self.spans, self._record), np.arange(len(indices))
+
+    def items(self, indices: Array) -> list[Any]:
+        source, places = self.reading(indices)
+        return source.items(places)
+
+    def _record(self, data: memoryview, index: int) -> Any:
+        try:
+            return self.decode(data, index)
+        except DataError:
+            raise
+        except ValueError as error:
+            raise DataError(
+                f"{self.describe(index)} is damaged: {error}. Copy or write the file again, or go on without the "
+                f"record: batches.mask_documents([{index}], from_step=0)"
+            ) from None
+
+    def describe(self, index: int) -> str:
+        number = self.number_of(index)
+        return f"record {index - self.firsts[number]} of {self.files[number].url}"
+
+    def file_of(self, index: int) -> str:
+        return self.files[self.number_of(index)].url
+
+    @cached_property
+    def fingerprint(self) -> str:
+        chosen = sorted(self.options.columns or ())
+        return digest(*sampled(self.files, self.options.store), self.KIND, *chosen, *content_of(self.options.fills))
+
+    def check_kind(self, file: File) -> None:
+        """Refuses a file that is compressed as a whole, or is plainly something else."""
+        head = file.read(0, min(HEAD, file.size))
+        kind = "a zlib stream" if head[:2] in (b"x\x01", b"x\x9c", b"x\xda") else kind_of(head) or ""
+        for name, command in _UNPACKERS.items():
+            if name in kind.split():
+                raise DataError(
+                    f"{file.url} is compressed as a whole (it is {kind}), so no record after record 0 can be read "
+                    f"without all that precede it; decompress it once, with `{command}`"
+                )
+        check_kind(file, self.KIND)
+
+    def broken(self, file: File, record: int, byte: int, cause: str) -> DataError:
+        """The error for a pass that cannot go on."""
+        if not byte:
+            self.check_kind(file)
+        return DataError(
+            f"{file.url} is truncated or damaged at record {record} (byte {byte}): {cause}. Copy or write the file "
+            "again, or leave it out"
+        )
+
+
+def buffer_for(file: File) -> int:
+    """For a pass over headers. In a store, a request for each would take longer than reading what lies between."""
+    return 4 << 20 if file.remote else 8 << 10
