@@ -43,6 +43,8 @@ def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--dtype", type=click.Choice(["uint8", "uint16", "uint32", "int32", "int64"]), help="For headerless files."
         ),
+        click.option("--column", help="The column of ids, in Parquet or Arrow files."),
+        click.option("--labels", help="The column that has -100 for each id that is not trained on."),
         click.option("--eos-id", type=int, help="The token that ends a document, in files with no index."),
         click.option("--bos-id", type=int, help="The token that starts a document, in files with no index."),
         _store_options,

@@ -14,6 +14,7 @@ from jaxstream.gather.tokens import TokenGroup
 from jaxstream.order.arrays import groups, offsets_of, stable_order
 from jaxstream.sources.fields import as_array, leaves_like, unstack
 from jaxstream.sources.objects import Objects
+from jaxstream.sources.spans import Spans
 from jaxstream.sources.tokens import Tokens
 from jaxstream.storage.buffers import new_array
 
@@ -25,7 +26,7 @@ def _kin(track: Track) -> Hashable:
 
 def _unread(pieces: Pieces) -> Array:
     """Which entries mask a row that users' code would give. It becomes filler, since that code may crash on it."""
-    runs_code = np.array([isinstance(track.source, Computed | Objects) for track in pieces.tracks])
+    runs_code = np.array([isinstance(track.source, Computed | Objects | Spans) for track in pieces.tracks])
     return (pieces.masked > 0) & (pieces.slots == WHOLE_ROW) & runs_code[pieces.track]
 
 

@@ -72,5 +72,9 @@ def described(pieces: Pieces) -> str:
     for origins in origins_of(pieces):
         if len(origins.document):
             kind = "record" if origins.tokens is None else "the row that starts in document"
-            return f"{kind} {origins.number[0]}" + (f" of source {origins.name!r}" if origins.name else "")
+            named, file = (
+                f" of source {origins.name!r}" if origins.name else "",
+                origins.source.file_of(origins.document.item(0)),
+            )
+            return f"{kind} {origins.number[0]}{named}" + (f" (in {file})" if file else "")
     return "an empty row"

@@ -58,7 +58,8 @@ class RecordGroup:
     """The pieces of one track of whole records. `edges[place]` is the first of a place's."""
 
     def __init__(self, pieces: Pieces, lines: Array, edges: Array) -> None:
-        self._pieces, self._source = pieces, pieces.tracks[pieces.track[0]].source
+        self._pieces = pieces
+        self._source, self._records = pieces.tracks[pieces.track[0]].source.reading(pieces.record)
         self.lines, self.edges = lines, edges.tolist()
 
     @property
@@ -66,18 +67,18 @@ class RecordGroup:
         return self._source.spec
 
     def fetch(self, first: int, stop: int) -> None:
-        self._source.prefetch(self._pieces.record[self.edges[first] : self.edges[stop]])
+        self._source.prefetch(self._records[self.edges[first] : self.edges[stop]])
 
     def read(self, place: int, spec: dict[str, Spec]) -> dict[str, Array]:
         first = self.edges[place]
-        records = self._pieces.record[first : self.edges[place + 1]]
+        records = self._records[first : self.edges[place + 1]]
         columns = self._source.columns(records, spec)
         if columns is not None:
             return columns
         return stack(self._source.items(records), self._source.spec, spec, partial(self._name, first))
 
     def items(self, rows: Array) -> list[Any]:
-        return self._source.items(self._pieces.record[rows])
+        return self._source.items(self._records[rows])
 
     def calls(self, rows: Array) -> list[Call]:
         return ready(self.items(rows))

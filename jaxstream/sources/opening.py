@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxstream import checks
+from jaxstream.sources.columns.opening import is_dataset, open_column
 from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.formats import native, token_formats
 from jaxstream.sources.shard import Delimiter, Hints, Shard
@@ -31,14 +32,27 @@ log = logging.getLogger("jaxstream")
 
 
 def open_tokens(
-    paths: Paths, *, dtype: Any = None, eos_id: int | None = None, bos_id: int | None = None, store: Store | None = None
+    paths: Paths,
+    *,
+    column: str | None = None,
+    labels: str | None = None,
+    dtype: Any = None,
+    eos_id: int | None = None,
+    bos_id: int | None = None,
+    store: Store | None = None,
 ) -> Corpus:
     """Opens token files where they lie: ours, Megatron, llm.c, datatrove, .npy or headerless arrays.
 
     `paths` is a file, folder, glob or URL, or a list of them, which keeps its order. Headerless files need
     `dtype`. In files with no document index, `eos_id` ends each document, or else `bos_id` starts it; with
     neither, each file is one document. `store` says how to reach URLs. Opening reads headers only.
+
+    With `column`, `paths` is Parquet or Arrow files or a Hugging Face data set, and each row's list of ids in that
+    column is a document. A token is not trained on if it has -100 in the column `labels`. The first opening makes
+    one pass over the files, and keeps what it learns in the cache.
     """
+    if (column, labels) != (None, None) or is_dataset(paths):
+        return Corpus(open_column(paths, column, labels, dtype, eos_id, bos_id, store or Store()))
     tokens = _open(paths, dtype, eos_id, bos_id, store or Store(), checked=True)
     local = [file for file in tokens.content.files if not file.remote]
     for file in local:
@@ -65,8 +79,18 @@ def _check_ends(shard: Shard) -> None:
         raise DataError(f"{error} (or {shard.tokens.file.url} is truncated)") from None
 
 
-def open_unchecked(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | None, store: Store) -> Tokens:
+def open_unchecked(
+    paths: Paths,
+    dtype: Any,
+    eos_id: int | None,
+    bos_id: int | None,
+    store: Store,
+    column: str | None = None,
+    labels: str | None = None,
+) -> Tokens:
     """For `verify`, which reads everything afresh and lists the faults itself."""
+    if (column, labels) != (None, None):
+        return open_column(paths, column, labels, dtype, eos_id, bos_id, store)
     return _open(paths, dtype, eos_id, bos_id, store, checked=False)
 
 
@@ -190,7 +214,10 @@ def _find(url: str, listing: Listing) -> list[tuple[File, dict[str, Any] | None]
         else:
             passed.append(file.url)
     if not found:
-        raise DataError(f"{url} holds no corpus: no {native.MANIFEST}, and no .bin, .npy or .ds file")
+        raise DataError(
+            f"{url} holds no corpus: no {native.MANIFEST}, and no .bin, .npy or .ds file. "
+            "For Parquet or Arrow files, pass column="
+        )
     if passed:
         log.warning("passed over %d file(s) not named .bin, .npy or .ds, such as %r", len(passed), passed[0])
     if {"train.bin", "val.bin"} <= {file.url.rpartition("/")[2] for file, _ in found}:

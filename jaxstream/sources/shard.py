@@ -132,6 +132,8 @@ class Shard:
     delimiter: Delimiter | None = None
     loss_mask: Column | None = None
     tokenizer: str | None = None
+    columns: str = ""
+    """Which of a table's columns these are, if the file is a table."""
 
     @property
     def files(self) -> list[File]:

@@ -24,12 +24,12 @@ class Content:
 
     def __init__(self, shards: list[Shard], store: Store) -> None:
         self._shards, self._store = shards, store
-        self.files = [file for shard in shards for file in shard.files]
+        self.files = list(dict.fromkeys(file for shard in shards for file in shard.files))
 
     @cached_property
     def fingerprint(self) -> str:
         """From the manifest's checksums where there are some, and otherwise from samples of each file."""
-        layout = (f"{shard.tokens.dtype} {shard.index is None and shard.delimiter}" for shard in self._shards)
+        layout = (f"{s.tokens.dtype} {s.index is None and s.delimiter}{s.columns}" for s in self._shards)
         return digest(*summaries(self.files, self._store), *layout)
 
     def cache_key(self) -> str:
@@ -94,7 +94,9 @@ class Tokens(Source):
     @cached_property
     def key(self) -> str:
         """The same for whole corpora that were opened alike from the same files. No file is read."""
-        places = (f"{s.tokens.file.url} {s.tokens.offset} {s.tokens.count} {s.delimiter}" for s in self.shards)
+        places = (
+            f"{s.tokens.file.url} {s.tokens.offset} {s.tokens.count} {s.delimiter}{s.columns}" for s in self.shards
+        )
         return digest(*places, self.documents.whole.label)
 
     @cached_property

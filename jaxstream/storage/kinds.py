@@ -37,6 +37,7 @@ _TEXT_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv", ".md")
 _REMEDIES = {
     "LFS": "fetch the file itself with `git lfs pull`",
     "Parquet": "if it has a column of ids, pass column=, and if it holds text, use prepare",
+    "Arrow": "if it has a column of ids, pass column=",
     "text": "tokenize it with prepare",
     **dict.fromkeys(["archive", "gzip", "zstd", "xz", "bz2", "LZ4"], "unpack it first"),
 }

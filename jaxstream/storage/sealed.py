@@ -4,7 +4,6 @@ The values come first, then a uint32 for each block, then the number of values a
 Every checksum also covers the key that the file was made for, and a block's covers its place.
 """
 
-import mmap
 import os
 import zlib
 from typing import Any, BinaryIO
@@ -12,6 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jaxstream.checks import Array
+from jaxstream.storage import maps
 
 BLOCK = 16 << 10
 _PER_BLOCK = BLOCK // 8
@@ -50,7 +50,9 @@ class Sealed:
     def __init__(self, stored: BinaryIO, key: str) -> None:
         """Raises ValueError if the file is not a whole one for this key."""
         status = os.fstat(stored.fileno())
-        self._data = memoryview(mmap.mmap(stored.fileno(), status.st_size, access=mmap.ACCESS_READ))
+        if (mapped := maps.map_file(stored.fileno(), status.st_size)) is None:  # It holds no descriptor.
+            raise ValueError("the index is empty, or cannot be mapped")
+        self._data = np.asarray(mapped).data
         size = values_size(status.st_size)
         if size < 0 or size % 8 or self._data[-_END:] != _ending(size // 8, key):
             raise ValueError("not a sealed file")
