@@ -13,6 +13,8 @@ from jaxstream.storage import job
 from jaxstream.storage.column import Column
 from jaxstream.storage.merging import Requests
 
+_HINTED_GAP = 8192  # Runs this many bytes apart share one hint, as the documents of a view's row do.
+
 
 class _DiskWatch:
     """Tells whether this process has been reading from disk lately.
@@ -66,8 +68,13 @@ class Reads:
         """Starts on these runs in the background, merged with any later ones that adjoin them."""
         if self._requests:
             self._requests.fetch(first, stop)
-        elif _disk.cold():
-            for number, start, end in self._listed(first, stop, self._numbers):
+        elif first < stop and _disk.cold():
+            numbers, starts = self._numbers[first:stop], self._starts[first:stop]
+            stops = starts + self._counts[first:stop]
+            gaps = (starts[1:] - stops[:-1]) * self._widths[numbers[1:]]
+            apart = (numbers[1:] != numbers[:-1]) | (gaps < 0) | (gaps > _HINTED_GAP)
+            opens, closes = np.append(True, apart), np.append(apart, True)
+            for number, start, end in np.column_stack([numbers[opens], starts[opens], stops[closes]]).tolist():
                 column = self._columns[number]
                 column.file.advise(column.byte(start), column.byte(end))
 

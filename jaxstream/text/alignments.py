@@ -75,6 +75,7 @@ class Alignments:
 
 def _count_lines(path: str | os.PathLike[str]) -> tuple[int, int]:
     """Without and with the empty lines at the end, which may be an editor's or those of pairs with no links."""
+    next(_parsed(path), None)  # A file of something else is named as that, and not by its length.
     filled = total = 0
     for total, (_, line) in enumerate(numbered_lines(path), 1):
         filled = total if line.strip() else filled
