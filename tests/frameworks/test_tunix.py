@@ -36,7 +36,7 @@ class Evaluations(TrainingHooks):
     on_train_start = on_train_end = on_train_step_start = on_train_step_end = on_eval_step_start = nothing
 
 
-@pytest.mark.filterwarnings("ignore:`with mesh:`")  # Tunix looks for its mesh there.
+@pytest.mark.filterwarnings("ignore:`with mesh:DeprecationWarning")  # Tunix looks for its mesh there.
 def test_tunix_trains_and_evaluates_again_and_again(tmp_path):
     rows = js.windows(js.write_tokens(tmp_path, [np.arange(150) % 8]), 8)
     fields = "inputs", "targets", "weights"
