@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint benchmark faults differential
+.PHONY: demo test lint benchmark faults differential frameworks
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples $(VENV)/.has-fast
@@ -19,6 +19,11 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 
 benchmark: $(VENV)/.has-benchmark $(VENV)/tokenizers-1
 	JAXSTREAM_TOKENIZERS_1=$(VENV)/tokenizers-1 $(BIN)/python -m benchmarks $(ARGS)
+
+# Tunix holds other packages to old versions, so these tests have an environment of their own.
+frameworks:
+	$(MAKE) VENV=$(VENV)-frameworks $(VENV)-frameworks/.has-frameworks
+	$(VENV)-frameworks/bin/python -m pytest tests/frameworks $(ARGS)
 
 KILLS ?= 100
 faults: $(VENV)/.has-test
