@@ -31,14 +31,22 @@ class Runs:
         self._starts, self._counts = np.hstack(kept)
         self._first_row = offsets_of(self._counts)
         self.rows = int(self._first_row[-1])
+        # Shuffled rows make a search slow, so a table gives the run at every 2**_coarse rows, which is mostly right.
+        self._coarse = (self.rows // max(4 * len(self._counts), 4096)).bit_length()
+        self._guesses = self._run_of(np.arange(0, self.rows, 1 << self._coarse))
         self.unused = records - len(self._counts) * length - (self.rows - len(self._counts)) * min(stride, length)
 
     @cached_property
     def fingerprint(self) -> str:
         return digest(self._starts, self._counts)
 
+    def _run_of(self, rows: Array) -> Array:
+        return self._first_row.searchsorted(rows, "right") - 1
+
     def firsts(self, rows: Array) -> Array:
-        run = self._first_row.searchsorted(rows, "right") - 1
+        run = self._guesses[rows >> self._coarse]
+        wrong = np.flatnonzero(rows >= self._first_row[1:][run])
+        run[wrong] = self._run_of(rows[wrong])
         return self._starts[run] + (rows - self._first_row[run]) * self.stride
 
     def rows_before(self, records: Array) -> Array:

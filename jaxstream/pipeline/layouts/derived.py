@@ -1,14 +1,21 @@
 """Layouts of other rows, where the rest lay out a source."""
 
 from collections import Counter
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from jaxstream.checks import Array
+from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import Pieces
 from jaxstream.pipeline.layouts.base import Layout
 from jaxstream.pipeline.node import Hits, Node, Places, Query, Usage, scaled
+from jaxstream.sources.source import Source
+
+
+def pinned(positions: Array, epochs: Array) -> Places:
+    """Places that are shuffled as in the first epoch, while `random_map` goes by their own."""
+    return Places(positions, epochs, np.zeros_like(epochs))
 
 
 class Derived(Layout):
@@ -26,6 +33,13 @@ class Derived(Layout):
     def documents(self) -> int:
         return max(leaf.documents for leaves in self._leaves.values() for leaf in leaves)
 
+    @cached_property
+    def leaf_sources(self) -> list[Source]:
+        return [source for leaves in self._leaves.values() for leaf in leaves for source in leaf.leaf_sources]
+
+    def shift(self, number: int) -> None:
+        return None
+
     def layouts(self) -> dict[str, list[Any]]:
         return {"": [self]} if "" in self._leaves else self._leaves
 
@@ -38,14 +52,15 @@ class Derived(Layout):
         return {what: count for leaf in self._leaves.get("", ()) for what, count in leaf.census().lost.items()}
 
     def rows_at(self, positions: Array, epochs: Array) -> Pieces:
-        if not len(positions):
-            return Pieces.join([])
-        return self.parent.plan(Places(positions, epochs, np.zeros_like(epochs)))
+        return self.parent.plan(pinned(positions, epochs))
 
     def rows_with(self, query: Query, source: str) -> Hits:
         """Where the documents are among the rows below."""
         end = self.parent.end
-        return self.parent.find(query, source, np.zeros(1, np.int64), 0, end).between(0, end) if end else Hits.join([])
+        return (
+            self.parent.look_up(query, source, np.zeros(1, np.int64), 0, end).between(0, end) if end else Hits.join([])
+        )
 
     def history_below(self, count: int) -> Any:
-        return self.parent.history(max(-(-count // max(self.census().size, 1)) * self.parent.end, 1))
+        epochs = -(-count // max(self.census().size, 1))
+        return self.parent.history(min(max(epochs * self.parent.end, 1), LIMIT))

@@ -41,7 +41,7 @@ class PackedPairs(Layout):
         seq_len = checks.integer("seq_len", lengths[0], 1, MAX_SEQ_LEN)
         target_len = seq_len if lengths[1] is None else checks.integer("target_len", lengths[1], 1, MAX_SEQ_LEN)
         self._widths, self._seed = (seq_len, target_len), checks.random_seed(seed)
-        self._overlong = checks.choice("overlong", overlong, ("split", "truncate", "drop", "error"))
+        self._overlong = overlong
         self._most = None if max_segments is None else checks.integer("max_segments", max_segments, 1)
         self._sentences = sentences = Sentences(sides_of(*corpora, *ids), separate=True)
         self._canvases = [
@@ -68,9 +68,9 @@ class PackedPairs(Layout):
         if count and overlong in ("split", "error"):
             source, target = sentences.lengths.max(axis=1)
             raise ValueError(
-                f"{count} pairs do not fit a row of {self._widths[0]} and {self._widths[1]} slots (with EOS, the longest "
-                f"source needs {source} and the longest target {target}), and a pair is never split; raise seq_len or "
-                "target_len, or pass overlong='truncate' or 'drop'"
+                f"{count} pairs do not fit a row of {self._widths[0]} and {self._widths[1]} slots (with EOS, the "
+                f"longest source needs {source} and the longest target {target}), and a pair is never split; "
+                "raise seq_len or target_len, or pass overlong='truncate' or 'drop'"
             )
         losses = sentences.losses(over, self._widths if overlong == "truncate" else (0, 0))
         if count:

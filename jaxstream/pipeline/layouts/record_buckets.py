@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 
 from jaxstream import checks
-from jaxstream.checks import LIMIT, Array
+from jaxstream.checks import Array
 from jaxstream.gather.gather import Gather
 from jaxstream.gather.pieces import Pieces, Track
-from jaxstream.order.arrays import digest, matches
+from jaxstream.gather.records import Call
+from jaxstream.order.arrays import digest, groups, matches
 from jaxstream.pipeline.batch import batch_spec
 from jaxstream.pipeline.layouts.buckets import BucketOptions, Buckets, Lengths
-from jaxstream.pipeline.layouts.derived import Derived
+from jaxstream.pipeline.layouts.derived import Derived, pinned
+from jaxstream.pipeline.map import Mapped, Results
 from jaxstream.pipeline.node import Census, Hits, Node, Places, Query
 from jaxstream.samplers.sampler import NoInverse
-from jaxstream.sources.fields import Spec, as_array, leaves_of, spec_of, stack
-from jaxstream.sources.source import Source
+from jaxstream.sources.fields import Spec, as_array, from_first, leaves_like, spec_of
 from jaxstream.storage.buffers import new_array
 
 MAX_FIELDS = 32
@@ -69,6 +70,7 @@ class RecordBuckets(Derived):
         super().__init__(rows, "bucketed")
         self.lengths = _stated(lengths, checks.integer("the number of rows", rows.end, 0, checks.MAX_ID))
         self.fields: list[str] = list(lengths)
+        self.reading = Mapped(rows, bucketed, None)
         self.spec = self._row_spec() if rows.end else {name: Spec((0,), np.dtype(float)) for name in self.fields}
         self.paddings = _paddings(pad_id, {name: self.spec[name] for name in self.fields})
         weights = np.array([math.prod(self.spec[name].shape[1:]) for name in self.fields])
@@ -91,9 +93,13 @@ class RecordBuckets(Derived):
         ]
 
     def _row_spec(self) -> dict[str, Spec]:
-        first = (self.lengths > 0).all(axis=0).argmax(keepdims=True)  # An empty list does not show its dtype.
-        (row,) = Gather(self.rows_at(first, 0 * first), 1).items(np.arange(1))
-        spec = spec_of(row)
+        full = np.flatnonzero((self.lengths > 0).all(axis=0))  # An empty list does not show its dtype.
+        tried = full if len(full) else np.arange(self.parent.end)
+
+        def row(number: int) -> Any:
+            return Gather(self.rows_at(tried[number : number + 1], np.zeros(1, np.int64)), 1).items(np.arange(1))[0]
+
+        spec = spec_of(from_first(len(tried), row))
         for name in self.fields:
             if name not in spec:
                 raise ValueError(f"there are lengths for {name!r}, but the rows have the fields {list(spec)}")
@@ -130,9 +136,12 @@ class RecordBuckets(Derived):
         )
         # Draws have no epochs, but a record that comes again should not be augmented as before.
         epochs = places.epoch if self.size is not None else places.position // self.buckets.order.steps
-        inner = self.rows_at(positions, epochs[step])
-        track = Track(Padded(self, Gather(inner, len(step)), positions, bucket), inner=inner)
-        return replace(Pieces.of(track, place=step, row=chosen, record=np.arange(len(step))), frames=frames)
+        tables = []
+        for number, members in groups(bucket):
+            rows = _PaddedRows(self, number, pinned(positions[members], epochs[step[members]]))
+            track, records = Track(rows, inner=rows.gather.pieces), np.arange(len(members))
+            tables.append(Pieces.of(track, place=step[members], row=chosen[members], record=records))
+        return replace(Pieces.join(tables), frames=frames)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         below, order = self.rows_with(query, source), self.buckets.order
@@ -166,7 +175,7 @@ class RecordBuckets(Derived):
             "lengths": [list(entry) for entry in self._digests.items()],
             **self.buckets.history(),
             "pad_id": {name: str(value) for name, value in self.paddings.items()} or None,
-            "of": self.history_below(min(count, LIMIT // max(self.parent.end, 1))),
+            "of": self.history_below(count),
         }
         return {name: value for name, value in history.items() if value is not None}
 
@@ -183,45 +192,34 @@ class RecordBuckets(Derived):
         return f"bucketed({self.parent!r}, lengths={self.fields}, {self.buckets!r})"
 
 
-class Padded(Source):
-    """A source whose record i is the row at positions[i], padded to the shape of bucket[i]."""
+def bucketed(row: Any) -> Any:
+    """The function of the `map` through which rows are read, so that they have its threads, masks and checks."""
+    return row
 
-    def __init__(self, layout: RecordBuckets, gather: Gather, positions: Array, bucket: Array) -> None:
-        self._layout, self._gather, self._positions, self._bucket = layout, gather, positions, bucket
 
-    def __len__(self) -> int:
-        return len(self._positions)
+class _PaddedRows(Results):
+    """A source whose record i is the row at places[i], padded to one bucket's shape."""
+
+    def __init__(self, layout: RecordBuckets, bucket: int, places: Places) -> None:
+        super().__init__(layout.reading, places)
+        self._layout, self._spec, self._positions = layout, layout.shapes[bucket][1], places.position
 
     @property
-    def fingerprint(self) -> str:
-        return digest(self._positions)
+    def spec(self) -> dict[str, Spec]:
+        return self._spec
 
-    def prefetch(self, indices: Array) -> None:
-        self._gather.fetch(indices[0], indices[-1] + 1)
-
-    def items(self, indices: Array) -> list[Any]:
-        return self._gather.items(indices)
-
-    def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array]:
-        layout, positions = self._layout, self._positions[indices]
-        spec = layout.shapes[self._bucket[indices[0]]][1]
-        wanted = [name for name in spec if fields is None or name in fields]
-        if not set(wanted) - {"index"}:
-            return dict.fromkeys(wanted, positions.astype(np.int32))
-        rows, out = list(map(leaves_of, self.items(indices))), {"index": positions.astype(np.int32)}
-
-        def name(row: int) -> str:
-            return self._gather.describe(indices[row])
-
-        out |= stack(rows, layout.spec, set(wanted) - set(layout.fields), name)
-        for field, stated in zip(layout.fields, layout.lengths[:, positions].tolist(), strict=True):
-            if field in wanted or f"{field}_lengths" in wanted:
-                arrays = [
-                    _checked(row[field], field, most, spec[field], partial(name, number))
-                    for number, (row, most) in enumerate(zip(rows, stated, strict=True))
-                ]
-                out[field], out[f"{field}_lengths"] = _padded(arrays, spec[field], layout.paddings.get(field, 0))
-        return {name: out[name] for name in wanted}
+    def _apply(self, place: int, row: Call) -> Any:
+        layout, position, name = self._layout, self._positions[place], partial(self.gather.describe, place)
+        leaves = leaves_like(super()._apply(place, row), layout.spec)
+        if leaves.keys() != layout.spec.keys():
+            raise ValueError(f"{name()} has the fields {list(leaves)}, but the first record has {list(layout.spec)}")
+        for field, stated in zip(layout.fields, layout.lengths[:, position].tolist(), strict=True):
+            array = _checked(leaves[field], field, stated, self._spec[field], name)
+            leaves[field] = padded = new_array(*self._spec[field])
+            if length := min(len(array), len(padded)):
+                padded[:length] = array[:length]
+            padded[length:], leaves[f"{field}_lengths"] = layout.paddings.get(field, 0), np.int32(length)
+        return {**leaves, "index": np.int32(position)}
 
 
 def _checked(value: Any, field: str, stated: int, spec: Spec, record: Callable[[], str]) -> Array:
@@ -237,13 +235,3 @@ def _checked(value: Any, field: str, stated: int, spec: Spec, record: Callable[[
             "give lengths in the order of the rows, and as they are after any map"
         )
     return array
-
-
-def _padded(arrays: list[Array], spec: Spec, padding: Any) -> tuple[Array, Array]:
-    out = new_array((len(arrays), *spec.shape), spec.dtype)
-    lengths = [min(len(array), spec.shape[0]) for array in arrays]
-    for row, array, length in zip(out, arrays, lengths, strict=True):
-        if length:
-            row[:length] = array[:length]
-        row[length:] = padding
-    return out, np.array(lengths, np.int32)

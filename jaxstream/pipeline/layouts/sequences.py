@@ -1,17 +1,19 @@
 """`sequences`: rows of consecutive records."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from jaxstream import checks
-from jaxstream.checks import LIMIT, Array
-from jaxstream.gather.gather import Gather
-from jaxstream.gather.pieces import Pieces, Track
+from jaxstream.checks import Array
+from jaxstream.gather.gather import Gather, filled
+from jaxstream.gather.pieces import Frame, Pieces, Track
+from jaxstream.gather.records import Call, Computed, made, ready
 from jaxstream.order.arrays import digest
 from jaxstream.order.runs import Runs
 from jaxstream.pipeline.definition import node_of
@@ -67,6 +69,8 @@ class SequenceRows(Rows):
 class Sequences(Derived):
     def __init__(self, rows: Node, length: int, stride: int, time: Any, max_gap: Any, group: Any) -> None:
         super().__init__(rows, "sequences")
+        if len(rows.specs) > 1:
+            rows.check_shapes()
         self._direct = rows.source if isinstance(rows, Records) else None
         keys = [self._key(name, given) for name, given in (("time", time), ("group", group))]
         found = () if time is None and group is None else breaks(self._chunks(keys), max_gap)
@@ -96,27 +100,17 @@ class Sequences(Derived):
         names, end = [key for key in keys if isinstance(key, str)], self.parent.end
         stacked = not names or (self._direct is not None and self._direct.columns(np.arange(0), names) is not None)
         edges = self.parent.group_edges if names else None
-        for start, stop in pairwise([0, end] if edges is None else edges.tolist()):
+        for start, stop in pairwise([0, end] if edges is None else edges):
             for first in range(start, stop, step := _AT_ONCE if stacked else _ONE_BY_ONE):
                 at = np.arange(first, min(first + step, stop))
-                read = self.read(at, np.zeros_like(at), names) if names else {}
+                read = self._fields(at, names) if names else {}
                 yield [key if key is None else read[key] if isinstance(key, str) else key[at] for key in keys]
 
-    def gather(self, positions: Array, epochs: Array) -> tuple[Gather, int, Array]:
-        """For the distinct ones of these records: their gather, their number, and which of them each record is."""
-        order = np.lexsort((positions, epochs))
-        new = np.append(True, (np.diff(positions[order]) != 0) | (np.diff(epochs[order]) != 0))
-        distinct, which = order[new], np.empty_like(order)
-        which[order] = np.cumsum(new) - 1
-        return Gather(self.rows_at(positions[distinct], epochs[distinct]), len(distinct)), len(distinct), which
-
-    def read(self, positions: Array, epochs: Array, fields: Collection[str]) -> dict[str, Array]:
-        """Those fields of the records, stacked. A record that rows share is decoded once."""
-        if self._direct is not None and (columns := self._direct.columns(positions, fields)) is not None:
+    def _fields(self, positions: Array, names: list[str]) -> dict[str, Array]:
+        if self._direct is not None and (columns := self._direct.columns(positions, names)) is not None:
             return columns
-        gather, count, which = self.gather(positions, epochs)
-        columns = stack(gather.items(np.arange(count)), self.parent.specs[0], fields, gather.describe)
-        return {name: column[which] for name, column in columns.items()}
+        gather = Gather(self.rows_at(positions, np.zeros_like(positions)), len(positions))
+        return stack(gather.items(np.arange(len(positions))), self.parent.specs[0], names, gather.describe)
 
     @property
     def specs(self) -> list[dict[str, Spec]]:
@@ -127,10 +121,10 @@ class Sequences(Derived):
     @property
     def group_edges(self) -> Array | None:
         edges = self.parent.group_edges
-        return None if edges is None else np.unique(self.runs.rows_before(edges))
+        return None if edges is None else np.unique(self.runs.rows_before(np.asarray(edges)))
 
     def plan(self, places: Places) -> Pieces:
-        source = Stretches(self, self._direct, self.runs.firsts(places.position), places.epoch)
+        source = _Stretches(self, self._direct, self.runs.firsts(places.position), places.epoch)
         numbers = np.arange(len(places))
         return Pieces.of(Track(source, inner=source.pieces), place=numbers, record=numbers)
 
@@ -141,7 +135,7 @@ class Sequences(Derived):
 
     def history(self, count: int) -> dict[str, Any]:
         shape = {"length": self.runs.length, "stride": self.runs.stride, "runs": self.runs.fingerprint}
-        return {"rows": "sequences", **shape, "of": self.history_below(min(count, LIMIT // max(self.parent.end, 1)))}
+        return {"rows": "sequences", **shape, "of": self.history_below(count)}
 
     def census(self) -> Census:
         return Census("sequences", self.end, lost=self.lost_below() | self.lost)
@@ -151,12 +145,12 @@ class Sequences(Derived):
         return f"sequences({self.parent!r}, {self.runs.length}, stride={self.runs.stride}{unused})"
 
 
-class Stretches(Source):
+class _Stretches(Computed):
     """A source whose record i is the row that starts at firsts[i]. A row's records are listed only when it is read."""
 
     def __init__(self, layout: Sequences, direct: Source | None, firsts: Array, epochs: Array) -> None:
         self._layout, self._direct, self._firsts, self._epochs = layout, direct, firsts, epochs
-        self._length = layout.runs.length
+        self._length, self._spec = layout.runs.length, layout.parent.specs[0]
         self._views = direct.stretches(self._length) if isinstance(direct, Arrays) else None
 
     def __len__(self) -> int:
@@ -166,7 +160,12 @@ class Stretches(Source):
     def fingerprint(self) -> str:
         return digest(self._firsts)
 
+    @property
+    def spec(self) -> dict[str, Spec]:
+        return self._layout.specs[0]
+
     def _records(self, indices: Array) -> tuple[Array, Array]:
+        """The positions and epochs of these rows' records."""
         positions = self._firsts[indices, None] + np.arange(self._length)
         return positions.ravel(), self._epochs[indices].repeat(self._length)
 
@@ -177,18 +176,55 @@ class Stretches(Source):
             pieces = self._layout.rows_at(*self._records(some))
             yield replace(pieces, place=some[pieces.place // self._length])
 
-    def prefetch(self, indices: Array) -> None:
-        if self._direct is None:
-            gather, count, _ = self._layout.gather(*self._records(indices))
-            gather.fetch(0, count)
-        elif self._views is None:
-            self._direct.prefetch(np.unique(self._records(indices)[0]))
+    def _distinct(self, indices: Array) -> tuple[Pieces, int, Array]:
+        """Rows may overlap. Their distinct records' pieces and number, and which of them is at [row, time]."""
+        positions, epochs = self._records(indices)
+        order = np.lexsort((positions, epochs))
+        new = np.append(True, (np.diff(positions[order]) != 0) | (np.diff(epochs[order]) != 0))
+        distinct, which = order[new], np.empty_like(order)
+        which[order] = np.cumsum(new) - 1
+        pieces = self._layout.rows_at(positions[distinct], epochs[distinct])
+        return pieces, len(distinct), which.reshape(len(indices), self._length)
 
-    def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array]:
+    def prefetch(self, indices: Array) -> None:
+        if self._views is None:
+            pieces, count, _ = self._distinct(indices)
+            Gather(pieces, count).fetch(0, count)
+
+    def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array] | None:
         if self._views is not None:
             return self._views.columns(self._firsts[indices], fields)
-        columns = self._layout.read(*self._records(indices), self._layout.specs[0] if fields is None else fields)
-        return {name: each.reshape(len(indices), self._length, *each.shape[1:]) for name, each in columns.items()}
+        if self._direct is None or (flat := self._direct.columns(self._records(indices)[0], fields)) is None:
+            return None
+        return {name: each.reshape(len(indices), self._length, *each.shape[1:]) for name, each in flat.items()}
+
+    def rows(self, indices: Array, frame: Frame, name: Callable[[int], str]) -> dict[str, Array]:
+        if (columns := self.columns(indices, frame.spec)) is not None:
+            return columns
+        # The records are read as one batch, so each is decoded once, on threads if there are any.
+        pieces, count, which = self._distinct(indices)
+        spec = {field: each for field, each in self._spec.items() if field in frame.spec}
+        spec[frame.mask] = Spec((), np.dtype(bool))
+        whole = replace(frame, size=count, count=count, spec=spec, filler=self._layout.parent.filler)
+        batch = Gather(replace(pieces, frames=[whole], place=0 * pieces.place, row=pieces.place), 1).batch(0)
+        real = np.asarray(batch.pop(frame.mask)[which].all(axis=1))  # A record that fails takes its rows with it.
+        columns = {field: column[which] for field, column in batch.items()}
+        for field, column in () if real.all() else columns.items():
+            column[~real] = filled(replace(frame, count=1), field)
+        return {**columns, frame.mask: real}
+
+    def calls(self, indices: Array) -> list[Call]:
+        if (columns := self.columns(indices, None)) is not None:
+            return ready(unstack(columns))
+        count = len(indices) * self._length
+        gather = Gather(self._layout.rows_at(*self._records(indices)), count)
+        calls = gather.calls(np.arange(count))
+
+        def row(first: int) -> dict[str, Array]:
+            items = [call() for call in calls[first : first + self._length]]
+            return stack(items, self._spec, self._spec, lambda at: gather.describe(first + at))
+
+        return [partial(row, first) for first in range(0, count, self._length)]
 
     def items(self, indices: Array) -> list[Any]:
-        return unstack(self.columns(indices, None))
+        return [made(call) for call in self.calls(indices)]

@@ -1,7 +1,6 @@
 """Where a series of records breaks: at a new group, or at a gap in time."""
 
 import datetime
-import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,9 +13,9 @@ def gap_of(max_gap: Any) -> Any:
     """`max_gap` as a number or a `numpy.timedelta64`."""
     if isinstance(max_gap, datetime.timedelta):  # That of pandas is one, with nanoseconds besides.
         max_gap = getattr(max_gap, "to_timedelta64", lambda: np.timedelta64(max_gap))()
-    if isinstance(max_gap, bool) or not isinstance(max_gap, numbers.Real):
+    if isinstance(max_gap, bool) or not isinstance(max_gap, int | float | np.integer | np.floating):
         raise TypeError(f"max_gap must be a number or a timedelta, not {max_gap!r}")
-    if not max_gap >= max_gap * 0:
+    if not np.isfinite(max_gap) or max_gap < max_gap * 0:
         raise ValueError(f"max_gap is {max_gap}; it must be at least 0, and finite")
     return max_gap
 
@@ -83,14 +82,20 @@ def _check_order(times: Array, broken: Array, first: int) -> None:
         )
 
 
+def _scale(dtype: np.dtype) -> str:
+    """Values can be compared if this is the same for both."""
+    unit = np.datetime_data(dtype)[0] if dtype.kind in "Mm" else "generic"
+    if unit in ("Y", "M"):
+        return "a timedelta in months or years, such as np.timedelta64(1, 'M')"
+    return "a number" if unit == "generic" else "a timedelta, such as np.timedelta64(5, 's')"
+
+
 def _gaps(times: Array, max_gap: Any) -> Array:
-    dated, timed = times.dtype.kind in "Mm", isinstance(max_gap, np.timedelta64)
-    if dated != timed or (timed and np.datetime_data(max_gap.dtype)[0] == "generic"):
-        wanted = "a timedelta, such as np.timedelta64(5, 's')" if dated else "a number"
-        raise TypeError(f"the times are {times.dtype}, so max_gap must be {wanted}, not {max_gap!r}")
+    if _scale(times.dtype) != _scale(np.asarray(max_gap).dtype):
+        raise TypeError(f"the times are {times.dtype}, so max_gap must be {_scale(times.dtype)}, not {max_gap!r}")
     if times.dtype.kind in "iu":
         return np.diff(times.astype(np.uint64)) > max_gap  # Unsigned, a rise is exact however large it is.
-    if dated:
+    if times.dtype.kind in "Mm":
         return np.diff(times) > max_gap
     # 0.4 - 0.3 is a little over 0.1, so what the times' rounding can explain is no gap.
     rounding = 2 * np.spacing(np.maximum(abs(times[1:]), abs(times[:-1]))).astype(np.float64)
