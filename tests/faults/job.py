@@ -1,5 +1,6 @@
-"""One host of a job that the campaign kills. It logs a hash of every shard that its devices get."""
+"""One host of a job that the campaign kills. It reads every kind, and logs a hash of each shard that it gets."""
 
+import itertools
 import json
 import os
 import time
@@ -10,18 +11,16 @@ import numpy as np
 
 import jaxstream as js
 from tests.cluster import join, local_pieces
-
-
-def define(folder, kind):
-    web, chat = js.open_tokens(folder / "web"), js.open_tokens(folder / "chat")
-    if kind == "buckets":
-        return js.bucketed(web, chat, tokens_per_batch=512, multiple_of=4, boundaries=[8, 16, 32, 64], seed=1).repeat()
-    sources = {"web": js.windows(web, 16).shuffle(1).repeat(), "chat": js.packed(chat, 16).repeat()}
-    return js.mix(sources, {"web": 2, "chat": 1}, seed=3, schedule={40: {"web": 1, "chat": 3}}, batch_size=8).batch(8)
+from tests.faults.kinds import KINDS
 
 
 def checksum(values):
-    return zlib.crc32(np.ascontiguousarray(values))
+    """Of the values alone, since int64 reaches a device as int32."""
+    return zlib.crc32(np.ascontiguousarray(values, np.float64))
+
+
+def weights_of(batch):
+    return batch.get("weights", batch["mask"])
 
 
 def main():
@@ -29,19 +28,23 @@ def main():
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
     settings = join()
-    folder, kind, host = Path(settings["folder"]), settings["kind"], jax.process_index()
+    folder, host = Path(settings["folder"]), jax.process_index()
     devices = np.array(jax.devices())[settings["order"]].reshape(settings["rows"], -1)
     sharding = NamedSharding(Mesh(devices, ("a", "b")), PartitionSpec(*settings["spec"]))
-    loader = js.Loader(define(folder, kind), sharding, prefetch=settings["prefetch"], workers=settings["workers"])
-    if (folder / f"{kind}.json").exists():
-        loader.set_state(json.loads((folder / f"{kind}.json").read_text()))
-    loader.check_hosts()
+    loaders = {}
+    for kind, define in KINDS.items():
+        workers = settings["workers"].get(kind, 0)
+        loaders[kind] = loader = js.Loader(define(folder), sharding, prefetch=settings["prefetch"], workers=workers)
+        if (folder / f"{kind}.json").exists():
+            loader.set_state(json.loads((folder / f"{kind}.json").read_text()))
+    loaders[settings["checked"]].check_hosts()
     total = jax.jit(lambda weights: weights.sum())
     with open(folder / f"{settings['life']}-{host}.log", "w", buffering=1) as log:
-        for batch in loader:
+        for kind, loader in itertools.cycle(loaders.items()):
+            batch = next(loader)
             pieces = {name: [[at, checksum(data)] for at, data in local_pieces(array)] for name, array in batch.items()}
-            weight = float(total(batch["weights"]))  # A collective, as in a training step, keeps the hosts together.
-            print(json.dumps({"step": loader.step - 1, "weight": weight, "pieces": pieces}), file=log)
+            weight = float(total(weights_of(batch)))  # A collective, as in a training step, keeps the hosts together.
+            print(json.dumps({"kind": kind, "step": loader.step - 1, "weight": weight, "pieces": pieces}), file=log)
             if host == 0 and loader.step % 3 == 0:
                 (folder / "saving").write_text(json.dumps(loader.get_state()))
                 os.replace(folder / "saving", folder / f"{kind}.json")
