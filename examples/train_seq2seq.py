@@ -1,6 +1,7 @@
-"""Trains a small encoder-decoder on length buckets, with one compilation for each shape, all before step 0.
+"""Trains a small encoder-decoder on length buckets or on packed pairs. Each shape is compiled before step 0.
 
     python examples/train_seq2seq.py                # from standard-library functions to their docstrings
+    python examples/train_seq2seq.py --packed 128   # several pairs to a row, in one shape
     python examples/train_seq2seq.py --source train.en --target train.de
 
 Line i of the target translates line i of the source. Words are split on whitespace.
@@ -61,10 +62,28 @@ def prepare_side(text: Path, folder: Path, vocab_size: int) -> tuple[js.Vocabula
 # The model
 
 
-def sinusoids(length: int, width: int) -> np.ndarray:
-    """Position encodings without parameters, so that one model serves buckets of any width."""
-    angles = np.arange(length)[:, None] * np.geomspace(1, 1e-3, width // 2)
-    return np.concatenate([np.sin(angles), np.cos(angles)], axis=-1, dtype=np.float32)
+def sinusoids(positions: jax.Array, width: int) -> jax.Array:
+    """Position encodings without parameters, so that one model serves rows of any width."""
+    angles = positions[..., None] * jnp.geomspace(1, 1e-3, width // 2)
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+
+
+def same_pair(queries: jax.Array, keys: jax.Array) -> jax.Array:
+    """An attention mask from segment ids. Padding is segment 0, so no pair sees it."""
+    return queries[:, None, :, None] == keys[:, None, None, :]
+
+
+def as_packed(batch: Batch) -> Batch:
+    """A bucket's row is a packed row that holds one pair."""
+    if "segment_ids" in batch:
+        return batch
+    source, target = (jnp.arange(batch[name].shape[1])[None] for name in ("encoder_inputs", "targets"))
+    return batch | {
+        "encoder_segment_ids": (source < batch["encoder_lengths"][:, None]).astype(jnp.int32),
+        "encoder_positions": source,
+        "segment_ids": jnp.ones_like(batch["targets"]),  # The causal mask hides this side's padding.
+        "positions": target,
+    }
 
 
 class Attention(nnx.Module):
@@ -97,15 +116,16 @@ class EncoderDecoder(nnx.Module):
         self.encoder_norm, self.decoder_norm = nnx.RMSNorm(width, rngs=rngs), nnx.RMSNorm(width, rngs=rngs)
         self.head = nnx.Linear(width, target_ids, rngs=rngs)
 
-    def __call__(self, source: jax.Array, source_lengths: jax.Array, decoder_inputs: jax.Array) -> jax.Array:
-        real = jnp.arange(source.shape[1]) < source_lengths[:, None, None, None]
-        x = self.source_embed(source)
-        x = self.encoder_attention(x + sinusoids(*x.shape[1:]), real)
+    def __call__(self, batch: Batch) -> jax.Array:
+        source, target = batch["encoder_segment_ids"], batch["segment_ids"]
+        x = self.source_embed(batch["encoder_inputs"])
+        x = self.encoder_attention(x + sinusoids(batch["encoder_positions"], x.shape[-1]), same_pair(source, source))
         memory = self.encoder_norm(self.encoder_mlp(x))
 
-        y = self.target_embed(decoder_inputs)
-        y = self.decoder_attention(y + sinusoids(*y.shape[1:]), nnx.make_causal_mask(decoder_inputs))
-        y = self.decoder_mlp(self.cross_attention(y, real, memory))
+        y = self.target_embed(batch["decoder_inputs"])
+        earlier = same_pair(target, target) & nnx.make_causal_mask(target, dtype=bool)
+        y = self.decoder_attention(y + sinusoids(batch["positions"], y.shape[-1]), earlier)
+        y = self.decoder_mlp(self.cross_attention(y, same_pair(target, source), memory))
         return self.head(self.decoder_norm(y))
 
 
@@ -114,7 +134,7 @@ class EncoderDecoder(nnx.Module):
 
 def loss_sums(model: EncoderDecoder, batch: Batch) -> tuple[jax.Array, jax.Array]:
     """The sum of the weighted losses, and the sum of the weights. Padding and filler rows weigh 0."""
-    logits = model(batch["encoder_inputs"], batch["encoder_lengths"], batch["decoder_inputs"])
+    logits = model(as_packed(batch))
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
     return (losses * batch["weights"]).sum(), batch["weights"].sum()
 
@@ -172,6 +192,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--num-buckets", type=int, default=4, help="more give less padding and more compilations")
+    parser.add_argument("--packed", type=int, metavar="LENGTH", help="train on pairs packed in rows of this length")
     parser.add_argument("--vocab-size", type=int, default=2000, help="the most ids on each side")
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
@@ -200,16 +221,24 @@ def main() -> None:
     # An exact loss cuts nothing, so held-out lines longer than any in training get a bucket of their own.
     held_out = js.bucketed(*held_out_pair, batch_size=args.batch_size, boundaries=batches.boundaries, overlong="keep")
     print(f"{len(source):,} pairs, {len(source_words):,} source ids, {len(target_words):,} target ids")
-    print(f"{len(batches)} steps an epoch, bucket widths {batches.boundaries}, fill {batches.fill:.1%}")
+    print(f"buckets: {len(batches)} steps an epoch, widths {batches.boundaries}, fill {batches.fill:.1%}")
+    training, evaluations = batches.repeat(), {"held-out": held_out}
+    if args.packed is not None:
+        rows = js.packed(train_pair[0], args.packed, target=train_pair[1], seed=args.seed)
+        print(f"packed: {len(rows) / args.batch_size:.1f} steps an epoch, fill {rows.fill:.1%}")
+        training, longest = rows.repeat().batch(args.batch_size), max(args.packed, *held_out.boundaries)
+        packed = js.packed(held_out_pair[0], longest, target=held_out_pair[1])
+        evaluations["packed held-out"] = packed.batch(args.batch_size)
 
     mesh = Mesh(jax.devices(), ("data",))
     by_row, replicated = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())
     model = EncoderDecoder(len(source_words), len(target_words), args.width, nnx.Rngs(args.seed))
-    with js.Loader(batches.repeat(), by_row) as loader:
+    with js.Loader(training, by_row) as loader:
         train(model, loader, args.steps, replicated)
-    with js.Loader(held_out, by_row) as loader:
-        loss, targets = evaluate(model, loader)
-    print(f"held-out loss {loss:.4f} over {targets:,} tokens")
+    for name, epoch in evaluations.items():
+        with js.Loader(epoch, by_row) as loader:
+            loss, targets = evaluate(model, loader)
+        print(f"{name} loss {loss:.6f} over {targets:,} tokens")
 
 
 if __name__ == "__main__":

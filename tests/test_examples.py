@@ -144,3 +144,20 @@ def test_seq2seq_compiles_once_a_shape_and_scores_every_held_out_token(tmp_path,
     loss, tokens = held_out(result.stdout)
     assert max(loss, losses(result.stdout)[60]) < math.log(300) - 1
     assert tokens == js.open_tokens(tmp_path / "target").split([0.9, 0.1])[1].num_tokens
+
+
+def test_seq2seq_has_the_same_loss_over_an_epoch_packed_as_in_buckets(tmp_path):
+    flags = "--steps", 40, "--num-buckets", 1, "--width", 32, "--vocab-size", 300, "--batch-size", 8
+    output = run("train_seq2seq", *flags, "--packed", 96, "--workdir", tmp_path).stdout
+    assert "compiled train_step 1 times, for (8, 96)" in output
+    (loss, tokens), (packed_loss, packed_tokens) = map(held_out, re.findall("held-out loss .*", output))
+    assert tokens == packed_tokens and loss < math.log(300) - 1
+    assert packed_loss * tokens == pytest.approx(loss * tokens, rel=2e-6)
+
+
+def test_the_forecast_beats_the_last_value_and_crosses_no_gap():
+    result = run("forecast_series", "--steps", 200)
+    error, naive = (float(found(rf"{name}: mean error (\S+)", result.stdout)) for name in ("model", "last value"))
+    assert error < naive / 3
+    assert found(r"longest step inside a row: (.*)", result.stdout) == "1 hours"
+    assert "records are in no row" in result.stderr
