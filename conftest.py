@@ -6,6 +6,7 @@ os.environ["JAX_PLATFORMS"] = os.environ.get("JAXSTREAM_TEST_PLATFORM", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 # Nothing here may look for a cloud's metadata address or a user's own credentials.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy")
+os.environ.update(GCSFS_NO_TELEMETRY="1", NO_GCE_CHECK="true", HF_HUB_DISABLE_TELEMETRY="1")
 
 import numpy as np
 import pytest

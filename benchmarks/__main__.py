@@ -8,17 +8,19 @@ import warnings
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import devices, latency, prepare, remote, scale, throughput
+from benchmarks import devices, images, latency, prepare, ragged, remote, scale, streaming, throughput, views
 from benchmarks.harness import Result
 
 # PyTorch forks its workers, so the workloads that start JAX's threads come after those that use it.
 WORKLOADS = {
     run.__name__: run
     for run in (
-        *(throughput.headline, throughput.shards, devices.devices),
-        *(throughput.windows, throughput.packed, throughput.buckets, throughput.mixture, throughput.records),
-        *(throughput.sampler, latency.share, latency.stall, latency.restart, latency.cold, latency.edits),
-        *(remote.remote, remote.quality, prepare.prepare, prepare.conversations, scale.scale),
+        *(throughput.headline, throughput.local_shards, devices.devices, throughput.windows, throughput.packed),
+        *(throughput.buckets, throughput.mixture, throughput.records, throughput.sampler, images.images),
+        *(views.selection, views.views, ragged.pairs, ragged.widths, ragged.sequences),
+        *(latency.share, latency.stall, latency.restart, latency.cold, latency.edits),
+        *(remote.remote, remote.quality, streaming.shards, streaming.shared, streaming.litdata, images.remote_images),
+        *(prepare.prepare, prepare.conversations, scale.scale),
     )
 }
 
@@ -27,19 +29,14 @@ def chart(results: list[Result], path: str) -> None:
     from matplotlib.figure import Figure
 
     shown = [r for r in results if r.ratio and r.spread and r.beside.startswith(("Grain", "PyTorch"))][::-1]
-    labels = [f"{r.workload}, beside {r.beside.split()[0].rstrip(':')}" for r in shown]
+    labels = [f"{r.workload}, beside {r.beside.partition(' (')[0]}" for r in shown]
     ratios = [r.ratio for r in shown]
     errors = [[abs(r.ratio - r.spread[side]) for r in shown] for side in (0, 1)]
-    figure = Figure((7.5, 0.38 * len(shown) + 1), layout="constrained")
+    figure = Figure((9.5, 0.38 * len(shown) + 1), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(
-        [f"{label}: {ratio:.1f}x" for label, ratio in zip(labels, ratios, strict=True)], ratios, xerr=errors
-    )
-    marks = axes.scatter(
-        [float(r.target.split()[1]) for r in shown], range(len(shown)), marker="D", color="C1", zorder=3
-    )
-    axes.legend([bars, marks], ["median and quartiles", "target"])
-    axes.set(xscale="log", xlim=(1, None), xlabel="times the peer's rate at its best setting")
+    axes.barh([f"{label}: {ratio:.1f}x" for label, ratio in zip(labels, ratios, strict=True)], ratios, xerr=errors)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xscale="log", xlim=(0.2, None), xlabel="times the peer's rate: median and spread")
     axes.xaxis.set_major_formatter("{x:g}")
     figure.savefig(path, dpi=110)
 
@@ -48,7 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)} (default: all)")
     parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--data", type=Path, help="keep the 4 GB of generated data in this folder, to use again")
+    parser.add_argument("--data", type=Path, help="keep the 12 GB of generated data in this folder, to use again")
     parser.add_argument("--chart", help="draw the ratios to the peers in this image")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
@@ -62,6 +59,7 @@ def main() -> None:
         folder = (arguments.data or Path(scratch)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         os.environ.update(JAXSTREAM_CACHE=str(folder / "cache"), AWS_EC2_METADATA_DISABLED="true")
+        os.environ.update(GCSFS_NO_TELEMETRY="1", NO_GCE_CHECK="true", HF_HUB_DISABLE_TELEMETRY="1")
         for name, run in WORKLOADS.items():
             for result in run(folder, arguments.rounds) if name in (arguments.workloads or WORKLOADS) else ():
                 results.append(result)

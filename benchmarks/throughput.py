@@ -86,7 +86,7 @@ def headline(folder: Path, rounds: int) -> Iterator[Result]:
     yield compare("packed in blocks", samples, "packed in blocks", "packed", *TOKENS, ">= 0.5")
 
 
-def shards(folder: Path, rounds: int) -> Iterator[Result]:
+def local_shards(folder: Path, rounds: int) -> Iterator[Result]:
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
     layouts = {"windows": _shuffled, "packed": lambda corpus: js.packed(corpus, LENGTH).repeat().batch(BATCH)}

@@ -8,6 +8,7 @@ from jaxstream.pipeline.layouts.bucketed import bucketed
 from jaxstream.pipeline.layouts.packed import packed
 from jaxstream.pipeline.layouts.padded import padded
 from jaxstream.pipeline.layouts.records import records
+from jaxstream.pipeline.layouts.sequences import sequences
 from jaxstream.pipeline.layouts.windows import windows
 from jaxstream.pipeline.mix import mix
 from jaxstream.pipeline.rows import Rows
@@ -62,6 +63,7 @@ __all__ = [
     "padded",
     "prepare",
     "records",
+    "sequences",
     "windows",
     "write_tokens",
 ]

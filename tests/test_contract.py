@@ -113,6 +113,12 @@ def test_explain_gives_the_tokens_that_the_row_holds(batches, run):
                 for name, span in zip(("chosen", "rejected"), row.spans, strict=True):
                     held = batch[f"{name}/inputs"][row.row][batch[f"{name}/segment_ids"][row.row] > 0]
                     assert span.tokens().tolist() == held.tolist() and span.document == batch["index"][row.row]
+            elif "encoder_segment_ids" in batch:
+                segments = batch["encoder_segment_ids"][row.row]
+                sources = [batch["encoder_inputs"][row.row, segments == n + 1][:-1] for n in range(segments.max())]
+                assert [s.tokens().tolist() for s in row.spans[: len(row.documents)]] == [s.tolist() for s in sources]
+            elif "record" in batch:
+                assert row.documents == np.ravel(batch["record"][row.row] % 100).tolist()
             elif "index" in batch:
                 length = batch["encoder_lengths"][row.row]
                 assert row.documents == [batch["index"][row.row]]

@@ -41,10 +41,11 @@ def origins_of(pieces: Pieces, names: Container[str] | None = None, outer: str =
         track, which = pieces.tracks[number], data[members]
         name, records = under(outer, track.name), pieces.record[which]
         if track.inner is not None:
-            inner = track.inner[np.isin(track.inner.place, records)]
-            for origins in origins_of(inner, names, name):
-                # The function may have moved tokens within the row, so their columns are no longer known.
-                yield replace(origins, piece=which[records.searchsorted(inner.place[origins.piece])], slots=None)
+            listed = track.inner
+            for inner in listed(records) if callable(listed) else [listed[np.isin(listed.place, records)]]:
+                for origins in origins_of(inner, names, name):
+                    # The function may have moved tokens within the row, so their columns are no longer known.
+                    yield replace(origins, piece=which[records.searchsorted(inner.place[origins.piece])], slots=None)
         elif names is not None and name not in names:
             continue
         elif not isinstance(track.source, Tokens):
@@ -53,7 +54,10 @@ def origins_of(pieces: Pieces, names: Container[str] | None = None, outer: str =
             yield _on_tape(track.source, name, pieces, which)
         else:
             first = pieces.start[which] - track.source.documents.starts(records)
-            yield Origins(track.source, name, which, pieces.epoch[which], records, (first, first + pieces.count[which]))
+            tokens, column = (first, first + pieces.count[which]), pieces.column[which]
+            scored = track.canvas is not None and "weights" in dict(track.canvas.names)  # An encoder's side is not.
+            slots = (column, column + pieces.slots[which] * scored) if track.shares_rows else None
+            yield Origins(track.source, name, which, pieces.epoch[which], records, tokens, slots)
 
 
 def _on_tape(source: Tokens, name: str, pieces: Pieces, which: Array) -> Origins:

@@ -1,6 +1,6 @@
 """The table that a definition makes of some steps: what goes where. It holds integers, and no data."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -69,7 +69,10 @@ class Track:
     source: Source
     canvas: Canvas | None = None
     continuous: bool = False
-    inner: "Pieces | None" = None
+    inner: "Pieces | Callable[[Array], Iterable[Pieces]] | None" = None
+    """Or a function that lists it for some records, where the whole table would be large."""
+    shares_rows: bool = False
+    """Whether a row holds other documents too, so that each is masked by its own slots."""
     stock: Stock | None = None
     name: str = ""
     source_id: int = -1

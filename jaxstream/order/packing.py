@@ -93,21 +93,25 @@ def _segments(layout: Layout) -> int:
     return count
 
 
+def row_layouts(lengths: Array, counts: Array, width: int, most: int | None) -> list[tuple[Layout, int]]:
+    """(layout, rows that have it) for rows of `width` slots, none of which has more than `most` pieces."""
+    layouts = _best_fit(lengths.tolist(), counts.tolist(), width)
+    if most is not None and any(_segments(layout) > most for layout, _ in layouts):
+        tries = (_paced(lengths.tolist(), counts.tolist(), width, most, eager) for eager in (False, True))
+        layouts = min(tries, key=lambda layouts: sum(rows for _, rows in layouts))
+    return layouts
+
+
 class Packing:
-    """Row -> pieces, for counts[k] pieces of lengths[k], ascending. Pieces are numbered in that order,
-    and no row has more than `most`.
+    """Row -> pieces, for counts[k] pieces of lengths[k], ascending. Pieces are numbered in that order.
 
     A slot in a layout is "the n-th piece of length L". Each epoch, one permutation per length says which
     piece that is, and one more orders the rows.
     """
 
-    def __init__(self, lengths: Array, counts: Array, width: int, seed: int, most: int | None = None) -> None:
+    def __init__(self, lengths: Array, counts: Array, layouts: list[tuple[Layout, int]], seed: int) -> None:
         self._lengths, self._counts, self._seed = lengths, counts, seed
         self._first_piece = offsets_of(counts)
-        layouts = _best_fit(lengths.tolist(), counts.tolist(), width)
-        if most is not None and any(_segments(layout) > most for layout, _ in layouts):
-            tries = (_paced(lengths.tolist(), counts.tolist(), width, most, eager) for eager in (False, True))
-            layouts = min(tries, key=lambda layouts: sum(rows for _, rows in layouts))
         runs: list[tuple[int, int, int]] = []
         for number, (layout, _) in enumerate(layouts):
             while layout is not None:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
@@ -49,6 +50,13 @@ class Arrays(Source):
                 wanted = np.dtype(object) if rows.dtype.kind in "STU" else rows.dtype.newbyteorder("=")
                 columns[name] = rows.astype(wanted, copy=False)
         return columns
+
+    def stretches(self, length: int) -> "Arrays | None":
+        """Views in which record i is records i to i + length, so that one copy reads them. HDF5 has no views."""
+        if not all(isinstance(array, np.ndarray) for array in self._arrays.values()):
+            return None
+        views = {name: sliding_window_view(array, length, 0) for name, array in self._arrays.items()}
+        return Arrays({name: np.moveaxis(view, -1, 1) for name, view in views.items()})
 
     def items(self, indices: Array) -> list[Any]:
         columns = self.columns(indices, None)

@@ -1,9 +1,11 @@
 """`packed(block=)`: rows of whole documents from one neighbourhood of the corpus, with no index and no pass over it."""
 
 import logging
+import os
 import threading
 import uuid
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,11 +42,19 @@ class _Block(NamedTuple):
         return 1024 + sum(array.nbytes for array in self.packed) + (self.stretch.nbytes if self.stretch else 0)
 
 
-# One memo of packings, and a larger one of those that hold their tokens, for all the layouts of a process.
-_memos: dict[bool, LRUCache[tuple[str, int], _Block]] = {
-    held: LRUCache(size, lambda block: block.nbytes) for held, size in ((False, 64 << 20), (True, 512 << 20))
-}
-_memo_lock = threading.Lock()
+_memos: dict[bool, LRUCache[tuple[str, int], _Block]]
+_memo_lock: threading.Lock
+
+
+def _new_memos() -> None:
+    """One of packings, and a larger one of those that hold their tokens, for all the layouts of a process."""
+    global _memos, _memo_lock
+    sizes = {False: 64 << 20, True: 512 << 20}
+    _memos, _memo_lock = {held: LRUCache(sizes[held], attrgetter("nbytes")) for held in sizes}, threading.Lock()
+
+
+_new_memos()
+os.register_at_fork(after_in_child=_new_memos)  # Another thread may have been halfway through a change.
 
 
 class BlockPacked(TokenLayout):

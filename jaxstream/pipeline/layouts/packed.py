@@ -11,10 +11,11 @@ from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.gather.pieces import Pieces
 from jaxstream.order.arrays import spread
-from jaxstream.order.packing import Packing
+from jaxstream.order.packing import Packing, row_layouts
 from jaxstream.pipeline.layouts.base import MeasuredRows, TokenLayout
 from jaxstream.pipeline.layouts.blockpacked import BlockPacked
 from jaxstream.pipeline.layouts.losses import warn_of_lost_answers
+from jaxstream.pipeline.layouts.pairs import PackedPairs
 from jaxstream.pipeline.node import Census, Hits, Places, Query
 from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.tokens import Tokens
@@ -34,6 +35,10 @@ def packed(
     subwords: Vocabulary | None = None,
     block: int | None = None,
     max_segments: int | None = None,
+    target: Corpus | None = None,
+    target_len: int | None = None,
+    bos_id: int | None = None,
+    eos_id: int | None = None,
 ) -> MeasuredRows:
     """Rows that whole documents share, in an order that `seed` makes new each epoch.
 
@@ -46,11 +51,21 @@ def packed(
     document lengths, and caches an index of 8 bytes a piece. With `block`, each set of that many rows is packed from
     one stretch of the corpus. That needs no index and few requests, cuts a few documents, and estimates `fill`.
 
+    With a parallel `target`, rows hold sentence pairs: an encoder's side of `seq_len` slots, and a decoder's of
+    `target_len`, by default the same. A pair is never split. `bos_id` and `eos_id` are as in `bucketed`.
+
     >>> rows = packed(js.write_tokens(folder / "two", [[1, 2, 3], [4, 5]]), 4)
     >>> rows[0]["targets"].tolist(), rows[0]["segment_ids"].tolist(), rows.fill
     ([5, 2, 3, 0], [1, 2, 2, 0], 0.75)
     """
     checks.choice("overlong", overlong, ("split", "truncate", "drop", "error"))
+    if target is not None:
+        if block is not None or subwords is not None:
+            raise ValueError("block and subwords are for one corpus; leave them out to pack pairs")
+        lengths, ids = (seq_len, target_len), (bos_id, eos_id, pad_id)
+        return MeasuredRows(PackedPairs((corpus, target), lengths, ids, seed, overlong, max_segments))
+    if (target_len, bos_id, eos_id) != (None, None, None):
+        raise ValueError("target_len, bos_id and eos_id are for sentence pairs; give target= too")
     if block is None:
         return MeasuredRows(Packed(corpus, seq_len, pad_id, subwords, seed, overlong, max_segments))
     if overlong != "split" or max_segments is not None:
@@ -118,7 +133,8 @@ class Packed(TokenLayout):
                 *(self._idle, self.source),
             )
         warn_of_lost_answers(self.source, self.seq_len + 1, overlong, documents)
-        self._packing = Packing(self._index.keys, self._index.counts, self.seq_len, self.seed, self.max_segments)
+        layouts = row_layouts(self._index.keys, self._index.counts, self.seq_len, self.max_segments)
+        self._packing = Packing(self._index.keys, self._index.counts, layouts, self.seed)
         self.size = self._packing.rows
         self._pairs = int(self._index.keys @ self._index.counts)
         self.fill = self._pairs / max(self.end * self.seq_len, 1)
