@@ -66,12 +66,13 @@ def prepared_corpus(text: list[str] | None, folder: Path) -> js.Corpus:
 
 
 def split_rows(corpus: js.Corpus, seq_len: int) -> list[js.Rows]:
-    """Training and held-out rows. Splitting rows, where `corpus.split` splits documents, serves one file too."""
+    """Training and held-out rows. The text may be one long document, so the last rows are held out, not documents."""
     if corpus.num_tokens < 3:
         sys.exit("the text is too short to hold any of it out")
     rows = js.windows(corpus, min(seq_len, (corpus.num_tokens - 1) // 2))
     held_out = min(max(len(rows) // 10, 1), MAX_HELD_OUT_ROWS)
-    return rows.split([len(rows) - held_out, held_out])
+    parts = {"num_samples": len(rows) - held_out}, {"start_index": len(rows) - held_out}
+    return [rows.sample(js.SequentialSampler(len(rows), **part)) for part in parts]
 
 
 # The model
