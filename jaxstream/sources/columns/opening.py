@@ -3,7 +3,7 @@
 import logging
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -36,7 +36,7 @@ log = logging.getLogger("jaxstream")
 
 def is_dataset(value: Any) -> bool:
     library = sys.modules.get("datasets")
-    if isinstance(value, getattr(library, "DatasetDict", ())):
+    if isinstance(value, Mapping) and isinstance(value, getattr(library, "DatasetDict", ())):
         raise TypeError(f"this DatasetDict has the splits {list(value)}; open one, such as data[{next(iter(value))!r}]")
     if isinstance(value, getattr(library, "IterableDataset", ())):
         raise TypeError("a streamed data set has no random access; give the hf:// address of its Parquet files")
