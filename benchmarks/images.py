@@ -6,6 +6,7 @@ import io
 import multiprocessing
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
@@ -24,13 +25,13 @@ CORES = os.cpu_count() or 1
 
 
 def _photo(rng: np.random.Generator) -> bytes:
-    """500 x 375 and about 110 kB, as ImageNet's are, with detail at every scale."""
+    """500 x 375 and about 120 kB, much as ImageNet's are, with detail at every scale."""
     pixels = np.zeros((375, 500, 3))
     for scale, strength in ((64, 45), (16, 25), (4, 16), (1, 11)):
         noise = rng.normal(0, strength, (-(-375 // scale), -(-500 // scale), 3)) + 128
         layer = Image.fromarray(noise.clip(0, 255).astype(np.uint8)).resize((500, 375), Image.Resampling.BICUBIC)
         pixels += np.asarray(layer) - 128.0
-    Image.fromarray((pixels + 128).clip(0, 255).astype(np.uint8)).save(out := io.BytesIO(), "JPEG", quality=94)
+    Image.fromarray((pixels + 128).clip(0, 255).astype(np.uint8)).save(out := io.BytesIO(), "JPEG", quality=95)
     return out.getvalue()
 
 
@@ -110,6 +111,8 @@ def _processes() -> Any:
 def webdataset_settings(place: Path) -> dict[str, Stream]:
     import webdataset
     from torch.utils.data import DataLoader
+
+    warnings.filterwarnings("ignore", "This DataLoader will create")
 
     def stream(workers: int) -> Iterator[Any]:
         shards = webdataset.WebDataset(sorted(map(str, place.glob("*.tar"))), shardshuffle=SHARDS, seed=0)
