@@ -23,6 +23,9 @@ class Frame(Arrays):
     def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array] | None:  # type: ignore[override]
         return None if self._nested else super().columns(indices, fields)
 
+    def stretches(self, length: int) -> Arrays | None:
+        return None if self._nested else super().stretches(length)
+
     def items(self, indices: Array) -> list[Any]:
         return unstack(super().columns(indices, None))
 

@@ -250,6 +250,7 @@ def test_a_dataframe_is_read_by_position_and_in_place():
     assert (read["0"].dtype, read["vector"].dtype) == (np.int16, np.float32)
     assert plain(whole(js.records(frame.set_index("text"), columns=["text"]))) == {"text": list("abc")}
     assert column(js.records(frame[0]).batch(2), "data") == [5, 6, 7]
+    assert js.sequences(js.records(frame), 2).batch(2)[0]["vector"][1].tolist() == [[0, 1, 0], [0, 0, 1]]
     values = np.zeros((3, 2))
     rows = js.records(pd.DataFrame(values, columns=["a", "b"], copy=False))
     values[1] = 4
