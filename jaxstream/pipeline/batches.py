@@ -98,9 +98,10 @@ class Batches(Definition):
     def mask_documents(self, documents: Iterable[int], *, from_step: int, source: str | None = None) -> "Batches":
         """Takes these documents out of the loss from `from_step` on. No row moves.
 
-        In windows and packed rows, a slot weighs 0 if its input or its target is theirs. A record, a sentence
-        pair or a row that went through `map` is lost whole: `mask` is false and `weights` are 0. If a function
-        or a source of your own would give the row, it is not read, and becomes a filler row.
+        In windows and packed rows, a slot weighs 0 if its input or its target is theirs. A packed pair
+        loses its own slots. A record, a padded or bucketed row, or a row that went through `map` is lost whole:
+        `mask` is false and `weights` are 0. If a function or a source of your own would give the row, it is not
+        read, and becomes a filler row.
         """
         listed = np.unique(checks.indices("documents", list(documents), LIMIT))
         self._check_documents(listed, self._source(source))
