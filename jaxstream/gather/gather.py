@@ -30,6 +30,15 @@ def _unread(pieces: Pieces) -> Array:
     return (pieces.masked > 0) & (pieces.slots == WHOLE_ROW) & runs_code[pieces.track]
 
 
+def _vacant(pieces: Pieces) -> Array:
+    """Which entries stand for a row that got no document, or for what functions make of one."""
+    vacant = (pieces.record == TAPE) & (pieces.count <= 0)
+    for number, track in enumerate(pieces.tracks):
+        if isinstance(track.source, Computed) and len(track.source.vacant):
+            vacant |= (pieces.track == number) & np.isin(pieces.record, track.source.vacant)
+    return vacant
+
+
 class Gather:
     """Does the integer work for all of a table's places at once. Data is read only when a place is asked for.
 
@@ -45,8 +54,11 @@ class Gather:
             masks, data = pieces[pieces.masked > 0], (pieces.masked == 0) & ~np.isin(lines, lines[_unread(pieces)])
             self._masks = {place: masks[members] for place, members in groups(masks.place)}
             pieces, lines = pieces[data], lines[data]
+        self.vacant = lines[vacant := _vacant(pieces)]
+        if len(self.vacant) and pieces.frames:  # In a batch they are filler. Alone, a row has to be given.
+            pieces, lines = pieces[~vacant], lines[~vacant]
         self._real = np.zeros(firsts[-1], bool)
-        self._real[lines] = (pieces.record != TAPE) | (pieces.count > 0)
+        self._real[lines] = True
         self._source_ids = np.full(firsts[-1], -1, np.int32)
         if any(track.source_id >= 0 for track in pieces.tracks):
             self._source_ids[lines] = np.array([track.source_id for track in pieces.tracks])[pieces.track]

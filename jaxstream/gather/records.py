@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from jaxstream.checks import Array
 from jaxstream.gather.origins import described
 from jaxstream.gather.pieces import Frame, Pieces
@@ -33,6 +35,9 @@ def made(call: Call) -> Any:
 
 class Computed(Source):
     """Records that users' functions make from the pieces of another table."""
+
+    vacant: Array = np.empty(0, np.int64)
+    """The records that are made from a row with no document."""
 
     def calls(self, indices: Array) -> list[Call]:
         """One for each record. Where it can, it reads what they are made from, and runs no function yet."""

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Mapping, Sequence
 
+from jaxstream.pipeline.edits import Edited, Selected
+from jaxstream.pipeline.maskfield import mask_field_of
 from jaxstream.pipeline.node import Node
 from jaxstream.pipeline.repeat import Repeated
 from jaxstream.pipeline.replay import replayed
@@ -63,6 +65,18 @@ def warn_of_replay(first: Node, at: int, later: Node) -> None:
             "that stops, keep one stage: change the size or length with batch({step: size}, seq_len={step: length}), "
             "and the weights with mix(schedule=). Or give each stage a part of its own, from split",
             f"source {name!r}" if name else repr(leaf),
+        )
+
+
+def warn_of_lost_masks(selected: Selected) -> None:
+    fields = [name for spec in selected.parent.specs[:1] for name in spec]
+    marks = [name for name in fields if name.endswith("weights")] or [mask_field_of(selected)]
+    masked = any(isinstance(node, Edited) and node.masks for node in selected.walk())
+    if masked and marks[0] in fields and set(marks).isdisjoint(selected.fields):
+        log.warning(
+            "documents are masked through the field %r, which select leaves out, so a loss may still count them; "
+            "select that field too, or call mask_documents after select",
+            marks[0],
         )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxstream import checks
 from jaxstream.checks import LIMIT, Array
-from jaxstream.pipeline.advice import warn_of_replay, warn_of_source_ids
+from jaxstream.pipeline.advice import warn_of_lost_masks, warn_of_replay, warn_of_source_ids
 from jaxstream.pipeline.batchmap import BatchMapped
 from jaxstream.pipeline.definition import Definition, node_of
 from jaxstream.pipeline.edits import Edited, Selected
@@ -89,7 +89,9 @@ class Batches(Definition):
 
     def select(self, *fields: str) -> "Batches":
         """Only these fields. The others are never computed."""
-        return Batches(Selected(self._node, fields))
+        selected = Selected(self._node, fields)
+        warn_of_lost_masks(selected)
+        return Batches(selected)
 
     def skip(self, steps: range | Iterable[int | range]) -> "Batches":
         """Leaves out these steps. The later ones move up, in the same order."""

@@ -72,6 +72,7 @@ class Results(Computed):
 
     def __init__(self, node: Mapped, places: Places) -> None:
         self._node, self._count, self.gather = node, len(places), Gather(node.parent.plan(places), len(places))
+        self.vacant = self.gather.vacant
         self._keys = None if node.seed is None else keyed(node.seed, "random map", places.epoch, places.position)
 
     def __len__(self) -> int:

@@ -206,7 +206,9 @@ class _Stretches(Computed):
         spec = {field: each for field, each in self._spec.items() if field in frame.spec}
         spec[frame.mask] = Spec((), np.dtype(bool))
         whole = replace(frame, size=count, count=count, spec=spec, filler=self._layout.parent.filler)
-        batch = Gather(replace(pieces, frames=[whole], place=0 * pieces.place, row=pieces.place), 1).batch(0)
+        gather = Gather(replace(pieces, frames=[whole], place=0 * pieces.place, row=pieces.place), 1)
+        batch = gather.batch(0)
+        batch[frame.mask][gather.vacant] = True
         real = np.asarray(batch.pop(frame.mask)[which].all(axis=1))  # A record that fails takes its rows with it.
         columns = {field: column[which] for field, column in batch.items()}
         for field, column in () if real.all() else columns.items():
