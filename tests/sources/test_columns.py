@@ -1,5 +1,6 @@
 """Corpora over a column of ids."""
 
+import contextlib
 import json
 import pickle
 import resource
@@ -125,8 +126,9 @@ def test_more_files_than_descriptors(tmp_path):
     for number in range(150):
         write(tmp_path / f"{number:03}.arrow", {"ids": [[number]]})
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with open(__file__) as free:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (free.fileno() + 100, limits[1]))
+    with contextlib.ExitStack() as stack:  # The free numbers need not be consecutive.
+        free = [stack.enter_context(open(__file__)).fileno() for _ in range(100)]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(free) + 1, limits[1]))
     try:
         assert listed(js.open_tokens(tmp_path, column="ids")) == [[number] for number in range(150)]
     finally:
