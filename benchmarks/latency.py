@@ -112,7 +112,7 @@ def cold(folder: Path, rounds: int) -> Iterator[Result]:
 def edits(folder: Path, rounds: int) -> Iterator[Result]:
     plain = edited = _kinds(folder)["windows"](BATCH)
     for edit in range(500):
-        edited = edited.mask_documents([edit * 997], from_step=0)
+        edited = edited.mask_documents([edit * 977], from_step=0)
     streams = {"ours": edited.__iter__, "no edit": plain.__iter__}
     costs = {label: [1 / rate for rate in rates] for label, rates in race(streams, rounds).items()}
     yield compare("a batch of windows after 500 calls of mask_documents", costs, *streams, "ms", 1e3)
