@@ -29,7 +29,7 @@ def chart(results: list[Result], path: str) -> None:
     from matplotlib.figure import Figure
 
     shown = [r for r in results if r.ratio and r.spread and r.beside.startswith(("Grain", "PyTorch"))][::-1]
-    labels = [f"{r.workload}, beside {r.beside.partition(' (')[0]}" for r in shown]
+    labels = [f"{r.workload}, beside {r.beside.partition(':')[0].partition(' (')[0]}" for r in shown]
     ratios = [r.ratio for r in shown]
     errors = [[abs(r.ratio - r.spread[side]) for r in shown] for side in (0, 1)]
     figure = Figure((9.5, 0.38 * len(shown) + 1), layout="constrained")

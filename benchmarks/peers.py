@@ -43,7 +43,7 @@ class Windows(Mapped):
 
 
 class WholeBatches(Windows):
-    """A batch in a few calls over the memmap. Segments come from run lengths, which is 4 times as fast as `cumsum`."""
+    """A batch in a few calls over the memmap. Segments come from run lengths, with no `cumsum` over the slots."""
 
     @cached_property
     def rows(self) -> np.ndarray:

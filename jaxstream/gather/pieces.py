@@ -158,7 +158,7 @@ class Pieces:
 
     def reframed(self, change: Callable[[Frame], Frame]) -> "Pieces":
         changed = {frame: change(frame) for frame in set(self.frames)}
-        return replace(self, frames=[changed[frame] for frame in self.frames])
+        return replace(self, frames=[changed[frame] for frame in self.frames]) if changed else self
 
 
 _COLUMNS = list(Pieces.__annotations__)[2:]

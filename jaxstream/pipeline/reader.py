@@ -33,8 +33,9 @@ class Reader:
             self._planned.extend((gather, place) for place in range(len(steps)))
             frame = gather.pieces.frames[-1]
             rows = max(frame.count, 1)
+            wanted = max(16384, 64 * len(gather.pieces.tracks))  # Each source costs as much to plan as many rows do.
             # At least 64 steps, so that a block shuffle's requests merge, but never very many rows.
-            self._span = min(count * 8, max(16384 // rows, 64), 256, max(2**19 // frame.size, 1))
+            self._span = min(count * 8, max(wanted // rows, 64), 256, max(2**19 // frame.size, 1))
             self._depth = min(max(_ROWS_AHEAD // rows, 2), 7)
 
     def _take(self, step: int) -> tuple[Gather, int]:
