@@ -75,8 +75,11 @@ if __name__ == "__main__":
     # Rows of an odd length, so that most devices' pieces are not aligned.
     batches = js.records(range(99)).map(lambda i: np.full(100_001, i, np.int32)).batch(4)
     loaders = [js.Loader(batches, **options) for options in ({}, {"prefetch": 0}, {"workers": 1})]
+    def second_row(array):  # Shard by shard: JAX would join them on threads that a forked process lacks.
+        shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+        return int(np.concatenate([np.asarray(shard.data) for shard in shards])[1, -1])
     def go_on(count):
-        return [[int(np.asarray(next(loader)["data"])[1, -1]) for _ in range(count)] for loader in loaders]
+        return [[second_row(next(loader)["data"]) for _ in range(count)] for loader in loaders]
     go_on(1)
     for count in (5, 0):
         if not (child := os.fork()):
