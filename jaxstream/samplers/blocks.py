@@ -42,11 +42,14 @@ class _Streams(Sampler):
     def _lined(self, values: Array, epochs: Array, inverse: bool) -> Array:
         raise NotImplementedError
 
+    def _dealt(self, values: Array, inverse: bool) -> Array:
+        return deal(values, len(self), self.streams, inverse)
+
     def _draw(self, positions: Array, epochs: Array) -> Array:
-        return self._lined(deal(positions, len(self), self.streams), epochs, False)
+        return self._lined(self._dealt(positions, False), epochs, False)
 
     def _undraw(self, drawn: Array, epochs: Array) -> tuple[Array, Array]:
-        return np.arange(len(drawn)), deal(self._lined(drawn, epochs, True), len(self), self.streams, True)
+        return np.arange(len(drawn)), self._dealt(self._lined(drawn, epochs, True), True)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -66,18 +69,12 @@ class BlockShuffle(_Streams):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class WholeBlockShuffle(Sampler):
+class WholeBlockShuffle(_Streams):
     """Blocks of equal size from row `first` on, which are fetched whole. So each stream reads whole blocks, and the
     streams move on together. The rows that make no full round of blocks are dealt out last."""
 
-    streams: int
-    seed: int
     block: int
     first: int
-
-    def _prepare(self) -> int:
-        self._set(streams=checks.integer("streams", self.streams, 1, 2**31))
-        return self._source_size
 
     def _lined(self, values: Array, epochs: Array, inverse: bool) -> Array:
         count, size = (len(self) - self.first) // self.block, len(self)
@@ -91,12 +88,6 @@ class WholeBlockShuffle(Sampler):
         first, rest = values // each * each, len(self) % each
         last = deal(values - first, rest, self.streams, inverse)
         return first + np.where(first + each > len(self), last, deal(values - first, each, self.streams, inverse))
-
-    def _draw(self, positions: Array, epochs: Array) -> Array:
-        return self._lined(self._dealt(positions, False), epochs, False)
-
-    def _undraw(self, drawn: Array, epochs: Array) -> tuple[Array, Array]:
-        return np.arange(len(drawn)), self._dealt(self._lined(drawn, epochs, True), True)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

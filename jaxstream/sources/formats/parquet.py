@@ -62,14 +62,6 @@ def read_group(file: File, footer: Any, group: int, columns: Sequence[str]) -> A
         raise DataError(f"cannot read row group {group} of {file.url}: {error}") from error
 
 
-def column_types(file: File, footer: Any, columns: Sequence[str] | None) -> dict[str, Any]:
-    schema = footer.schema.to_arrow_schema()
-    for name in columns or ():
-        if name not in schema.names:
-            raise DataError(f"{file.url} has no column {name!r}; it has {schema.names}")
-    return {name: schema.field(name).type for name in columns or schema.names}
-
-
 class Parquet(Source):
     """Keeps the most recently used row groups decoded, up to `cache_bytes`."""
 
