@@ -62,9 +62,11 @@ def _compiled(source: str, marked: bool) -> Any:
     environment.filters["tojson"], environment.globals["raise_exception"] = _to_json, _raise
     del environment.filters["random"], environment.globals["lipsum"]  # The same input must give the same corpus.
     try:
-        return environment.from_string(source)
+        program = environment.from_string(source)
     except (checks.extra("jinja2", "chat").TemplateSyntaxError, SyntaxError, RecursionError) as error:
         raise ValueError(f"the chat template is not valid, at line {getattr(error, 'lineno', 1)}: {error}") from None
+    program.globals = dict(program.globals)  # Each rendering copies them, which is slow from a chain of mappings.
+    return program
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,10 @@
 """Remembers the ids of words, which makes the usual byte-level tokenizers several times as fast on tokenizers 0.2x.
 
-They cut a text by a regular expression and tokenize each piece alone. Among ASCII characters, each of the expressions
-here always cuts after a letter that no letter or apostrophe follows, before a space that follows a visible character,
-and before a space that a letter follows. So the text can be cut there first, and a word that was seen before need not
-go to the library again.
+They cut a text by a regular expression and tokenize each piece alone. There are places where each of the expressions
+here always cuts, whatever stands further off. So the text can be cut there first, and a word that was seen before need
+not go to the library again.
 """
 
-import array
 import itertools
 import re
 import threading
@@ -19,8 +17,7 @@ import numpy as np
 from jaxstream.checks import Array
 from jaxstream.order.arrays import offsets_of, spread
 
-_CUT = r"(?<=[A-Za-z])(?![A-Za-z'\x80-\U0010ffff])|(?<=[!-~])(?= )|(?= [A-Za-z])|\Z"
-_WORD = re.compile(rf" ?[A-Za-z]++(?!['\x80-\U0010ffff])|.[ \n]*(?= [A-Za-z])|.+?(?:{_CUT})", re.DOTALL)
+_GAP = b"\xff"  # No UTF-8 text holds this byte.
 
 # Those of Llama 3 and of Qwen. GPT-2's is built into the ByteLevel step.
 EXPRESSIONS = tuple(
@@ -59,6 +56,25 @@ def _always_cuts(step: dict[str, Any]) -> bool | None:
     return False if step.get("type") == "Digits" else None
 
 
+def _words_of(texts: list[str], whole: list[int]) -> tuple[list[bytes], Array]:
+    """The texts' words in UTF-8, and how many of them lie before each text. The texts in `whole` are one word each."""
+    encoded = [text.encode() for text in texts]
+    starts = offsets_of(np.fromiter(map(len, encoded), np.int64, len(encoded)) + 1)
+    data = np.frombuffer(_GAP.join(encoded), np.uint8)
+    letter, digit, visible = (data | 32) - ord("a") < 26, data - ord("0") < 10, data - ord("!") < 94
+    space, ascii = data == ord(" "), data < 128
+    # `cut[i]` is between bytes i and i + 1, which must both be ASCII. The expressions cut at the end of a run of letters,
+    # between a visible character and a space, at either end of a number, and before a space that starts a word.
+    cut = (letter[:-1] & ~letter[1:] & ascii[1:]) | (visible[:-1] & space[1:])
+    cut |= visible[:-1] & ascii[1:] & (digit[:-1] != digit[1:])
+    cut[:-1] |= ascii[:-2] & space[1:-1] & letter[2:]
+    for text in whole:
+        cut[starts[text] : starts[text + 1]] = False
+    places = np.flatnonzero(cut) + 1
+    words = np.insert(data, places, _GAP[0]).tobytes().split(_GAP) if texts else []
+    return words, places.searchsorted(starts) + np.arange(len(starts))
+
+
 class WordCache:
     """`encode` is the library's. A text that holds one of the `added` tokens goes to it whole.
 
@@ -75,26 +91,24 @@ class WordCache:
 
     def _forget(self) -> None:
         # A word is numbered when it is first looked up. Word n has `_ids[_edges[n] : _edges[n + 1]]`.
-        self._numbers: dict[str, int] = defaultdict(itertools.count().__next__)
+        self._numbers: dict[bytes, int] = defaultdict(itertools.count().__next__)
         self._ids, self._edges = np.empty(0, np.uint32), np.zeros(1, np.int64)
 
     def encode(self, texts: list[str]) -> tuple[Array, Array]:
         with self._lock:
             if len(self._numbers) > _MOST_WORDS or len(self._ids) > _MOST_IDS:
                 self._forget()
-            numbers, ends = array.array("q"), [0]
-            for text in texts:
-                words = [text] if self._added and self._added.search(text) else _WORD.findall(text)
-                numbers.fromlist(list(map(self._numbers.__getitem__, words)))
-                ends.append(len(numbers))
+            whole = [i for i, text in enumerate(texts) if self._added.search(text)] if self._added else []
+            words, firsts = _words_of(texts, whole)
+            chosen = np.fromiter(map(self._numbers.__getitem__, words), np.int64, len(words))
             self._learn()
-            chosen = np.frombuffer(numbers, np.int64)
             starts = self._edges[chosen]
             counts = self._edges[chosen + 1] - starts
-            return self._ids[spread(starts, counts)[1]], np.diff(offsets_of(counts)[ends])
+            return self._ids[spread(starts, counts)[1]], np.diff(offsets_of(counts)[firsts])
 
     def _learn(self) -> None:
-        new = list(itertools.islice(reversed(self._numbers), len(self._numbers) + 1 - len(self._edges)))[::-1]
+        latest = itertools.islice(reversed(self._numbers), len(self._numbers) + 1 - len(self._edges))
+        new = [word.decode() for word in latest][::-1]
         # The library spends as long on each text that it is given as on a word, so they go a hundred to a text.
         mark, mark_id = self._separator
         ids = self._encode([mark.join(new[at : at + 100]) + mark for at in range(0, len(new), 100)])[0]
