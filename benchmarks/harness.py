@@ -75,11 +75,11 @@ def best(name: str, settings: Mapping[str, Stream]) -> dict[str, Stream]:
 def compare(
     workload: str, samples: Samples, ours: str, other: str, unit: str, scale: float, target: str = ""
 ) -> Result:
-    """Medians, and the median and spread of the round-by-round ratios."""
+    """The two medians as they are shown, their quotient, and the spread of the round-by-round ratios."""
     ratios = [a / b for a, b in zip(samples[ours], samples[other], strict=True)]
     if len(ratios) > 10:  # With many rounds, the quartiles say more than the extremes.
         low, _, high = statistics.quantiles(ratios)
     else:
         low, high = min(ratios), max(ratios)
-    one, two = (f"{statistics.median(samples[name]) * scale:.3g} {unit}" for name in (ours, other))
-    return Result(workload, one, f"{other}: {two}", statistics.median(ratios), (low, high), target)
+    one, two = (float(f"{statistics.median(samples[name]) * scale:.3g}") for name in (ours, other))
+    return Result(workload, f"{one:,g} {unit}", f"{other}: {two:,g} {unit}", one / two, (low, high), target)

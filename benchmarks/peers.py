@@ -23,7 +23,7 @@ class Mapped:
         return np.asarray(np.load(self.path, mmap_mode="r"))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "array"}
+        return {name: value for name, value in vars(self).items() if name not in ("array", "rows")}
 
 
 class Windows(Mapped):
@@ -50,19 +50,38 @@ class WholeBatches(Windows):
         return np.lib.stride_tricks.sliding_window_view(self.array, LENGTH + 1)[::LENGTH]
 
     def __getitems__(self, indices: Any) -> dict[str, np.ndarray]:
-        tokens = self.rows[indices]
-        inputs, starts = tokens[:, :-1].astype(np.int32), np.ones((len(tokens), LENGTH), bool)
-        np.equal(tokens[:, :-2], EOS, out=starts[:, 1:])
-        edges = np.flatnonzero(starts)
-        lengths, (row, column) = np.diff(edges, append=starts.size), np.divmod(edges.astype(np.int32), LENGTH)
-        numbers = (np.arange(1, len(edges) + 1) - row.searchsorted(row)).astype(np.int32)
-        return {
-            "inputs": inputs,
-            "targets": tokens[:, 1:].astype(np.int32),
-            "weights": np.ones(inputs.shape, np.float32),
-            "segment_ids": numbers.repeat(lengths).reshape(inputs.shape),
-            "positions": self.ramp - column.repeat(lengths).reshape(inputs.shape),
-        }
+        return _fields(self.rows[indices])
+
+
+class WholeMixture:
+    """Batches from several files of windows. It is its own batch sampler, and draws 1,024 batches at a time."""
+
+    def __init__(self, paths: list[Path], weights: list[float]) -> None:
+        self.sources, self.shares = [WholeBatches(path) for path in paths], np.divide(weights, sum(weights))
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        rng, sizes = np.random.default_rng(), np.array([len(source) for source in self.sources])
+        chosen = rng.choice(len(sizes), (1024, BATCH), p=self.shares)
+        return iter(np.stack([chosen, rng.integers(sizes[chosen])], -1))
+
+    def __getitems__(self, draws: np.ndarray) -> dict[str, np.ndarray]:
+        rows = b"".join([self.sources[source].rows[row] for source, row in draws.tolist()])
+        return {**_fields(np.frombuffer(rows, np.uint16).reshape(BATCH, -1)), "source_id": draws[:, 0].astype(np.int32)}
+
+
+def _fields(tokens: np.ndarray) -> dict[str, np.ndarray]:
+    inputs, starts = tokens[:, :-1].astype(np.int32), np.ones((len(tokens), LENGTH), bool)
+    np.equal(tokens[:, :-2], EOS, out=starts[:, 1:])
+    edges = np.flatnonzero(starts)
+    lengths, (row, column) = np.diff(edges, append=starts.size), np.divmod(edges.astype(np.int32), LENGTH)
+    numbers = (np.arange(1, len(edges) + 1) - row.searchsorted(row)).astype(np.int32)
+    return {
+        "inputs": inputs,
+        "targets": tokens[:, 1:].astype(np.int32),
+        "weights": np.ones(inputs.shape, np.float32),
+        "segment_ids": numbers.repeat(lengths).reshape(inputs.shape),
+        "positions": Windows.ramp - column.repeat(lengths).reshape(inputs.shape),
+    }
 
 
 def as_is(batch: Any) -> Any:
@@ -102,6 +121,12 @@ class Images(Mapped):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {"image": self.array[index], "label": index % 10}
+
+
+class WholeImages(Images):
+    def __getitems__(self, indices: list[int]) -> dict[str, Any]:
+        chosen = np.array(indices)
+        return {"image": self.array.take(chosen, 0), "label": chosen % 10}
 
 
 def grain_settings(dataset: Any, finish: Callable[[Any], Any] = lambda dataset: dataset) -> dict[str, Stream]:
@@ -176,6 +201,28 @@ class Pairs:
 
     def __getitem__(self, index: int) -> tuple[Any, Any, int]:
         return self.sides[0][index], self.sides[1][index], index
+
+
+class WholePairs:
+    """A batch of pairs in one gather for each side, from tokens in memory."""
+
+    def __init__(self, sides: list[tuple[np.ndarray, np.ndarray]]) -> None:
+        self.sides = [(tokens.astype(np.int32), offsets[:-1], np.diff(offsets)) for tokens, offsets in sides]
+
+    def _padded(self, side: int, index: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        tokens, starts, lengths = self.sides[side]
+        columns = np.arange((lengths := lengths[index]).max())
+        real = columns < lengths[:, None]
+        return tokens.take(starts[index, None] + columns, mode="clip") * real, lengths, real
+
+    def __getitems__(self, indices: list[int]) -> dict[str, np.ndarray]:
+        index = np.array(indices)
+        index = index[np.argsort(-self.sides[0][2][index], kind="stable")]
+        (sources, lengths, _), (targets, _, real) = self._padded(0, index), self._padded(1, index)
+        shifted = np.full_like(targets, BOS)
+        np.multiply(targets[:, :-1], real[:, 1:], out=shifted[:, 1:])
+        fields = {"encoder_inputs": sources, "encoder_lengths": lengths, "decoder_inputs": shifted, "targets": targets}
+        return {**fields, "weights": real.astype(np.float32), "index": index}
 
 
 class LengthGrouped:

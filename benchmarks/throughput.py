@@ -49,11 +49,14 @@ def _without_kernel(batches: js.Batches) -> Stream:
     return stream
 
 
-def _vectorised(corpus: js.Corpus) -> dict[str, Stream]:
+def _vectorised(source: Any, **options: Any) -> dict[str, Stream]:
+    return best("PyTorch, vectorised", peers.torch_settings(source, collate_fn=peers.as_is, **options))
+
+
+def _vectorised_windows(corpus: js.Corpus) -> dict[str, Stream]:
     source = peers.WholeBatches(data.file_of(corpus, "tokens"))
     _check(js.windows(corpus, LENGTH).batch(BATCH)[7], source.__getitems__(list(range(7 * BATCH, 8 * BATCH))))
-    options = {"batch_size": BATCH, "shuffle": True, "drop_last": True, "collate_fn": peers.as_is}
-    return best("PyTorch, vectorised", peers.torch_settings(source, **options))
+    return _vectorised(source, batch_size=BATCH, shuffle=True, drop_last=True)
 
 
 def _shuffled(corpus: js.Corpus) -> js.Batches:
@@ -64,7 +67,9 @@ def headline(folder: Path, rounds: int) -> Iterator[Result]:
     corpus = data.web(folder)
     whole = peers.grain_whole_batches(peers.WholeBatches(data.file_of(corpus, "tokens")))
     others = (
-        _vectorised(corpus) | best("Grain, vectorised", peers.grain_settings(whole)) | _copy_limit(_shuffled(corpus)[0])
+        _vectorised_windows(corpus)
+        | best("Grain, vectorised", peers.grain_settings(whole))
+        | _copy_limit(_shuffled(corpus)[0])
     )
     torch, grain, copy = others
     blocks = js.packed(corpus, LENGTH, block=256).shuffle_blocks(0, streams=BATCH)
@@ -129,11 +134,14 @@ def packed(folder: Path, rounds: int) -> Iterator[Result]:
 def buckets(folder: Path, rounds: int) -> Iterator[Result]:
     corpora, size = data.sentence_pairs(folder), 64
     ours = js.bucketed(*corpora, batch_size=size, seed=0).repeat()
-    pairs = peers.Pairs([(np.load(data.file_of(c, "tokens")), np.load(data.file_of(c, "offsets"))) for c in corpora])
+    sides = [(np.load(data.file_of(c, "tokens")), np.load(data.file_of(c, "offsets"))) for c in corpora]
+    pairs, whole = peers.Pairs(sides), peers.WholePairs(sides)
     _check(ours[0], peers.collate_pairs([pairs[index] for index in ours[0]["index"]]))
+    _check(ours[0], whole.__getitems__(ours[0]["index"].tolist()))
     sampler = peers.LengthGrouped(pairs.lengths, size)
-    rival = best("PyTorch", peers.torch_settings(pairs, batch_sampler=sampler, collate_fn=peers.collate_pairs))
-    yield from _versus("buckets", ours, [(rival, ">= 10")], rounds, ("k pairs/s", size / 1e3))
+    by_row = peers.torch_settings(pairs, batch_sampler=sampler, collate_fn=peers.collate_pairs)
+    rivals = [(_vectorised(whole, batch_sampler=sampler), ""), (best("PyTorch, by the row", by_row), ">= 10")]
+    yield from _versus("buckets", ours, rivals, rounds, ("k pairs/s", size / 1e3))
 
 
 def mixture(folder: Path, rounds: int) -> Iterator[Result]:
@@ -141,20 +149,25 @@ def mixture(folder: Path, rounds: int) -> Iterator[Result]:
     weights = [1 / (rank + 1) for rank in range(32)]
     sources = {f"s{i}": js.windows(corpus, LENGTH).shuffle(i).repeat() for i, corpus in enumerate(corpora)}
     ours = js.mix(sources, dict(zip(sources, weights, strict=True))).batch(BATCH)
-    theirs = peers.grain_mixture([peers.Windows(data.file_of(corpus, "tokens")) for corpus in corpora], weights)
-    if theirs[0].keys() != ours[0].keys() - {"mask"}:
-        raise AssertionError("Grain's mixed fields differ from ours")
-    yield from _versus("mixture of 32", ours, [(best("Grain", peers.grain_settings(theirs)), ">= 8")], rounds, TOKENS)
+    paths = [data.file_of(corpus, "tokens") for corpus in corpora]
+    theirs, whole = peers.grain_mixture(list(map(peers.Windows, paths)), weights), peers.WholeMixture(paths, weights)
+    if not theirs[0].keys() == whole.__getitems__(next(iter(whole))).keys() == ours[0].keys() - {"mask"}:
+        raise AssertionError("the peers' mixed fields differ from ours")
+    by_row = best("Grain, by the row", peers.grain_settings(theirs))
+    rivals = [(_vectorised(whole, batch_sampler=whole), ""), (by_row, ">= 8")]
+    yield from _versus("mixture of 32", ours, rivals, rounds, TOKENS)
 
 
 def records(folder: Path, rounds: int) -> Iterator[Result]:
     np.save(path := folder / "images.npy", np.random.default_rng(0).integers(0, 256, (50_000, 32, 32, 3), np.uint8))
     rows = js.records({"image": np.load(path, mmap_mode="r"), "label": np.arange(50_000) % 10})
-    source = peers.Images(path)
+    source, whole = peers.Images(path), peers.WholeImages(path)
+    _check(rows.batch(256)[1], whole.__getitems__(list(range(256, 512))))
     _check(rows[77], source[77])
     rivals = [
-        (best("Grain", peers.grain_settings(peers.shuffled(source).batch(256))), ">= 10"),
-        (best("PyTorch", peers.torch_settings(source, batch_size=256, shuffle=True)), ">= 5"),
+        (_vectorised(whole, batch_size=256, shuffle=True), ""),
+        (best("Grain, by the row", peers.grain_settings(peers.shuffled(source).batch(256))), ">= 10"),
+        (best("PyTorch, by the row", peers.torch_settings(source, batch_size=256, shuffle=True)), ">= 5"),
     ]
     yield from _versus("array records", rows.shuffle(0).repeat().batch(256), rivals, rounds, ("M records/s", 256e-6))
 
