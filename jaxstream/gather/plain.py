@@ -76,7 +76,9 @@ def fill(
             return False
         if inputs.size:
             lay(ids, 0, pieces.slots, pad_id, inputs)
-        if targets.size:
+        if targets.size and inputs.size and not full:
+            _shift(inputs.reshape(-1), slot, pairs, ids[firsts[1:][pairs > 0] - 1], pad_id, targets.reshape(-1))
+        elif targets.size:
             lay(ids, 1, pairs, pad_id, targets)
     if weights.size:
         if len(masks):
@@ -97,6 +99,13 @@ def _covered(starts: Array, counts: Array, size: int) -> Array:
     edges, inside = np.zeros(2 * len(starts) + 2, np.int64), np.zeros(2 * len(starts) + 1, bool)
     edges[1:-1:2], edges[2::2], edges[-1], inside[1::2] = starts, starts + counts, size, True
     return inside.repeat(edges[1:] - edges[:-1])
+
+
+def _shift(inputs: Array, slot: Array, pairs: Array, lasts: Array, pad_id: int, targets: Array) -> None:
+    """A target is the next input, bar each piece's last and the padding before a piece. A copy beats a scatter."""
+    targets[:-1], targets[-1] = inputs[1:], pad_id
+    targets[slot - 1] = pad_id
+    targets[(slot + pairs - 1)[pairs > 0]] = lasts
 
 
 def _at_delimiters(ids: Array, firsts: Array, pieces: Table, slot: Array) -> list[Array]:
