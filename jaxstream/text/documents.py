@@ -17,7 +17,7 @@ from jaxstream.text.chat import Chat
 from jaxstream.text.encoding import Tokenizer
 from jaxstream.text.inputs import SKIP_MISSING, Fields, with_text
 from jaxstream.text.messages import NoText, is_sharegpt, listed, messages_of, tools_of
-from jaxstream.text.readers import Missing, Records
+from jaxstream.text.records import Missing, Records
 from jaxstream.text.templates import Message, Refusal
 from jaxstream.text.tokenizers import Words
 
@@ -85,16 +85,16 @@ class Recipe:
         texts = records.columns[self.field]
         if isinstance(tokenizer, Words):
             _note_other_spaces(texts, tally)
-        if self.prompt_field is None:
-            chunk = Chunk(*tokenizer.encode(texts))
-        else:
+        eos_id, every = self.eos_id if self.add_eos else None, np.ones(len(texts), bool)
+        if self.prompt_field is not None:
             chunk = masks.completions(tokenizer, records.columns[self.prompt_field], texts)
-        every = np.ones(len(texts), bool)
+        elif eos_id is not None and (ended := tokenizer.encode_ended(texts, eos_id)):
+            chunk, eos_id = Chunk(*ended), None
+        else:
+            chunk = Chunk(*tokenizer.encode(texts))
         if self.add_bos and self.bos_id is not None:
             chunk = _inserted(chunk, every, self.bos_id, at_end=False)
-        if self.add_eos and self.eos_id is not None:
-            chunk = _inserted(chunk, every, self.eos_id, at_end=True)
-        return chunk, records
+        return chunk if eos_id is None else _inserted(chunk, every, eos_id, at_end=True), records
 
     def _messages(self, records: Records, number: int) -> tuple[list[Message], int]:
         """A record's messages, and how many of them are the prompt's."""

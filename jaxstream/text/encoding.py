@@ -41,6 +41,10 @@ class Tokenizer(ABC):
     def encode(self, texts: list[str]) -> tuple[Array, Array]:
         """All the ids end to end, and how many each text has. A special token's name in a text stays text."""
 
+    def encode_ended(self, texts: list[str], eos_id: int) -> tuple[Array, Array] | None:
+        """As `encode`, with `eos_id` after each text. None unless that is quicker than to put it in afterwards."""
+        return None
+
     def encode_parts(self, documents: list[list[str]]) -> tuple[Array, Array, Array]:
         """As `encode`, for documents of text, marker, text, ... Also gives the markers' places among the ids."""
         ids, sizes = self.encode([text for parts in documents for text in parts[::2]])

@@ -17,6 +17,7 @@ from jaxstream.checks import Array
 from jaxstream.order.arrays import digest, offsets_of
 from jaxstream.text import wordcache
 from jaxstream.text.encoding import Tokenizer, common_prefix, end_to_end
+from jaxstream.text.tokenizerfile import added_tokens, leading_id, rename
 
 # Where no config declares a role's token, the first of these that is a special token has it.
 _USUAL = {
@@ -25,6 +26,7 @@ _USUAL = {
     "pad_token": ("<pad>", "[PAD]"),
 }
 _ENDS_OF_TURNS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
+_RUN = 1 << 14
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 Read = Callable[[str], bytes | None]
@@ -48,15 +50,15 @@ class HuggingFace(Tokenizer):
         known = known if isinstance(known, dict) else {piece: i for i, (piece, _) in enumerate(known)}
         declared = {key: _content(value) for key, value in config.items() if key.endswith("_token")}
         declared = {key: token for key, token in declared.items() if isinstance(token, str)}
-        added = _added_tokens(described, config, known, set(declared.values()))
-        text = orjson.dumps({**described, "added_tokens": added})
-        self._by_words = wordcache.suits({**described, "added_tokens": added})
+        added = added_tokens(described, config, known, set(declared.values()))
+        described = {**described, "added_tokens": added}
+        text, self._by_words = orjson.dumps(described), wordcache.suits(described)
         self.saved = f"tokenizer-{digest(text)[:12]}.json", text
         self._special = {token["content"]: token["id"] for token in added if token.get("special")}
         usual = {role: next(filter(self._special.__contains__, tokens), None) for role, tokens in _USUAL.items()}
         tokens: dict[str, Any] = {**usual, **declared}
         self.eos_id, self.bos_id, self.pad_id = (self._special.get(tokens[role]) for role in _USUAL)
-        leading = _leading_id(described.get("post_processor"))
+        leading = leading_id(described.get("post_processor"))
         self.bos_id = leading if self.bos_id is None else self.bos_id
         self.adds_bos = self.bos_id is not None and (leading == self.bos_id or config.get("add_bos_token") is True)
         self._named = {role: token for role, token in usual.items() if token and role not in config} | declared
@@ -121,7 +123,7 @@ class HuggingFace(Tokenizer):
     @cached_property
     def _renamed(self) -> Any:
         assert self.saved is not None
-        return self._built(orjson.dumps(_rename(orjson.loads(self.saved[1]), self._aliases)))
+        return self._built(orjson.dumps(rename(orjson.loads(self.saved[1]), self._aliases)))
 
     @cached_property
     def _words(self) -> wordcache.WordCache | None:
@@ -154,9 +156,18 @@ class HuggingFace(Tokenizer):
             ids[start:stop] = np.from_dlpack(each.ids_dlpack)  # One int64 copy at a time stays in the CPU's cache.
         return ids, lengths
 
+    def encode_ended(self, texts: list[str], eos_id: int) -> tuple[Array, Array] | None:
+        """Texts go to the library joined by EOS, in runs that fit the processor's cache, if that changes no id."""
+        end = next((self._aliases[token] for token, id in self.markers.items() if id == eos_id), None)
+        if end is None or not self._by_words or self._words is not None:
+            return None
+        step = _RUN * len(texts) // (sum(map(len, texts)) + len(end) * len(texts) + 1) + 1
+        ids = self._encode([end.join([*texts[at : at + step], ""]) for at in range(0, len(texts), step)])[0]
+        return ids, np.diff(np.flatnonzero(ids == eos_id), prepend=-1)
+
     def encode_parts(self, documents: list[list[str]]) -> tuple[Array, Array, Array]:
-        """Each document goes to the library whole, as it treats the text beside a special token in ways of its own."""
-        if self._words is not None:  # Not this kind.
+        """Each document goes to the library whole, as some tokenizers change the text beside a special token."""
+        if self._words is not None:  # Those that suit the cache change none.
             return super().encode_parts(documents)
         texts = []
         for parts in documents:
@@ -182,60 +193,6 @@ class HuggingFace(Tokenizer):
 
     def decode(self, ids: Array) -> str:
         return self._original.decode(ids.tolist(), skip_special_tokens=False)
-
-
-def _leading_id(processor: dict[str, Any] | None) -> int | None:
-    """The id that a post-processor puts before a text, in the layouts of either version."""
-    if not processor or "processors" in processor:
-        inner = map(_leading_id, (processor or {}).get("processors", ()))
-        return next((id for id in inner if id is not None), None)
-    first = (processor.get("single") or [{}])[0]
-    if "SpecialToken" in first:
-        first = processor["special_tokens"][first["SpecialToken"]["id"]]
-    return processor["cls"][1] if "cls" in processor else first.get("ids", [None])[0]
-
-
-def _added_tokens(
-    described: dict[str, Any], config: dict[str, Any], known: dict[str, int], declared: set[str]
-) -> list[dict[str, Any]]:
-    """The file's added tokens as transformers loads them: with the config's own, and those it declares as special."""
-    added = {token["content"]: token for token in described.get("added_tokens") or ()}
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
-    for id, token in (config.get("added_tokens_decoder") or {}).items():
-        added.setdefault(token["content"], {"id": int(id), **plain, **token})
-    for token in sorted(declared):
-        if token in added or token in known:
-            added[token] = {"id": known.get(token), "content": token, **plain, **added.get(token, {}), "special": True}
-    return sorted(added.values(), key=lambda token: token["id"])
-
-
-def _rename(described: dict[str, Any], aliases: dict[str, str]) -> dict[str, Any]:
-    """Gives special tokens other names, so that text cannot spell them.
-
-    The library's `encode_special_tokens` is not enough: it hands the text to the model, and where the model's own
-    vocabulary lists `</s>`, as every Unigram's does, the model gives the special id all the same.
-    """
-    model = described["model"]
-    for token in described["added_tokens"]:
-        token["content"] = aliases.get(token["content"], token["content"])
-    if isinstance(model["vocab"], list):
-        for entry in model["vocab"]:
-            entry[0] = aliases.get(entry[0], entry[0])
-        return described
-    if model.get("unk_token") in aliases:
-        model["unk_token"] = aliases[model["unk_token"]]
-    listed = aliases.keys() & model["vocab"].keys()
-    for token in listed:
-        model["vocab"][aliases[token]] = model["vocab"].pop(token)
-    if listed and model.get("merges"):
-        prefix = model.get("continuing_subword_prefix") or ""
-        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-        model["merges"] = [
-            merge
-            for merge, (a, b) in zip(model["merges"], pairs, strict=True)
-            if a not in listed and b not in listed and a + b.removeprefix(prefix) not in listed
-        ]
-    return described
 
 
 def _json(data: bytes | str | None) -> dict[str, Any]:

@@ -15,9 +15,9 @@ from jaxstream.storage.kinds import without_clutter
 from jaxstream.storage.listing import Paths, list_files, name_order
 from jaxstream.storage.pool import each
 from jaxstream.storage.remote import Store, address_of
-from jaxstream.text import readers
+from jaxstream.text import jsonfiles, tables
 from jaxstream.text.lines import COMPRESSED, ending, read_blocks, read_whole, refuse_kind, split_lines, text_head
-from jaxstream.text.readers import Missing, Records
+from jaxstream.text.records import BATCH, Missing, Records
 
 FORMATS = ("lines", "files", "jsonl", "json", "csv", "tsv", "plain-tsv", "parquet")
 TEXT = "text"
@@ -135,7 +135,7 @@ def read_records(extents: list[Extent], fields: Fields, limit: int | None = None
         size, left = size + records.size, left - len(held[-1])
         if not left:
             break
-        if size >= readers.BATCH // 2:
+        if size >= BATCH // 2:
             yield Records.joined(held)
             held, size = [], 0
     if held:
@@ -145,11 +145,11 @@ def read_records(extents: list[Extent], fields: Fields, limit: int | None = None
 def _read(extent: Extent, fields: Fields) -> Iterator[Records]:
     file = extent.file
     if extent.format == "parquet":
-        yield from readers.parquet(file, range(extent.start, extent.stop or 0), fields.all, fields.required)
+        yield from tables.parquet(file, range(extent.start, extent.stop or 0), fields.all, fields.required)
     elif extent.format == "jsonl":
-        yield from readers.json_lines(file, extent.start, extent.stop, fields.all)
+        yield from jsonfiles.json_lines(file, extent.start, extent.stop, fields.all)
     elif extent.format == "json":
-        yield from readers.json_array(file, fields.all)
+        yield from jsonfiles.json_array(file, fields.all)
     elif extent.format == "files":
         yield Records({TEXT: [text := read_whole(file)]}, lambda _: file.url, len(text) + 1)
     elif extent.format == "lines":
@@ -157,7 +157,7 @@ def _read(extent: Extent, fields: Fields) -> Iterator[Records]:
             lines = split_lines(file, offset, data)
             yield Records({TEXT: lines.texts}, lines.where, len(data))
     else:
-        yield from readers.table(file, extent.format, fields.all, fields.required)
+        yield from tables.table(file, extent.format, fields.all, fields.required)
 
 
 def lacks(where: str, what: str, field: str, value: Any) -> DataError:

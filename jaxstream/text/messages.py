@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from jaxstream.text.answers import REASONING, SAID
-from jaxstream.text.readers import Missing
+from jaxstream.text.records import Missing
 from jaxstream.text.templates import Message, Refusal
 
 _SHAREGPT = {

@@ -62,24 +62,29 @@ def prepare(
     progress: bool = True,
     store: Store | None = None,
 ) -> Corpus:
-    """Tokenizes the files, folders or globs `inputs` into a corpus at `output`, and opens it.
+    """Tokenizes text files into a corpus, and opens it.
 
-    A corpus that is there already is returned if it was made from the same inputs, tokenizer and options. An
-    interrupted run resumes when it is run again. The output is the same for any `workers` or `executor`.
+    It works on all cores, in bounded memory. A run that was interrupted carries on when it is run again, and a corpus
+    that was already made from the same inputs, tokenizer and options is just opened. The corpus is the same for any
+    `workers` or `executor`.
 
     Args:
-        tokenizer: "bytes", a Hugging Face name, folder, file or object, a `Vocabulary`, or a function from a
-            string to ids.
-        format: "lines", "files", "jsonl", "json", "csv", "tsv", "plain-tsv" or "parquet". By default it goes by
-            each file's ending.
+        inputs: A file, folder, glob or URL, or a list of them. Compressed text is unpacked as it is read.
+        output: The folder for the corpus, on disk or in an object store.
+        tokenizer: "bytes", a Hugging Face model's name, folder, file or tokenizer object, a `Vocabulary`, or a
+            function from a string to ids.
+        format: "lines", "files", "jsonl", "json", "csv", "tsv", "plain-tsv" or "parquet". With "lines" each line is
+            a document, and with "files" each file is. By default it goes by each file's ending, and is "lines" for
+            an unknown one.
         field: The field or column with the text, by default "text". `a.b` reaches into a nested one.
         prompt_field: A field that goes before `field` and is not trained on. The two are tokenized as one text.
-        messages_field: In place of `field`, one that holds a conversation. Its ids are the chat template's.
+        messages_field: In place of `field`, one that holds a conversation, which the chat template turns into text.
         chat_template: Jinja text, a file, or the name of one of the tokenizer's. By default, the tokenizer's own.
         template_variables: What else the template sees, such as `{"enable_thinking": False}`.
         date: The day that the template takes for today. It never sees the real one.
-        train_on: "assistant" for every answer, "last" for the last one, or "all" for every token.
-        add_bos: Start each document with BOS, unless its chat template does.
+        train_on: Which tokens count in the loss: "assistant" for every answer, "last" for the last one, or "all".
+        add_bos: Start each document with BOS, unless its chat template does. If this is not given, none is added,
+            and a tokenizer that normally adds one gets a warning.
         add_eos: End each document with EOS. A conversation ends as its template ends it, with nothing added.
         bos_id: The BOS id, by default the tokenizer's.
         eos_id: The EOS id, by default the tokenizer's.
@@ -87,17 +92,22 @@ def prepare(
         skip_empty: Leave out empty lines and texts, and conversations with no answer, and count them.
         skip_missing: Leave out records that have no text in a field, and count them. Otherwise one stops the run.
         sort: Read the files in sorted order. If False, in the order given.
-        max_lines: Stop after this many lines or records.
-        shard_bytes: Input bytes for each task, by default from 16 MiB to 1 GiB.
-        workers: Processes, by default one for each core.
-        executor: Runs the tasks instead, for instance on a cluster.
+        max_lines: Stop after this many lines or records. One process then does all the work.
+        shard_bytes: Input bytes for each task, by default from 16 MiB to 1 GiB. A task writes its own shards.
+        workers: How many processes share the tasks, by default one for each core.
+        executor: A `concurrent.futures.Executor` that runs the tasks instead, for instance on a cluster.
         overwrite: Make the corpus again, whatever is there, and replace the old one once the new one is complete.
         progress: Show a progress bar, and at the end the share of trained tokens and the documents' lengths.
         store: How to reach an object store.
 
-    >>> _ = (folder / "a.txt").write_text("hi\\nyo\\n")
-    >>> prepare(folder / "a.txt", folder / "a", progress=False)[0].tolist()
-    [104, 105, 256]
+    Raises:
+        DataError: An input cannot be read as its format. The message names the file and the line or record.
+        FileExistsError: `output` holds another corpus and `overwrite` is False, or it holds other files.
+
+    Examples:
+        >>> _ = (folder / "a.txt").write_text("hi\\nyo\\n")
+        >>> prepare(folder / "a.txt", folder / "a", progress=False)[0].tolist()
+        [104, 105, 256]
     """
     max_lines = None if max_lines is None else checks.integer("max_lines", max_lines, 1)
     workers = cores() if workers is None else max(checks.integer("workers", workers, 0, 4096), 1)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
+
 from jaxstream.sources.kept import KeptWriter, file_names
 from jaxstream.sources.shardwriter import Chunk, write_shards
 from jaxstream.storage.folder import SCRATCH, Folder
@@ -65,8 +67,6 @@ class Preparation:
         return json.loads(text)  # As a run that resumes would read it.
 
     def packed(self) -> bytes:
-        import cloudpickle
-
         return zlib.compress(cloudpickle.dumps(self), 1)
 
 

@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from jaxstream import checks
@@ -64,8 +65,6 @@ class Function(Tokenizer):
         return ids, np.fromiter(map(len, parts), np.int64, len(parts))
 
     def identity(self) -> str | None:
-        import cloudpickle
-
         code = getattr(self._function, "__code__", None)  # A module's function is pickled by its name alone.
         try:
             return digest(cloudpickle.dumps(self._function), marshal.dumps(code, 2))

@@ -32,19 +32,22 @@ _MOST_WORDS, _MOST_IDS = 1 << 19, 1 << 22
 
 
 def suits(described: dict[str, Any]) -> bool:
-    """Whether the tokenizer of this tokenizer.json gives a text the ids of its words."""
-    splitter = described.get("pre_tokenizer") or {}
-    steps = splitter.get("pretokenizers") or [splitter]
-    cuts = [_always_cuts(step) for step in steps]
+    """Whether this tokenizer.json gives a text the ids of its words, and the same ids beside a special token."""
+    splitter, normalizer = described.get("pre_tokenizer") or {}, described.get("normalizer")
+    cuts = [_always_cuts(step) for step in splitter.get("pretokenizers") or [splitter]]
     return (
-        described.get("normalizer") in (None, {"type": "NFC"})
+        normalizer in (None, {"type": "NFC"})
         and not described["model"].get("dropout")
         and True in cuts
         and None not in cuts
-        and not any(
-            token.get(flag) for token in described["added_tokens"] for flag in ("lstrip", "rstrip", "single_word")
-        )
+        and not any(_reaches_out(token, normalizer is not None) for token in described["added_tokens"])
     )
+
+
+def _reaches_out(token: dict[str, Any], normalizes: bool) -> bool:
+    """Whether an added token depends on the text beside it, or could take the "<" that starts a separator."""
+    flags = ["lstrip", "rstrip", "single_word", *["normalized"] * normalizes]
+    return any(map(token.get, flags)) or (not token.get("special") and "<" in token["content"][1:])
 
 
 def _always_cuts(step: dict[str, Any]) -> bool | None:
@@ -63,7 +66,7 @@ def _words_of(texts: list[str], whole: list[int]) -> tuple[list[bytes], Array]:
     data = np.frombuffer(_GAP.join(encoded), np.uint8)
     letter, digit, visible = (data | 32) - ord("a") < 26, data - ord("0") < 10, data - ord("!") < 94
     space, ascii = data == ord(" "), data < 128
-    # `cut[i]` is between bytes i and i + 1, which must both be ASCII. The expressions cut at the end of a run of letters,
+    # `cut[i]` is between bytes i and i + 1, which must both be ASCII. The expressions cut after a run of letters,
     # between a visible character and a space, at either end of a number, and before a space that starts a word.
     cut = (letter[:-1] & ~letter[1:] & ascii[1:]) | (visible[:-1] & space[1:])
     cut |= visible[:-1] & ascii[1:] & (digit[:-1] != digit[1:])

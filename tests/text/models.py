@@ -10,15 +10,20 @@ XLMR, SMOL, BERT = "FacebookAI/xlm-roberta-base", "HuggingFaceTB/SmolLM2-135M-In
 CLASSES = {GPT2: "GPT2", ROBERTA: "Roberta", T5: "T5", XLMR: "XLMRoberta", SMOL: "GPT2", BERT: "Bert"}
 
 
-@functools.cache
-def oracle(name):
+def downloaded(name):
     import huggingface_hub
-    import transformers
 
     try:
-        huggingface_hub.hf_hub_download(name, "tokenizer.json")
+        return huggingface_hub.hf_hub_download(name, "tokenizer.json")
     except huggingface_hub.errors.LocalEntryNotFoundError:
         pytest.skip(f"{name} cannot be downloaded")
+
+
+@functools.cache
+def oracle(name):
+    import transformers
+
+    downloaded(name)
     return getattr(transformers, f"{CLASSES[name]}Tokenizer").from_pretrained(name)
 
 

@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxstream as js
-from jaxstream.text import readers, reuse
+from jaxstream.text import jsonfiles, reuse
 from tests.storage.servers import Server
 from tests.support import command
 from tests.text.models import jsonl
@@ -153,7 +153,7 @@ def test_a_field_that_cannot_apply_or_a_broken_file(tmp_path, name, data, messag
 
 @given(st.lists(st.text('a é"\\],\n😀', max_size=9), max_size=6), st.sampled_from([None, 2]), st.integers(1, 60))
 def test_a_json_array_wherever_its_blocks_end(tmp_path, monkeypatch, wanted, indent, block):
-    monkeypatch.setattr(readers, "BATCH", block)
+    monkeypatch.setattr(jsonfiles, "BATCH", block)
     data = json.dumps([{"n": [-1.5e300, None, True], "text": text} for text in wanted], indent=indent).encode()
     for saved in SAVED_AS:
         assert texts(prepared(tmp_path, "a.json", saved(b"\n" + data + b"\n"))) == wanted

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import jaxstream as js
 from jaxstream.sources import kept
 from tests.support import command
+from tests.text.chats import PLAIN, chats, turns
 from tests.text.models import jsonl
-from tests.text.test_conversations import PLAIN, chats, turns
 from tests.text.test_inputs import WRITERS, parquet
 from tests.text.test_prepare import contents, prepared
 

@@ -9,7 +9,20 @@ import tokenizers
 import jaxstream as js
 from jaxstream.text import wordcache
 from tests.support import ROOT, finish, start_python
-from tests.text.models import BERT, GPT2, ROBERTA, SMOL, T5, XLMR, added, jsonl, model_folder, numbered, oracle
+from tests.text.models import (
+    BERT,
+    GPT2,
+    ROBERTA,
+    SMOL,
+    T5,
+    XLMR,
+    added,
+    downloaded,
+    jsonl,
+    model_folder,
+    numbered,
+    oracle,
+)
 from tests.text.test_prepare import prepared
 
 TEXTS = ["Hello, world!", "naïve café 😀 東京", "def f(x):\n\n    return x  # 12345", "a " * 200 + "z"]
@@ -61,15 +74,29 @@ SPLITTERS = [
 ]
 
 
+def awkward_texts(count):
+    rng = np.random.default_rng(0)
+    bits = [*"ab Z's  \n\n\r\t.(_19\u00e9\u0301\u0338\u00a0\x1c\u212a<東", "'ll", "'S", "<t b>"]
+    return ["".join(rng.choice(bits, rng.integers(12))) for _ in range(count)]
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_a_text_has_the_ids_that_it_has_alone(tmp_path, library, name):
+    """The oracle is the tokenizer's file, since transformers' GPT-2 class leaves out SmolLM2's step for digits."""
+    texts = [*awkward_texts(2000), "<|im_end|><|endoftext|>"]
+    theirs = tokenizers.Tokenizer.from_file(downloaded(name))
+    theirs.encode_special_tokens = True
+    records = jsonl({"text": text} for text in texts)
+    corpus = prepared(tmp_path, "a.jsonl", records, tokenizer=name, add_bos=True, **library)
+    wanted = [each.ids for each in theirs.encode_batch(texts, add_special_tokens=False)]
+    assert [document.tolist() for document in corpus] == [[corpus.bos_id, *ids, corpus.eos_id] for ids in wanted]
+
+
 @pytest.mark.parametrize("steps", SPLITTERS, ids=range(len(SPLITTERS)))
 def test_remembered_words_give_the_librarys_own_ids(tmp_path, monkeypatch, steps):
     """Every piece of the text has its own id here, so any cut that the library would not make shows."""
     monkeypatch.setattr(wordcache, "_MOST_WORDS", 2500)
-    rng, bits = (
-        np.random.default_rng(0),
-        [*"ab Z's  \n\n\r\t.(_19\u00e9\u0301\u0338\u00a0\x1c\u212a<東", "'ll", "'S", "<t b>"],
-    )
-    texts = ["".join(rng.choice(bits, rng.integers(12))) for _ in range(6000)]
+    texts = awkward_texts(6000)
     parts = {"normalizer": {"type": "NFC"}, "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
 
     def built(name, pieces):
@@ -86,6 +113,18 @@ def test_remembered_words_give_the_librarys_own_ids(tmp_path, monkeypatch, steps
         tmp_path, "a.jsonl", jsonl({"text": text} for text in texts), tokenizer=folder, shard_bytes=40_000
     )
     assert [document[:-1].tolist() for document in corpus] == [each.ids for each in theirs.encode_batch(texts)]
+
+
+@pytest.mark.parametrize("token", [added(1, "</s>", normalized=True), added(1, "a<", special=False)], ids=["NFC", "<"])
+def test_an_added_token_does_not_take_in_the_next_text(tmp_path, token):
+    """NFC makes one character of ">" and U+0338."""
+    tokens = [token] if token["special"] else [token, added(2, "</s>")]
+    pieces = [each["content"] for each in tokens]
+    model = {"type": "WordLevel", "unk_token": "?", "vocab": numbered("?", *pieces, "a", "\u00cc\u00b8")}
+    folder = model_folder(tmp_path / "model", model, tokens, normalizer={"type": "NFC"}, pre_tokenizer=BYTE_LEVEL)
+    corpus = prepared(tmp_path, "a.txt", "a\n\u0338\na\n".encode(), tokenizer=folder)
+    eos = len(tokens)
+    assert [document.tolist() for document in corpus] == [[eos + 1, eos], [eos + 2, eos], [eos + 1, eos]]
 
 
 LETTERS = ["?", "</s>", "a", "<", "/", "s", ">"]
