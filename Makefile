@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint benchmark faults differential frameworks
+.PHONY: demo test lint benchmark faults fuzz differential frameworks
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples $(VENV)/.has-fast
@@ -28,6 +28,10 @@ frameworks:
 KILLS ?= 100
 faults: $(VENV)/.has-test
 	JAXSTREAM_KILLS=$(KILLS) $(BIN)/python -m pytest -s tests/faults
+
+CASES ?= 1000
+fuzz: $(VENV)/.has-test
+	JAXSTREAM_FUZZ=$(CASES) $(BIN)/python -m pytest -n auto tests/fuzz
 
 DEFINITIONS ?= 4000
 differential: $(VENV)/.has-test

@@ -45,7 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)} (default: all)")
     parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--data", type=Path, help="keep the 12 GB of generated data in this folder, to use again")
+    parser.add_argument("--data", type=Path, help="keep the 20 GB of generated data in this folder, to use again")
     parser.add_argument("--chart", help="draw the ratios to the peers in this image")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):

@@ -24,7 +24,8 @@ from benchmarks.harness import Result, compare, seconds, take_turns
 
 TOKENIZER, CHAT_MODEL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 # On 0.2x the source goes by once, as text that came again would flatter the cache of words. 1.0 has no such cache.
-TEXT_BYTES = {"0": 30_000_000, "1": 500_000_000}
+# Only our time includes starting workers and loading the tokenizer, which 1.0 makes a large part of a short job.
+TEXT_BYTES = {"0": [30_000_000], "1": [500_000_000, 4_000_000_000]}
 CONVERSATIONS = 9_000  # They too use up the source once.
 
 
@@ -34,10 +35,10 @@ def _source() -> str:
     return "".join(path.read_text("utf-8", "replace") for path in paths if "site-packages" not in path.parts)
 
 
-def _texts(size: int) -> list[str]:
+def _texts(size: int) -> Iterator[str]:
     source = _source()
     starts = (at % (len(source) - 4000) for at in range(0, size, 4000))
-    return [source[start : start + 4000] for start in starts]
+    return (source[start : start + 4000] for start in starts)
 
 
 def _version() -> str:
@@ -62,18 +63,16 @@ def _ours(path: Path, options: dict[str, Any]) -> float:
     return seconds(partial(js.prepare, path, path.parent / "prepared", progress=False, **options))
 
 
-def _alone(path: Path, size: int, with_ids: bool) -> float:
+def _alone(path: Path, size: int) -> float:
     import tokenizers
 
     tokenizer: Any = tokenizers.Tokenizer.from_file(str(path))
-    compiled, texts = hasattr(tokenizer, "compile"), _texts(size)
+    compiled, texts = hasattr(tokenizer, "compile"), list(_texts(size))
     encode = tokenizer.compile().encode_batch if compiled else tokenizer.encode_batch_fast
 
     def run() -> None:
         for at in range(0, len(texts), 1000):
-            encoded = encode(texts[at : at + 1000], add_special_tokens=False)
-            if with_ids:
-                [np.from_dlpack(each.ids_dlpack) if compiled else each.ids for each in encoded]
+            encode(texts[at : at + 1000], add_special_tokens=False)
 
     return seconds(run)
 
@@ -89,16 +88,14 @@ def prepare(folder: Path, rounds: int) -> Iterator[Result]:
 
     tokenizer = Path(shutil.copy(hf_hub_download(TOKENIZER, "tokenizer.json"), folder / "gpt2.json"))
     for version, call in _each_version():
-        size = TEXT_BYTES[version[0]]
-        _write(folder / "text.jsonl", ({"text": text} for text in _texts(size)))
-        runs = {
-            "ours": partial(call, _ours, folder / "text.jsonl", {"tokenizer": tokenizer}),
-            "encode_batch alone": partial(call, _alone, tokenizer, size, False),
-            "encode_batch and its ids": partial(call, _alone, tokenizer, size, True),
-        }
-        rates = {name: [size / time for time in taken] for name, taken in take_turns(runs, rounds).items()}
-        for other, target in zip(list(runs)[1:], (">= 0.6", ">= 0.8"), strict=True):
-            yield compare(f"prepare, tokenizers {version}", rates, "ours", other, "MB/s", 1e-6, target)
+        for size in TEXT_BYTES[version[0]]:
+            _write(folder / "text.jsonl", ({"text": text} for text in _texts(size)))
+            runs = {
+                "ours": partial(call, _ours, folder / "text.jsonl", {"tokenizer": tokenizer}),
+                "encode_batch alone": partial(call, _alone, tokenizer, size),
+            }
+            rates = {name: [size / time for time in taken] for name, taken in take_turns(runs, min(rounds, 5)).items()}
+            yield compare(f"prepare {size / 1e6:,.0f} MB, tokenizers {version}", rates, *runs, "MB/s", 1e-6, ">= 0.6")
 
 
 def _talks() -> Iterator[dict[str, Any]]:

@@ -35,7 +35,7 @@ from jaxstream.text.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from jaxstream.loader.loader import Loader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batches",
