@@ -34,9 +34,26 @@ log = logging.getLogger("jaxstream")
 
 @dataclass(frozen=True, repr=False)
 class FileList:
-    """A sequence of paths, kept as names relative to `root`, so that it means the same wherever the files are.
+    """A list of files that can be filtered, labelled, balanced and split in the same way on every machine.
 
-    `classes` lists every label, in the order that numbers them. Parts of a list keep them all, so no number shifts.
+    Make one with `FileList.find`. It is a sequence of paths, so `records`, `prepare` and `open_tokens` take it. The
+    paths are kept as names under one folder, so samples and splits stay the same when that folder moves. A list never
+    changes: its methods give new lists, and none of them reads a file.
+
+    Args:
+        root: The folder or URL that holds all the files.
+        names: Each file's path under `root`.
+        labels: Each file's label, or None if the files have none. `labelled` sets them.
+        classes: Every label, in the order that numbers them. A part of a list keeps them all, so no number shifts.
+
+    Examples:
+        >>> for name in ("cat/1.jpg", "cat/2.jpg", "dog/1.jpg", "dog/2.jpg", "dog/notes.txt"):
+        ...     (folder / name).parent.mkdir(exist_ok=True)
+        ...     (folder / name).touch()
+        >>> files = js.FileList.find(folder).with_extensions("jpg").labelled()
+        >>> train, test = files.split([1, 1], by="label")
+        >>> train.names, train.labels
+        (('cat/1.jpg', 'dog/1.jpg'), ('cat', 'dog'))
     """
 
     root: str
@@ -48,10 +65,18 @@ class FileList:
     def find(
         cls, paths: Paths, *, root: str | os.PathLike[str] | None = None, store: Store | None = None
     ) -> "FileList":
-        """The files under folders, globs or numbered patterns (`part-{000..127}.txt`), sorted, each once.
+        """Lists the files at some paths, sorted and each once. No file is opened.
 
-        `root` defaults to the deepest folder that holds all the paths given, and `store` says how to reach remote
-        ones. READMEs and markers such as `_SUCCESS` are passed over, unless they are named.
+        Hidden files, READMEs and markers such as `_SUCCESS` are passed over, unless they are named.
+
+        Args:
+            paths: A file, folder, glob, numbered pattern (`part-{000..127}.txt`) or URL, or a list of them. A folder
+                stands for all the files under it.
+            root: The folder that the names are relative to. By default it is the deepest that holds all of `paths`.
+            store: How to reach URLs.
+
+        Raises:
+            FileNotFoundError: A path does not exist, or a pattern matches nothing.
         """
         listing = Listing(store or Store())
         given = listing.addresses(paths)
@@ -74,10 +99,15 @@ class FileList:
         return cls(prefix[:-1], tuple(url[len(prefix) :] for url in urls))
 
     def __len__(self) -> int:
+        """The number of files."""
         return len(self.names)
 
     def __getitem__(self, index: int | slice) -> Any:
-        """A path, or for a slice, a list."""
+        """Gives one file's whole path or, for a slice, a `FileList`.
+
+        Args:
+            index: A place or a slice. A negative one counts from the end, as in a Python list.
+        """
         if isinstance(index, slice):
             return self._taken(range(len(self))[index])
         return f"{self.root}/{self.names[index]}"
@@ -91,18 +121,31 @@ class FileList:
         return replace(self, names=tuple(self.names[i] for i in chosen), labels=labels)
 
     def where(self, keep: Callable[[str], bool]) -> "FileList":
-        """The files for whose path `keep` is true."""
+        """Keeps the files that pass a test.
+
+        Args:
+            keep: A function that is given each file's whole path, and returns whether to keep it.
+        """
         return self._taken(i for i, path in enumerate(self) if keep(path))
 
     def with_extensions(self, *extensions: str) -> "FileList":
-        """The files that end in one of these, such as "jpg" or ".jsonl.gz", in any letter case."""
+        """Keeps the files that have one of these endings, in any letter case.
+
+        Args:
+            *extensions: One or more endings, with or without the first dot, such as `"jpg"` or `".jsonl.gz"`.
+        """
         if not extensions:
             raise ValueError("give at least one extension")
         endings = tuple("." + extension.lower().lstrip(".") for extension in extensions)
         return self.where(lambda path: split_query(path)[0].lower().endswith(endings))
 
     def sample(self, count: int | None = None, *, seed: int = 0) -> "FileList":
-        """Shuffles the files, then keeps the first `count`."""
+        """Shuffles the files, and keeps the first `count` of them.
+
+        Args:
+            count: The most files to keep. By default all are kept.
+            seed: Decides the order. With one seed, a smaller sample is the start of a larger one.
+        """
         cap = None if count is None else checks.integer("count", count, 1)
         return self._taken(_shuffled(range(len(self)), seed, "files")[:cap])
 
@@ -112,10 +155,17 @@ class FileList:
         *,
         classes: Iterable[Label] | None = None,
     ) -> "FileList":
-        """Labels each file by its parent folder, by a pattern's first group in its name, or by `by(path)`.
+        """Gives each file a label. `records` then gives the label's number, which is its place in `classes`.
 
-        A label's number is its place in `classes`, by default the labels found here, sorted. So give a test list
-        the training list's `classes`: if it lacks a label, it would otherwise number the rest differently.
+        Args:
+            by: Where the label comes from. With None, it is the name of the file's folder. With a regular expression,
+                it is the first group, or else the whole match, in the file's name. A function is given the whole path,
+                and returns a string or an integer.
+            classes: Every label, in the order that numbers them. By default they are the labels found here, sorted.
+                Give a test list the training list's `classes`, or a label that it lacks would renumber the others.
+
+        Raises:
+            ValueError: A name does not match the pattern, or a label is not in `classes`.
         """
 
         def label(path: str) -> Any:
@@ -148,9 +198,14 @@ class FileList:
         return {label: members[label] for label in self.classes if label in members}
 
     def balanced(self, *, max_labels: int | None = None, max_per_label: int | None = None, seed: int = 0) -> "FileList":
-        """The same number of files from each label, chosen by `seed`, with the labels taking turns.
+        """Draws the same number of files from each label, and lists them with the labels taking turns.
 
-        That number is the smallest label's count, or `max_per_label` if that is less.
+        That number is the count of the rarest label that is kept. The list must have been `labelled`.
+
+        Args:
+            max_labels: The most labels to keep, drawn at random. By default all are kept.
+            max_per_label: The most files to keep of each label.
+            seed: Decides which labels and files are drawn.
         """
         members = self._by_label()
         if max_labels is not None:
@@ -163,10 +218,17 @@ class FileList:
         return self._taken(place for turn in zip(*picks, strict=True) for place in turn)
 
     def split(self, weights: Iterable[float], *, by: str = "position", seed: int = 0) -> list["FileList"]:
-        """One part per weight, each in this list's order.
+        """Shares out the files among several lists, each of which keeps this list's order.
 
-        By "position" the parts are contiguous. By "label" each label is split by the weights. By "name" a hash
-        of `seed` and the relative name decides, so a file stays in its part when others come and go.
+        Args:
+            weights: The parts' relative sizes, such as `[80, 10, 10]`.
+            by: With `"position"`, each part is a run of consecutive files; call `sample` first for a random split.
+                With `"label"`, each label's files are split in that way. With `"name"`, a hash of each file's name
+                decides, so the sizes are approximate, but a file stays in its part when others come and go.
+            seed: Goes into the hash for `by="name"`. The other ways do not use it.
+
+        Returns:
+            One list for each weight.
         """
         weights = list(weights)
         if checks.choice("by", by, ("position", "label", "name")) == "name":
@@ -182,7 +244,10 @@ class FileList:
         return [self._taken(sorted(part)) for part in chosen]
 
     def to_json(self) -> str:
-        """The list as text, with the paths whole. So it warns if they have a login or a query, as signed ones do."""
+        """Gives the list as JSON text, for `from_json` to read.
+
+        The text holds the paths whole, so a warning is logged if they have a login or a query, as signed URLs do.
+        """
         if is_remote(self.root) and (risky := next((path for path in self if shown(path) != path), None)):
             log.warning(
                 "the saved file list holds the login or query of addresses such as %r; keep it as you would a "
@@ -193,7 +258,15 @@ class FileList:
 
     @classmethod
     def from_json(cls, text: str | bytes, *, root: str | os.PathLike[str] | None = None) -> "FileList":
-        """The list that `to_json` saved. Give `root` if the files have moved."""
+        """Reads a list that `to_json` saved. It does not check that the files are still there.
+
+        Args:
+            text: What `to_json` returned.
+            root: The folder that holds the files now, if they have moved.
+
+        Raises:
+            ValueError: The text is damaged, is not a file list, or comes from a newer release.
+        """
         saved = json.loads(text)
         checks.stored_format("the JSON", saved, _FORMAT, _VERSION)
         try:

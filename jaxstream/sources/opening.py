@@ -41,15 +41,39 @@ def open_tokens(
     bos_id: int | None = None,
     store: Store | None = None,
 ) -> Corpus:
-    """Opens token files where they lie: ours, Megatron, llm.c, datatrove, .npy or headerless arrays.
+    """Opens token files where they lie, on a disk or in an object store, and converts nothing.
 
-    `paths` is a file, folder, glob or URL, or a list of them, which keeps its order. Headerless files need
-    `dtype`. In files with no document index, `eos_id` ends each document, or else `bos_id` starts it; with
-    neither, each file is one document. `store` says how to reach URLs. Opening reads headers only.
+    It reads the corpora that `prepare` and `write_tokens` make, the files of Megatron-LM, llm.c and datatrove, `.npy`
+    files, and bare arrays with no header. With `column`, it reads ids from Parquet or Arrow files.
 
-    With `column`, `paths` is Parquet or Arrow files or a Hugging Face data set, and each row's list of ids in that
-    column is a document. A token is not trained on if it has -100 in the column `labels`. The first opening makes
-    one pass over the files, and keeps what it learns in the cache.
+    Opening reads each manifest, or each file's header and the two ends of its index. Local files get a longer check,
+    of up to 16 MiB of checksummed files and 16 MiB of indexes. The rest is checked as it is read. With `column`, the
+    first opening makes one pass over the files, and keeps what it learns in the cache.
+
+    Args:
+        paths: A file, folder, glob, numbered pattern (`part-{000..127}.bin`) or URL, or a list of them. A folder or a
+            glob is sorted, and a list keeps its order. With `column`, it may also be a Hugging Face `Dataset`.
+        column: The column of a table in which each row holds one document's ids.
+        labels: A column beside `column`, with a label for each id. A token whose label is -100 is not trained on.
+            Every other label must equal its id.
+        dtype: The type of the ids, such as `"uint16"`. Files with no header need it. Others must agree with it.
+        eos_id: The id that ends a document. It marks the documents in files that have no index of them.
+        bos_id: The id that starts a document. It marks them if `eos_id` is not given. With neither, and no index,
+            each bare array is one document.
+        store: How to reach URLs, and where to keep indexes.
+
+    Returns:
+        A corpus with the documents of all the files, in their order.
+
+    Raises:
+        FileNotFoundError: A path does not exist, or a pattern matches nothing.
+        DataError: A file is damaged, is not a token file, or disagrees with the arguments.
+
+    Examples:
+        >>> np.array([5, 6, 2, 7, 2], np.uint16).tofile(folder / "train.bin")
+        >>> corpus = js.open_tokens(folder / "train.bin", dtype="uint16", eos_id=2)
+        >>> [document.tolist() for document in corpus]
+        [[5, 6, 2], [7, 2]]
     """
     if (column, labels) != (None, None) or is_dataset(paths):
         return Corpus(open_column(paths, column, labels, dtype, eos_id, bos_id, store or Store()))

@@ -40,14 +40,31 @@ def write_tokens(
     shard_tokens: int = SHARD_TOKENS,
     store: Store | None = None,
 ) -> Corpus:
-    """Writes integer sequences, as given, to a corpus folder, and opens it. Memory use is bounded.
+    """Writes documents of token ids to a folder as a corpus, and opens it.
 
-    `eos_id` and `bos_id` are recorded, not added. `loss_masks` has, for each document, one flag a token: whether
-    it is trained on. A corpus already at `path` is replaced only once the new one is complete.
+    The documents are written as they come, so a generator may give more of them than fit in memory. A corpus that is
+    at `path` already is replaced, but only once the new one is complete. To start from text, use `prepare`.
 
-    >>> corpus = write_tokens(folder / "tiny", [[1, 2, 3], [4, 5]])
-    >>> len(corpus), corpus.num_tokens, corpus[1].tolist()
-    (2, 5, [4, 5])
+    Args:
+        path: The folder to write, on a disk or in a bucket. It must be new, empty or a corpus.
+        documents: An iterable of documents. Each is a flat sequence of integers from 0 to 2**31 - 1, or `bytes`.
+        eos_id: The id that ends a document. It is recorded in the corpus, and is not added to the documents.
+        bos_id: The id that starts a document. It too is only recorded.
+        loss_masks: For each document, a 1 for each token that is trained on and a 0 for each that is not. By default
+            every token is trained on.
+        shard_tokens: About how many tokens go in each file. A document is never split between two files.
+        store: How to reach the bucket, if `path` is a URL.
+
+    Returns:
+        The new corpus, as `open_tokens(path)` gives it.
+
+    Raises:
+        FileExistsError: The folder holds other files and no corpus, or another process is writing to it.
+
+    Examples:
+        >>> corpus = js.write_tokens(folder / "tiny", [[1, 2, 3], [4, 5]])
+        >>> len(corpus), corpus.num_tokens, corpus[1].tolist()
+        (2, 5, [4, 5])
     """
     eos_id, bos_id = checks.token_id("eos_id", eos_id), checks.token_id("bos_id", bos_id)
     shard_tokens = checks.integer("shard_tokens", shard_tokens, 1)

@@ -27,12 +27,27 @@ _jitter = random.Random()  # Its own generator: the user's seeded one must not m
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Store:
-    """How to reach `gs://`, `s3://`, `hf://` and `https://` files. None of this changes the batches.
+    """How to reach files at `gs://`, `s3://`, `hf://` and `https://` addresses, and where to cache what is read.
 
-    `options` go to the fsspec file system (endpoint, credentials). Up to `concurrency` requests are in flight.
-    Each has `timeout` seconds and is made up to `attempts` times. With `cache_dir`, what is read is kept on
-    disk, up to `cache_bytes`. `index_dir` is a folder, on a shared disk or in a bucket, in which hosts keep what
-    a first start learns (headers, fingerprints, indexes), so that later starts need not read it again.
+    Pass it as `store=` to any call that takes paths. Without one, these defaults hold, and each client finds its
+    credentials in its usual places. No setting changes the batches, and making a store makes no connection.
+
+    Args:
+        options: Keyword arguments for the fsspec file system, such as `endpoint_url`, `anon` or credentials.
+        concurrency: The most reads that are in flight at once, from 1 to 1,024.
+        timeout: The seconds that one request may take.
+        attempts: How many times a request is made before its failure is an error, from 1 to 100.
+        cache_dir: A folder on a local disk in which the bytes that are read are kept, for later epochs and runs.
+            By default they are not kept.
+        cache_bytes: The most that `cache_dir` may hold, at least 1 MiB. Processes that share the folder must agree
+            on it.
+        index_dir: A folder, on a shared disk or in a bucket, for what a first start learns of the files: their
+            headers, fingerprints and indexes. Later starts, on any host, read it from there. By default it is
+            `$JAXSTREAM_CACHE`, or else `jaxstream` in the user's cache folder.
+
+    Examples:
+        >>> store = js.Store(options={"anon": True}, cache_dir=folder / "cache")
+        >>> corpus = js.open_tokens("s3://my-bucket/web", store=store)  # doctest: +SKIP
     """
 
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)

@@ -26,7 +26,10 @@ _TRUSTED_SECONDS = 1.0
 
 
 class DataError(ValueError):
-    """A file is missing, damaged or not what it should be. The message names it."""
+    """A data file is missing, damaged, or not what it should be. The message names the file.
+
+    It is a `ValueError`. It may come when a file is opened or later, when a batch first needs the damaged part.
+    """
 
 
 @dataclass(frozen=True)
