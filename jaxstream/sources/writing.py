@@ -1,10 +1,7 @@
-"""Writes a corpus so that it appears whole or not at all."""
+"""`write_tokens`: documents of ids, checked and written as a corpus."""
 
-import contextlib
 import itertools
-import json
 import os
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,22 +9,13 @@ import numpy as np
 
 from jaxstream import checks
 from jaxstream.checks import MAX_ID, Array
-from jaxstream.sources import kept
+from jaxstream.sources.claim import claimed
 from jaxstream.sources.corpus import Corpus
-from jaxstream.sources.formats import native
 from jaxstream.sources.opening import open_tokens
 from jaxstream.sources.shardwriter import SHARD_TOKENS, Chunk, write_shards
-from jaxstream.storage.addresses import shown
-from jaxstream.storage.folder import SCRATCH, Folder
-from jaxstream.storage.listing import as_url, find_file
-from jaxstream.storage.remote import Store
-
-# Everything that a writer puts in the folder beside the manifest: shards, scratch files, prepare's notes of
-# finished tasks, kept fields, and the tokenizer.
-_OURS = re.compile(
-    rf"{native.SHARD_NAME.pattern}|{kept.PART_NAME.pattern}|{re.escape(SCRATCH)}.*"
-    rf"|(tokenizer|vocabulary)-[0-9a-f]{{12}}\.(json|tsv)"
-)
+from jaxstream.storage.addresses import as_url
+from jaxstream.storage.client import Store
+from jaxstream.storage.folder import Folder
 
 
 def write_tokens(
@@ -59,7 +47,8 @@ def write_tokens(
         The new corpus, as `open_tokens(path)` gives it.
 
     Raises:
-        FileExistsError: The folder holds other files and no corpus, or another process is writing to it.
+        FileExistsError: The folder holds other files and no corpus, or another process is writing to it. In a bucket
+            both may write, and the one that finishes second gets this error, unless it made the same corpus.
 
     Examples:
         >>> corpus = js.write_tokens(folder / "tiny", [[1, 2, 3], [4, 5]])
@@ -69,50 +58,14 @@ def write_tokens(
     eos_id, bos_id = checks.token_id("eos_id", eos_id), checks.token_id("bos_id", bos_id)
     shard_tokens = checks.integer("shard_tokens", shard_tokens, 1)
     folder = Folder(as_url(path), store or Store())
-    with folder.claimed():
-        current_manifest(folder)
-        before = set(folder.names())
+    with claimed(folder) as claim:
         try:
             shards = list(write_shards(folder, 0, _chunks(documents, loss_masks), eos_id, shard_tokens))
         except BaseException:
-            with contextlib.suppress(OSError):
-                _sweep(folder, before)
+            claim.withdraw()
             raise
-        commit(folder, shards, {"eos_id": eos_id, "bos_id": bos_id, "pad_id": None, "tokenizer": None})
-    return open_tokens(folder.url, store=folder.store)
-
-
-def current_manifest(folder: Folder) -> dict[str, Any] | None:
-    """The manifest of the corpus in `folder`, if any. Refuses a folder that holds something else."""
-    file = find_file(folder.path(native.MANIFEST), folder.store)
-    manifest = native.read_manifest(file) if file else None
-    others = [name for name in folder.names() if not _OURS.fullmatch(name) and not name.startswith(".")]
-    if manifest is None and others:
-        raise FileExistsError(f"{shown(folder.url)} holds {others[0]!r} and is not a corpus; write to a new folder")
-    return manifest
-
-
-def commit(folder: Folder, shards: list[dict[str, Any]], details: dict[str, Any]) -> None:
-    """Writes the manifest, which is the one step that makes the corpus, then removes what it replaced."""
-    manifest = {
-        "format": native.FORMAT,
-        "version": native.VERSION,
-        "documents": sum(shard["documents"] for shard in shards),
-        "tokens": sum(shard["tokens"] for shard in shards),
-        "dtype": max((shard["dtype"] for shard in shards), key=native.DTYPES.index, default="uint8"),
-        **details,
-        "shards": shards,
-    }
-    folder.write(native.MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
-    listed = {file["name"] for shard in shards for file in shard["files"].values()}
-    listed |= kept.file_names(details.get("kept", {}).get("parts", []))
-    _sweep(folder, {*listed, details.get("tokenizer_file") or ""})
-
-
-def _sweep(folder: Folder, spared: set[str]) -> None:
-    for name in folder.names():
-        if name not in spared and _OURS.fullmatch(name):
-            folder.remove(name)
+        claim.commit(shards, {"eos_id": eos_id, "bos_id": bos_id, "pad_id": None, "tokenizer": None})
+        return open_tokens(folder.url, store=folder.store)
 
 
 def as_ids(value: Any, what: str) -> Array:

@@ -134,7 +134,7 @@ class Client:
             return FileNotFoundError(f"{url} does not exist{hint}")
         if isinstance(error, PermissionError) or status in (401, 403):
             return PermissionError(f"access to {url} is denied: {reason}")
-        if status in (412, 416):
+        if status in (412, 416) or isinstance(error, FileExistsError):  # That is gcsfs's 412.
             return Outdated(f"{url} has changed since it was opened")
         if last or status in (400, 405, 410):
             return OSError(f"a request for {url} failed ({attempts} attempts): {type(error).__name__}: {reason}")

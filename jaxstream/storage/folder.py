@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jaxstream.storage.addresses import is_remote, shown
 from jaxstream.storage.client import Store, client_of
-from jaxstream.storage.files import NO_ROOM
+from jaxstream.storage.files import NO_ROOM, File
 from jaxstream.storage.listing import Listing, find_file
 
 SCRATCH = ".jaxstream-"
@@ -37,8 +37,11 @@ class Folder:
             return []
         return sorted(entry.name for entry in entries or ())
 
+    def file(self, name: str) -> File | None:
+        return find_file(self.path(name), self.store)
+
     def read(self, name: str) -> bytes | None:
-        file = find_file(self.path(name), self.store)
+        file = self.file(name)
         return file.read(0, file.size) if file else None
 
     def scratch(self) -> Path:
@@ -54,13 +57,32 @@ class Folder:
             scratch.replace(self.path(name))
             _sync(Path(self.url))
 
-    def write(self, name: str, data: bytes) -> None:
+    @contextlib.contextmanager
+    def _staged(self, data: bytes) -> Iterator[Path]:
         scratch = self.scratch()
         try:
             scratch.write_bytes(data)
-            self.publish(scratch, name)
+            yield scratch
         finally:
             scratch.unlink(missing_ok=True)
+
+    def write(self, name: str, data: bytes) -> None:
+        with self._staged(data) as scratch:
+            self.publish(scratch, name)
+
+    def replace(self, name: str, data: bytes, old: File | None) -> bool:
+        """Writes a file in place of `old`. False if the store refuses because the name has come to mean another."""
+        address, version = self.path(name), old.version if old else None
+        if is_remote(self.url) and version != "":
+            try:
+                with self._staged(data) as scratch:
+                    client_of(self.store).request(address, lambda store: store.put_over(str(scratch), address, version))
+                return True
+            except OSError:  # Some servers that speak S3 refuse any condition.
+                if (now.version if (now := self.file(name)) else None) != version:
+                    return False
+        self.write(name, data)
+        return True
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -70,7 +92,7 @@ class Folder:
                 os.unlink(self.path(name))
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Creates a local folder and keeps other writers out. Object stores have no such lock."""
         if is_remote(self.url):
             yield
@@ -81,7 +103,7 @@ class Folder:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise FileExistsError(f"another process is writing to {self.url}") from None
+                raise FileExistsError(f"another process is writing to {self.url}; wait until it ends") from None
             except OSError:
                 pass  # Some network file systems cannot lock a folder.
             yield

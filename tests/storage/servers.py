@@ -49,7 +49,7 @@ class Handler(BaseHTTPRequestHandler):
         server = self.server
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         sources = {int: self.from_upstream, Hub: lambda: server.source.reply(self)}
-        status, headers, data = sources.get(type(server.source), self.from_folder)()
+        status, headers, data = server.around(self, sources.get(type(server.source), self.from_folder))
         server.log.append((self.command, self.path, self.headers))
         status, headers, data = server.edit(self, status, headers, data) or (status, headers, data)
         ranged = self.command == "GET" and "Range" in self.headers
@@ -150,6 +150,7 @@ class Server(ThreadingHTTPServer):
     """`source` is a folder or a `Hub` to serve, or a loopback port to pass requests on to.
 
     `fault(path)` may spoil a ranged read, and `edit(request, status, headers, data)` may replace any reply.
+    `around(request, serve)` may hold a request back, or answer it without calling `serve`.
     """
 
     request_queue_size = 256
@@ -159,7 +160,7 @@ class Server(ThreadingHTTPServer):
         self.source, self.url = source, f"http://127.0.0.1:{self.server_port}"
         self.lock, self.stopping = threading.Lock(), threading.Event()
         self.delay, self.fault, self.ranges, self.absent = 0, lambda path: None, True, 404
-        self.log, self.edit = [], lambda *_: None
+        self.log, self.edit, self.around = [], lambda *_: None, lambda request, serve: serve()
         self.requests = self.sent = self.busy = self.most_busy = 0
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 

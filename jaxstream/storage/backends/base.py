@@ -102,6 +102,10 @@ class Backend:
     def put(self, path: str, address: str) -> None:
         self.system.put_file(path, address)
 
+    def put_over(self, path: str, address: str, version: str | None) -> None:
+        """As `put`, but only in place of that `version`, or for None of nothing, if the store can be told so."""
+        self.put(path, address)
+
     def remove(self, address: str) -> None:
         self.system.rm_file(address)
 

@@ -74,6 +74,9 @@ class Backend(base.Backend):
         # GCS always names the generation. An emulator that does not may have ignored the condition too.
         return Reply(data, size(reply), reply.headers.get("x-goog-generation") or self.stat(address).version)
 
+    def put_over(self, path: str, address: str, version: str | None) -> None:
+        self.system.put_file(path, address, if_generation_match=int(version or 0))
+
 
 def _entry(name: str, item: dict[str, Any]) -> Entry:
     return Entry(

@@ -39,6 +39,9 @@ class Backend(base.Backend):
         folders = [Entry(o["Prefix"][len(prefix) : -1], folder=True) for o in page.get("CommonPrefixes", [])]
         return files + folders, page["NextContinuationToken"] if page.get("IsTruncated") else None
 
+    def put_over(self, path: str, address: str, version: str | None) -> None:
+        self.system.put_file(path, address, **({"IfMatch": version} if version else {"IfNoneMatch": "*"}))
+
     def _read(self, address: str, start: int, stop: int, version: str | None) -> Reply:
         bucket, key, _ = self.system.split_path(address)
         asked = {"Range": range_header(start, stop)["Range"], **({"IfMatch": version} if version else {})}
