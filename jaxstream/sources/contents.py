@@ -22,7 +22,7 @@ from jaxstream.storage.pool import Pending
 _ONE_REQUEST = 1 << 30
 
 
-class Contents(Source):
+class WholeFiles(Source):
     """The fields of `Files`, and `data`. Files are fetched on the store's threads, local ones too."""
 
     def __init__(self, files: FileList, store: Store) -> None:
@@ -36,10 +36,10 @@ class Contents(Source):
         return client_of(self._store).pool.submit(partial(_content, address, self._store), shown(address))
 
     def reading(self, indices: Array) -> tuple[Source, Array]:
-        return _Fetched(self, indices), np.arange(len(indices))
+        return _Reading(self, indices), np.arange(len(indices))
 
     def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array]:
-        return _Fetched(self, indices).columns(np.arange(len(indices)), fields)
+        return _Reading(self, indices).columns(np.arange(len(indices)), fields)
 
     def items(self, indices: Array) -> list[Any]:
         return unstack(self.columns(indices, None))
@@ -52,19 +52,21 @@ class Contents(Source):
         return digest(self.named.fingerprint, "read")
 
 
-class _Fetched(Planned):
-    def __init__(self, source: Contents, indices: Array) -> None:
+class _Reading(Planned):
+    """Holds each file from when it is announced until it is read."""
+
+    def __init__(self, source: WholeFiles, indices: Array) -> None:
         super().__init__(source, indices)
-        self._contents = source
+        self._whole_files = source
         self._pending: dict[int, Pending[bytes]] = {}
 
     def prefetch(self, indices: Array) -> None:
         for place in indices.tolist():
             if place not in self._pending:
-                self._pending[place] = self._contents.start(self.indices.item(place))
+                self._pending[place] = self._whole_files.start(self.indices.item(place))
 
     def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array]:
-        columns = self._contents.named.columns(self.indices[indices], fields)
+        columns = self._whole_files.named.columns(self.indices[indices], fields)
         if fields is None or "data" in fields:
             self.prefetch(indices)
             reads = {place: self._pending.pop(place) for place in dict.fromkeys(indices.tolist())}

@@ -10,10 +10,10 @@ from jaxstream.checks import Array
 from jaxstream.sources.source import Planned, Source
 from jaxstream.storage import job
 from jaxstream.storage.files import File
+from jaxstream.storage.merging import capped
 from jaxstream.storage.pool import Pending
 
 _WINDOW = 64 << 20  # Neighbours share a request if they are needed within one such stretch of the plan's bytes.
-_MERGED_MOST = 8 << 20
 
 
 class _Requests:
@@ -24,8 +24,7 @@ class _Requests:
         order = np.lexsort((starts, numbers, window := self.bytes_before // _WINDOW))
         window, number, start, stop = window[order], numbers[order], starts[order], stops[order]
         opens = np.append(True, (window[1:] != window[:-1]) | (number[1:] != number[:-1]) | (start[1:] > stop[:-1]))
-        part = (start - start[opens][np.cumsum(opens) - 1]) // _MERGED_MOST
-        opens[1:] |= part[1:] != part[:-1]
+        opens = capped(opens, start)
         leaders = np.flatnonzero(opens)
         needed_at = np.minimum.reduceat(order, leaders)
         line = np.argsort(needed_at)
@@ -38,7 +37,10 @@ class _Requests:
 
 
 class Fetched(Planned):
-    """A request's bytes are let go once its last record has been read, so about two windows are held at most."""
+    """`spans(indices)` gives each record's file, first byte and end, and `decode(data, index)` the record.
+
+    A request's bytes are let go once its last record has been read, so about two windows are held at most.
+    """
 
     def __init__(
         self,

@@ -25,6 +25,13 @@ _TRIES = 12
 
 
 class Spec(NamedTuple):
+    """The shape and type of one field's array.
+
+    Attributes:
+        shape: The length of each axis. For a field of a batch, the first axis is the batch's rows.
+        dtype: Its NumPy type. Text and bytes have the type `object`.
+    """
+
     shape: tuple[int, ...]
     dtype: np.dtype
 
@@ -56,7 +63,6 @@ def leaves_of(record: Any, opens: Callable[[str, Any], bool] | None = None, pref
 
 def leaves_like(record: Any, spec: Collection[str]) -> dict[str, Any]:
     """The record's fields, if it has the structure of the first: its own shapes do not decide what is one array."""
-
     return leaves_of(record, lambda prefix, value: _opens_as_in(spec, prefix, value))
 
 

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,20 @@ from jaxstream.order.arrays import digest
 from jaxstream.order.hashing import keyed
 from jaxstream.order.permutation import permute
 from jaxstream.order.shares import shares, split_ranges
-from jaxstream.storage.addresses import Paths, as_url, is_remote, name_order, shown, split_query, unpinned
+from jaxstream.storage.addresses import (
+    Paths,
+    as_url,
+    is_remote,
+    name_order,
+    shared_folder,
+    shown,
+    split_query,
+    unpinned,
+)
+from jaxstream.storage.client import Store
 from jaxstream.storage.kinds import without_clutter
 from jaxstream.storage.listing import Listing
-from jaxstream.storage.pool import each
-from jaxstream.storage.remote import Store, address_of
+from jaxstream.storage.remote import address_of
 
 _FORMAT, _VERSION = "jaxstream-files", 1
 
@@ -78,17 +87,13 @@ class FileList:
         Raises:
             FileNotFoundError: A path does not exist, or a pattern matches nothing.
         """
-        listing = Listing(store or Store())
-        given = listing.addresses(paths)
-        found = each(listing.expand, given, concurrent=any(map(is_remote, given)))
-        levels = zip(*(name_order(unpinned(top)) for top, _ in found), strict=False)
-        shared = "/".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
-        base = shared if root is None else as_url(root)
+        found = Listing(store or Store()).expand_all(paths)
+        base = shared_folder(unpinned(top) for top, _ in found) if root is None else as_url(root)
         prefix = base.rstrip("/") + "/"
         files = (file for top, files in found for file in without_clutter(shown(top), files))
         as_given = list(dict.fromkeys(unpinned(address_of(file)) for file in files))
         urls = sorted(as_given, key=name_order)
-        if len(given) > 1 and urls != as_given:
+        if len(found) > 1 and urls != as_given:
             log.warning(
                 "FileList.find sorts its files, so they are not in the order given. If that order matters, as it "
                 "does for parallel texts, use the paths themselves; if not, give them sorted"

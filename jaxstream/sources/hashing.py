@@ -1,4 +1,4 @@
-"""What fingerprints hash of users' records. Saved states depend on every choice here."""
+"""What fingerprints hash of files and of users' records. Saved states depend on every choice here."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from jaxstream.checks import Array
-from jaxstream.storage.files import File, sample_pieces
+from jaxstream.storage.client import Store
+from jaxstream.storage.files import File
+from jaxstream.storage.indexcache import cached_bytes
 from jaxstream.storage.pool import each
-from jaxstream.storage.recording import recorded
-from jaxstream.storage.remote import Store
+from jaxstream.storage.recording import identity
 
 HASHED_RECORDS = 1024
+_PIECES = 256  # Of all the files together.
 
 
 def evenly(size: int, count: int) -> Array:
@@ -23,9 +25,16 @@ def evenly(size: int, count: int) -> Array:
 
 
 def sampled(files: list[File], store: Store) -> list[str]:
-    """A hash of samples of each file."""
-    pieces, remote = sample_pieces(len(files)), any(file.remote for file in files)
-    return recorded("samples", files, store, lambda _: each(lambda file: file.sample(pieces), files, concurrent=remote))
+    """A hash of each file: its checksum if a manifest gives one, or else of samples. Those of remote files are kept."""
+    unlisted, pieces = [file for file in files if not file.checksums], max(2, _PIECES // max(len(files), 1))
+    remote = any(file.remote for file in unlisted)
+
+    def sample() -> bytes:
+        return " ".join(each(lambda file: file.sample(pieces), unlisted, concurrent=remote)).encode()
+
+    name = identity(unlisted) if remote else None
+    hashes = iter((cached_bytes(f"samples {pieces} {name}", sample, store) if name else sample()).decode().split())
+    return [file.checksums.sha256 if file.checksums else next(hashes) for file in files]
 
 
 def content_of(value: Any) -> Iterable[Array | bytes | str]:

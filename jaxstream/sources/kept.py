@@ -104,15 +104,11 @@ def _parts(folder: Folder, manifest: dict[str, Any]) -> list[_Part]:
 
 
 class Kept(Mapping[str, Array]):
-    """For each field that `prepare` kept, an array with a value for each document. A field is read when asked for.
-
-    Whole numbers come as int64, other numbers as float64 with NaN for a missing one, and text as NumPy's strings, with
-    None for a missing one. Anything else comes as Python objects.
-    """
+    """What `Corpus.kept` gives: for each field, an array with a value for each document, read when asked for."""
 
     def __init__(self, tokens: Tokens, numbers: Callable[[], Array] | None = None) -> None:
         """`numbers` gives the documents of a view, as the whole corpus numbers them."""
-        listed, store = tokens.notes["manifests"], tokens.notes["store"]
+        listed, store = tokens.notes["manifests"], tokens.store
         self._tokens, self._numbers = tokens, numbers
         self._manifests = [(Folder(url.rpartition("/")[0], store), manifest) for url, manifest in listed]
         self._last: tuple[int, dict[str, list[Any]]] = -1, {}

@@ -1,4 +1,4 @@
-"""`open_tokens`: finds the files, and lets each format claim its own."""
+"""`open_tokens`: finds the files, and lets each format open its own."""
 
 import logging
 from functools import partial
@@ -10,23 +10,25 @@ from jaxstream import checks
 from jaxstream.sources.columns.opening import is_dataset, open_column
 from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.formats import native, token_formats
-from jaxstream.sources.shard import Delimiter, Hints, Shard
+from jaxstream.sources.shard import Delimiter, Even, Hints, Index, Shard
 from jaxstream.sources.tokens import Tokens
-from jaxstream.storage.addresses import Paths, as_urls, is_remote, shown, split_query
+from jaxstream.storage.addresses import Paths, as_urls, is_remote, shown, shown_together, split_query
+from jaxstream.storage.client import Store
 from jaxstream.storage.files import CHECKED_WHOLE, DataError, File
 from jaxstream.storage.kinds import without_clutter
 from jaxstream.storage.listing import Listing
 from jaxstream.storage.pool import each
-from jaxstream.storage.recording import Watch, recorded
-from jaxstream.storage.remote import Store, address_of
+from jaxstream.storage.recording import Include, recorded
+from jaxstream.storage.remote import address_of
 
 _FORMATS = token_formats()
 _TOKEN_SUFFIXES = tuple(suffix for module in _FORMATS for suffix in module.SUFFIXES)
 _COMPANION_SUFFIXES = (*(suffix for module in _FORMATS for suffix in module.COMPANIONS), ".json")
+_TOKENS_BY_INDEX = {module.INDEX: module.SUFFIXES[0] for module in _FORMATS if hasattr(module, "INDEX")}
+_USUAL = " or ".join(sorted(set(_TOKEN_SUFFIXES)))
 
 # Opening checks this much up front, so that its cost has a bound. The rest is checked as it is read.
 _CHECKED_FILES, _CHECKED_BYTES = 64, 16 << 20
-_WITH_UNTRUSTED_INDEX = ("Megatron", "datatrove")
 
 log = logging.getLogger("jaxstream")
 
@@ -75,9 +77,19 @@ def open_tokens(
         >>> [document.tolist() for document in corpus]
         [[5, 6, 2], [7, 2]]
     """
+    store, ids = store or Store(), _special_ids(eos_id, bos_id)
     if (column, labels) != (None, None) or is_dataset(paths):
-        return Corpus(open_column(paths, column, labels, dtype, eos_id, bos_id, store or Store()))
-    tokens = _open(paths, dtype, eos_id, bos_id, store or Store(), checked=True)
+        return Corpus(open_column(paths, column, labels, dtype, ids, store))
+    tokens = _open(paths, dtype, ids, store, checked=True)
+    _check_some(tokens)
+    return Corpus(tokens)
+
+
+def _special_ids(eos_id: int | None, bos_id: int | None) -> dict[str, int | None]:
+    return {"eos_id": checks.token_id("eos_id", eos_id), "bos_id": checks.token_id("bos_id", bos_id), "pad_id": None}
+
+
+def _check_some(tokens: Tokens) -> None:
     local = [file for file in tokens.content.files if not file.remote]
     for file in local:
         if file.checksums:
@@ -89,16 +101,21 @@ def open_tokens(
     sample = next((shard.files for shard in tokens.shards if shard.tokens.file.remote), [])
     each(lambda file: file.check(), sample, concurrent=True)
     budget = _CHECKED_BYTES
-    for index in (shard.index for shard in tokens.shards if shard.format in _WITH_UNTRUSTED_INDEX):
-        if index is not None and not index.file.remote and (budget := budget - index.file.size - (1 << 16)) > 0:
+    for index in filter(None, map(_index_to_check, tokens.shards)):
+        if not index.file.remote and (budget := budget - index.file.size - (1 << 16)) > 0:
             index.check_all()
-    return Corpus(tokens)
+
+
+def _index_to_check(shard: Shard) -> Index | None:
+    """The shard's index, if it is stored with no checksum and can be read in part."""
+    index = shard.index
+    return None if index is None or isinstance(index, Even) or index.file.checksums or not index.knows_count else index
 
 
 def _check_ends(shard: Shard) -> None:
     try:
-        if shard.index is not None and shard.format in _WITH_UNTRUSTED_INDEX:
-            shard.index.check_ends()
+        if index := _index_to_check(shard):
+            index.check_ends()
     except DataError as error:
         raise DataError(f"{error} (or {shard.tokens.file.url} is truncated)") from None
 
@@ -113,13 +130,13 @@ def open_unchecked(
     labels: str | None = None,
 ) -> Tokens:
     """For `verify`, which reads everything afresh and lists the faults itself."""
+    ids = _special_ids(eos_id, bos_id)
     if (column, labels) != (None, None):
-        return open_column(paths, column, labels, dtype, eos_id, bos_id, store)
-    return _open(paths, dtype, eos_id, bos_id, store, checked=False)
+        return open_column(paths, column, labels, dtype, ids, store)
+    return _open(paths, dtype, ids, store, checked=False)
 
 
-def _open(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | None, store: Store, *, checked: bool) -> Tokens:
-    ids = {"eos_id": checks.token_id("eos_id", eos_id), "bos_id": checks.token_id("bos_id", bos_id), "pad_id": None}
+def _open(paths: Paths, dtype: Any, ids: dict[str, int | None], store: Store, *, checked: bool) -> Tokens:
     if dtype is not None and ((dtype := np.dtype(dtype)).kind not in "iu" or not dtype.isnative):
         raise ValueError(f"dtype is {dtype}; tokens must be little-endian integers, such as 'uint16'")
     listing = Listing(store)
@@ -129,23 +146,23 @@ def _open(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | None, stor
     remote = any(map(is_remote, given))
     found = [entry for entries in each(lambda url: _find(url, listing), given, concurrent=remote) for entry in entries]
 
-    def shards_of(watch: Watch, entry: tuple[File, dict[str, Any] | None]) -> list[Shard]:
+    def shards_of(include: Include, entry: tuple[File, dict[str, Any] | None]) -> list[Shard]:
         file, manifest = entry
         if manifest is not None:
             return native.open_shards(address_of(file), manifest, store)
 
         def beside(url: str) -> File | None:
             if neighbour := _beside(listing, file, url):
-                watch(neighbour)
+                include(neighbour)
             return neighbour
 
-        shard = _claim(file, Hints(dtype, delimiter, beside))
+        shard = _open_shard(file, Hints(dtype, delimiter, beside))
         if checked:
             _check_ends(shard)
         return [shard]
 
-    def all_shards(watch: Watch) -> list[Shard]:
-        return [shard for opened in each(partial(shards_of, watch), found, concurrent=remote) for shard in opened]
+    def all_shards(include: Include) -> list[Shard]:
+        return [shard for opened in each(partial(shards_of, include), found, concurrent=remote) for shard in opened]
 
     foreign = [file for file, manifest in found if manifest is None and checked]
     shards = recorded(f"opening {dtype} {delimiter}", foreign, store, all_shards)
@@ -157,14 +174,13 @@ def _open(paths: Paths, dtype: Any, eos_id: int | None, bos_id: int | None, stor
             ids[name] = manifest[name] if ids[name] is None else ids[name]
     for shard in shards:
         _check_delimiter(shard)
-    name = shown(given[0]) + (f" and {len(given) - 1} more" if len(given) > 1 else "")
     notes: dict[str, Any] = {
         "manifests": [(address_of(file), {**manifest, "shards": None}) for file, manifest in manifests],
         "store": store,
     }
     skipped = ("skipped_empty", "skipped_missing")
     notes["skipped_empty"] = any(saved.get("prepared", {}).get(name) for _, saved in manifests for name in skipped)
-    return Tokens(name, shards, ids, notes)
+    return Tokens(shown_together(given), shards, ids, notes)
 
 
 def _stem(url: str, suffixes: tuple[str, ...]) -> str | None:
@@ -189,23 +205,39 @@ def _beside(listing: Listing, file: File, url: str) -> File | None:
     return None if query else listing.file(f"{path.rpartition('/')[0]}/{url.rpartition('/')[2]}", guess=True)
 
 
-def _claim(file: File, hints: Hints) -> Shard:
-    head = file.read(0, min(file.size, 1024))
+def _open_shard(file: File, hints: Hints) -> Shard:
+    head = file.head()
     shard = next(filter(None, (module.open_shard(file, head, hints) for module in _FORMATS)))
     if hints.dtype is not None and hints.dtype != shard.tokens.dtype:
         raise DataError(f"dtype is {hints.dtype}, but {file.url} says that it holds {shard.tokens.dtype}")
     return shard
 
 
+def _indexed_by(url: str) -> str | None:
+    """The token file, if `url` is an index that cannot do without it. Its ending takes the index's letter case."""
+    for index, tokens in _TOKENS_BY_INDEX.items():
+        if url.lower().endswith(index):
+            return url[: -len(index)] + (tokens.upper() if url[-len(index) :].isupper() else tokens)
+    return None
+
+
+def _check_paired(index: File, urls: set[str], listing: Listing) -> None:
+    """Refuses an index whose token file is missing, since the corpus would be short without a word."""
+    if tokens := _indexed_by(index.url):
+        stem, _, suffix = tokens.rpartition(".")
+        lower, upper = f"{stem}.{suffix.lower()}", f"{stem}.{suffix.upper()}"
+        if lower not in urls and not _beside(listing, index, upper):
+            raise DataError(f"{lower} is missing")
+
+
 def _find(url: str, listing: Listing) -> list[tuple[File, dict[str, Any] | None]]:
     """The token files and our manifests at one path, each manifest with its content."""
-    stem, _, suffix = url.rpartition(".")
-    if suffix.lower() == "idx":
-        url = f"{stem}.{'BIN' if suffix.isupper() else 'bin'}"
+    url = _indexed_by(url) or url
     try:
         root, files = listing.expand(url, native.MANIFEST)
     except (FileNotFoundError, PermissionError):
-        if split_query(url)[1] or not (file := listing.file(f"{url}.bin", guess=True)):  # Megatron's prefix.
+        by_stem = (listing.file(url + suffix, guess=True) for suffix in _TOKENS_BY_INDEX.values())
+        if split_query(url)[1] or not (file := next(filter(None, by_stem), None)):
             raise
         return [(file, None)]
     listed = [file for file in files if file.url.endswith(f"/{native.MANIFEST}")]
@@ -228,22 +260,20 @@ def _find(url: str, listing: Listing) -> list[tuple[File, dict[str, Any] | None]
                 f"{file.url} is part of a jaxstream corpus: open its folder. If that has no {native.MANIFEST}, "
                 "it was never finished; write or prepare it again"
             )
-        elif name.lower().endswith(".idx") and root == url and file.url[:-3] + "bin" not in urls:
-            if not _beside(listing, file, file.url[:-3] + "BIN"):
-                raise DataError(f"{file.url[:-3]}bin is missing")
         elif name.lower().endswith(_COMPANION_SUFFIXES):
-            continue
+            if root == url:
+                _check_paired(file, urls, listing)
         elif name.lower().endswith(_TOKEN_SUFFIXES) or not usual:
             found.append((file, None))
         else:
             passed.append(file.url)
     if not found:
         raise DataError(
-            f"{url} holds no corpus: no {native.MANIFEST}, and no .bin, .npy or .ds file. "
+            f"{url} holds no corpus: no {native.MANIFEST}, and no {_USUAL} file. "
             "For Parquet or Arrow files, pass column="
         )
     if passed:
-        log.warning("passed over %d file(s) not named .bin, .npy or .ds, such as %r", len(passed), passed[0])
+        log.warning("passed over %d file(s) not named %s, such as %r", len(passed), _USUAL, passed[0])
     if {"train.bin", "val.bin"} <= {file.url.rpartition("/")[2] for file, _ in found}:
         log.warning("%s holds both train.bin and val.bin, and both are opened; name one to keep them apart", url)
     return found

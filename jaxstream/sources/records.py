@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import takewhile
 from types import ModuleType
 from typing import Any
 
@@ -14,14 +13,14 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.sources import frames, hdf5
 from jaxstream.sources.arrays import Arrays, Files
-from jaxstream.sources.contents import Contents
+from jaxstream.sources.contents import WholeFiles
 from jaxstream.sources.fields import leaves_of
 from jaxstream.sources.filelist import FileList
 from jaxstream.sources.formats import record_formats
 from jaxstream.sources.objects import Objects
 from jaxstream.sources.source import Options, Source
-from jaxstream.storage.addresses import as_urls, name_order, shown, split_query
-from jaxstream.storage.files import HEAD, File
+from jaxstream.storage.addresses import as_urls, shared_folder, shown, split_query
+from jaxstream.storage.files import File
 from jaxstream.storage.kinds import kind_of, without_clutter
 from jaxstream.storage.listing import list_files
 
@@ -39,7 +38,7 @@ def open_source(source: Any, options: Options, format: str | None, read: bool) -
             raise ValueError("read=True makes a record of each whole file, so leave format out")
     if read:
         options.refuse_columns()
-        return Contents(FileList.find(source, store=options.store) if lone else _as_listed(source), options.store)
+        return WholeFiles(FileList.find(source, store=options.store) if lone else _as_listed(source), options.store)
     if lone or named:
         return _open_files(source, options, named)
     if listed and len(source) and all(map(_format_of, source)):
@@ -95,15 +94,10 @@ def _as_listed(paths: Any) -> FileList:
     if isinstance(paths, FileList):
         return paths
     urls = as_urls(paths)
-    root = _shared_folder([split_query(url)[0].rpartition("/")[0] for url in urls])
+    root = shared_folder([split_query(url)[0].rpartition("/")[0] for url in urls])
     if stray := [url for url in urls if not url.startswith(f"{root}/")]:
         raise ValueError(f"{shown(stray[0])} is not in the store of the other files; list the files of one store")
     return FileList(root, tuple(url[len(root) + 1 :] for url in urls))
-
-
-def _shared_folder(folders: list[str]) -> str:
-    levels = zip(*map(name_order, folders), strict=False)
-    return "/".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def _open_files(paths: Any, options: Options, named: ModuleType | None) -> Source:
@@ -120,7 +114,7 @@ def _open_files(paths: Any, options: Options, named: ModuleType | None) -> Sourc
         other = None if named else next(filter(None, map(_format_of, passed)), None)
         remedy = f"; to read the {other.SUFFIX} files instead, pass format={other.SUFFIX[1:]!r}" if other else ""
         log.warning("passed over %d file(s) not named %s, such as %r%s", len(passed), module.SUFFIX, passed[0], remedy)
-    return module.open_records(files, replace(options, root=_shared_folder([root for root, _ in entries])))
+    return module.open_records(files, replace(options, root=shared_folder([root for root, _ in entries])))
 
 
 def _format_among(paths: Any, files: list[File]) -> ModuleType:
@@ -133,7 +127,7 @@ def _format_among(paths: Any, files: list[File]) -> ModuleType:
     where = shown(as_urls(paths)[0])
     if formats:
         raise ValueError(f"{where} holds {' and '.join(suffixes)} files; choose with format=, or with a glob")
-    kind = kind_of(files[0].read(0, min(HEAD, files[0].size))) if files else None
+    kind = kind_of(files[0].head()) if files else None
     raise ValueError(
         f"{where} must hold files named {' or '.join(suffixes)}{f', but {files[0].url} is {kind}' if kind else ''}. "
         "If they are named otherwise, give format=; for a record for each file, pass FileList.find(path) or read=True"

@@ -42,29 +42,32 @@ def _masked(tokens: Tokens, mask: Array) -> Tokens:
     return tokens.view(int(np.count_nonzero(mask)), chunks)
 
 
-def selected(tokens: Tokens, given: Any) -> Tokens:
-    """The view that holds the documents with these indices, or those for which a mask is true."""
+def _indices_or_mask(given: Any) -> range | Array:
+    if isinstance(given, range):
+        return given
     if isinstance(given, set | frozenset):
         raise TypeError("a set has no order, and the documents need one; pass sorted(indices)")
     if isinstance(given, slice):
         raise TypeError(f"select takes indices or a mask, not a slice; pass range(len(corpus))[...] for {given}")
     if np.ma.is_masked(given):
         raise ValueError("the selection has masked entries; fill them first, as in selection.filled(False)")
-    listed: Any = (
-        given if isinstance(given, range) else np.asarray(list(given) if isinstance(given, Iterator) else given)
-    )
-    if not isinstance(listed, range):
-        if listed.ndim != 1:
-            shown = f"an array of shape {listed.shape}" if listed.ndim else f"{given!r:.60}"
-            raise (ValueError if listed.ndim else TypeError)(
-                f"select takes a flat list of indices or a mask, not {shown}"
-            )
-        if len(listed) and listed.dtype.kind not in "biu":
-            raise TypeError(
-                f"select takes integer indices or a mask of booleans, not values of type {listed.dtype}; "
-                "to select by a score, compare it, as in scores > 0.5"
-            )
-    if not isinstance(listed, range) and listed.dtype == bool:
+    array = np.asarray(list(given) if isinstance(given, Iterator) else given)
+    if array.ndim == 0:
+        raise TypeError(f"select takes a flat list of indices or a mask, not {given!r:.60}")
+    if array.ndim > 1:
+        raise ValueError(f"select takes a flat list of indices or a mask, not an array of shape {array.shape}")
+    if len(array) and array.dtype.kind not in "biu":
+        raise TypeError(
+            f"select takes integer indices or a mask of booleans, not values of type {array.dtype}; "
+            "to select by a score, compare it, as in scores > 0.5"
+        )
+    return array
+
+
+def selected(tokens: Tokens, given: Any) -> Tokens:
+    """The view that holds the documents with these indices, or those for which a mask is true."""
+    listed = _indices_or_mask(given)
+    if isinstance(listed, np.ndarray) and listed.dtype == bool:
         if len(listed) != len(tokens):
             raise ValueError(
                 f"the mask has {len(listed)} entries, but there are {len(tokens)} documents; give one each"

@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.sources.fields import Spec, from_first, spec_of
-from jaxstream.storage.files import HEAD, DataError, File
+from jaxstream.storage.client import Store
+from jaxstream.storage.files import DataError, File
 from jaxstream.storage.kinds import kind_of
-from jaxstream.storage.remote import Store
 
 
 class Source(ABC):
@@ -100,7 +100,7 @@ class Options:
 
 def check_kind(file: File, expected: str) -> None:
     """Refuses a file that is plainly something other than `expected`, which is in the words of `kind_of`."""
-    kind = kind_of(file.read(0, min(HEAD, file.size))) if file.size else "empty"
+    kind = kind_of(file.head()) if file.size else "empty"
     if kind not in (None, expected):
         remedy = "fetch the file itself with `git lfs pull`" if "LFS" in str(kind) else "replace it, or leave it out"
         raise DataError(f"{file.url} is {kind}, not {expected}; {remedy}")

@@ -10,12 +10,12 @@ import numpy as np
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest, offsets_of
 from jaxstream.sources.documents import Documents, Indexed, Part, Scanned
+from jaxstream.sources.hashing import sampled
 from jaxstream.sources.shard import CHUNK, Even, Shard
 from jaxstream.sources.source import Source
 from jaxstream.sources.views import Selection
 from jaxstream.storage.client import Store
 from jaxstream.storage.files import DataError
-from jaxstream.storage.recording import summaries
 from jaxstream.storage.tape import Tape
 
 
@@ -30,7 +30,7 @@ class Content:
     def fingerprint(self) -> str:
         """From the manifest's checksums where there are some, and otherwise from samples of each file."""
         layout = (f"{s.tokens.dtype} {s.index is None and s.delimiter}{s.columns}" for s in self._shards)
-        return digest(*summaries(self.files, self._store), *layout)
+        return digest(*sampled(self.files, self._store), *layout)
 
     def cache_key(self) -> str:
         """Samples can miss an edit, and a stale index would be wrong data, so file versions count too."""

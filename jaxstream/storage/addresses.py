@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import takewhile
 from typing import Any
 
 from jaxstream.order.arrays import digest
@@ -47,6 +48,16 @@ def as_urls(paths: Paths) -> list[str]:
 def name_order(url: str) -> list[str]:
     """The sort key of a path: by code point, a folder at a time, whatever the locale or the store."""
     return url.split("/")
+
+
+def shared_folder(folders: Iterable[str]) -> str:
+    """The deepest folder that is, or holds, each of these."""
+    levels = zip(*(folder.split("/") for folder in folders), strict=False)
+    return "/".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+
+
+def shown_together(addresses: list[str]) -> str:
+    return shown(addresses[0]) + (f" and {len(addresses) - 1} more" if len(addresses) > 1 else "")
 
 
 def unpinned(address: str) -> str:

@@ -107,7 +107,7 @@ class Client:
         The S3 client retries time-outs, resets, 429 and 5xx itself, so no new attempt starts once `timeout` x
         `attempts` has passed, and its own count towards that.
         """
-        store, watcher = self._store, job.current.get()
+        store, caller = self._store, job.current.get()
         deadline, attempts = time.monotonic() + store.timeout * store.attempts, 1
         while True:
             try:
@@ -120,8 +120,8 @@ class Client:
                 )
             if failure is not None:
                 raise failure  # Out here, it has no context: a client's own error holds the request's headers.
-            watcher.cancelled.wait(min(0.05 * 2**attempts, 5) * _jitter.uniform(0.5, 1))
-            watcher.check()
+            caller.cancelled.wait(min(0.05 * 2**attempts, 5) * _jitter.uniform(0.5, 1))
+            caller.check()
             attempts += 1
 
     def _failure(self, address: str, error: Exception, attempts: int, last: bool) -> OSError | None:

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,17 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+def runs_of(numbers: Iterable[int], longest: int) -> list[list[int]]:
+    """[first, stop] for each run of consecutive numbers, which is cut at `longest`. The numbers ascend."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][1] == number and number - runs[-1][0] < longest:
+            runs[-1][1] += 1
+        else:
+            runs.append([number, number + 1])
+    return runs
 
 
 class Column:
@@ -70,12 +82,7 @@ class Column:
         with _pages_lock:
             known = {page: _pages.get((self._identity, page), b"") for page in wanted}
         missing, size = [page for page, data in known.items() if not data], self.count * self.dtype.itemsize
-        runs: list[list[int]] = []
-        for page in range(-(-size // _PAGE)) if missing and size <= _READ_WHOLE else missing:
-            if runs and runs[-1][1] == page and page - runs[-1][0] < _MAX_RUN:
-                runs[-1][1] += 1
-            else:
-                runs.append([page, page + 1])
+        runs = runs_of(range(-(-size // _PAGE)) if missing and size <= _READ_WHOLE else missing, _MAX_RUN)
         end = self.byte(self.count)
         reads = [self.file.start(self.offset + a * _PAGE, min(self.offset + b * _PAGE, end)) for a, b in runs]
         for (first, stop), read in zip(runs, reads, strict=True):

@@ -15,7 +15,7 @@ from jaxstream.storage import maps
 from jaxstream.storage.pool import Pending, each
 
 HEAD = 1024
-"""How many of a file's first bytes its `head` checksum covers."""
+"""How many of a file's first bytes tell what it is, and are covered by its `head` checksum."""
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -65,6 +65,9 @@ class File(ABC):
     def read(self, start: int, stop: int) -> bytes:
         self.check()
         return self._read(start, stop) if start < stop else b""
+
+    def head(self) -> bytes:
+        return self.read(0, min(HEAD, self.size))
 
     def check_size(self) -> None:
         try:
@@ -132,11 +135,6 @@ class File(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
-
-
-def sample_pieces(files: int) -> int:
-    """How many pieces of each file a fingerprint of that many files samples. Saved states depend on it."""
-    return max(2, 256 // max(files, 1))
 
 
 def local_stat(status: os.stat_result) -> tuple[int, str]:

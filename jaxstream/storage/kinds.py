@@ -93,6 +93,6 @@ def without_clutter(root: str, files: list[File]) -> list[File]:
     if any(file.url.lower().endswith(".md") for file in data):
         data |= {file for file in unmarked if file.url.lower().endswith(".md")}
     if passed := ["/".join(names[file]) for file in files if file not in data]:
-        shown = ", ".join(map(repr, passed[:3])) + (f" and {len(passed) - 3} more" if len(passed) > 3 else "")
-        log.warning("passed over %s in %r, as not being data; to read such a file, name it", shown, root)
+        examples = ", ".join(map(repr, passed[:3])) + (f" and {len(passed) - 3} more" if len(passed) > 3 else "")
+        log.warning("passed over %s in %r, as not being data; to read such a file, name it", examples, root)
     return [file for file in files if file in data]

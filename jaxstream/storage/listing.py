@@ -6,9 +6,10 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 from jaxstream.storage.addresses import Paths, as_url, as_urls, is_http, is_remote, name_order, shown, split_query
+from jaxstream.storage.client import Store
 from jaxstream.storage.files import Checksums, File, LocalFile
 from jaxstream.storage.pool import each
-from jaxstream.storage.remote import RemoteFile, Store
+from jaxstream.storage.remote import RemoteFile
 from jaxstream.storage.trees import LocalTree, RemoteTree, Tree
 
 __all__ = ["Listing", "Paths", "as_url", "as_urls", "declared", "find_file", "is_remote", "list_files", "name_order"]
@@ -17,15 +18,9 @@ MAX_NUMBERED = 1_000_000
 _NUMBERED = re.compile(r"\{(\d+)\.\.(\d+)\}")
 
 
-def list_files(paths: Paths, store: Store, *, index: str | None = None) -> list[tuple[str, list[File]]]:
-    """For each path given, its root folder and its files, sorted. Hidden files in folders are passed over.
-
-    If a folder holds a file named `index`, that file stands for the folder, which saves a listing.
-    """
-    listing = Listing(store)
-    given = listing.addresses(paths)
-    found = each(lambda address: listing.expand(address, index), given, concurrent=any(map(is_remote, given)))
-    return [(shown(root), files) for root, files in found]
+def list_files(paths: Paths, store: Store) -> list[tuple[str, list[File]]]:
+    """For each path given, its root folder and its files, sorted. Hidden files in folders are passed over."""
+    return [(shown(root), files) for root, files in Listing(store).expand_all(paths)]
 
 
 def find_file(url: str, store: Store, *, guess: bool = False) -> File | None:
@@ -74,21 +69,28 @@ class Listing:
     def file(self, address: str, *, guess: bool = False) -> File | None:
         return self._tree(address).file(address, guess=guess)
 
-    def expand(self, address: str, index: str | None = None) -> tuple[str, list[File]]:
-        """The root folder's address, and the files."""
-        root, files = self._expand(address, index)
+    def expand_all(self, paths: Paths) -> list[tuple[str, list[File]]]:
+        given = self.addresses(paths)
+        return each(self.expand, given, concurrent=any(map(is_remote, given)))
+
+    def expand(self, address: str, manifest: str | None = None) -> tuple[str, list[File]]:
+        """The root folder's address, and the files.
+
+        If a folder holds a file named `manifest`, that file stands for the folder, which saves a listing.
+        """
+        root, files = self._expand(address, manifest)
         if not is_remote(address):
             self._local.warn_of_twins(files)
         return root, files
 
-    def _expand(self, address: str, index: str | None) -> tuple[str, list[File]]:
+    def _expand(self, address: str, manifest: str | None) -> tuple[str, list[File]]:
         tree, (path, query) = self._tree(address), split_query(address)
         literal = _literal_length(path)
         numbered = _NUMBERED.search(address, literal)
         wild = re.compile(r"\*" if is_http(address) else r"[*?\[]").search(path, literal)
         # A name that exists is taken as it is, brackets and all.
         if not (tree.remote and (numbered or "*" in path)):
-            for candidate in ([f"{address}/{index}"] if index and not query else []) + [address]:
+            for candidate in ([f"{address}/{manifest}"] if manifest and not query else []) + [address]:
                 if file := tree.file(candidate, guess=candidate != address):
                     return split_query(candidate)[0].rpartition("/")[0], [file]
             if (files := tree.under(address)) or (not tree.remote and os.path.isdir(address)):
@@ -100,7 +102,7 @@ class Listing:
         if numbered:
             names = [self.pinned(name) for name in _counted(address, numbered)]
             self._foresee(names)
-            found = each(lambda name: self._expand(name, index)[1], names, concurrent=tree.remote)
+            found = each(lambda name: self._expand(name, manifest)[1], names, concurrent=tree.remote)
             return root, [file for files in found for file in files]
         parts = path[len(root) + 1 :].split("/")
         while len(parts) > 1 and "*" not in parts[0] and (parts[0], True) in tree.children(root, parts[0]):

@@ -14,6 +14,12 @@ _MERGED_MOST = 8 << 20
 _REQUESTS_AHEAD, _BYTES_AHEAD = 512, 64 << 20
 
 
+def capped(opens: Array, starts: Array) -> Array:
+    """Which ranges open a request: those in `opens`, and enough others to keep requests small. `starts` is in bytes."""
+    part = (starts - starts[opens][np.cumsum(opens) - 1]) // _MERGED_MOST
+    return opens | np.append(True, part[1:] != part[:-1])
+
+
 class Request:
     """Values [start, stop) of a remote column, fetched when first wanted, and sliced as the column is."""
 
@@ -65,9 +71,7 @@ class Requests:
         high = low + self._counts[runs] * widths
         order = np.argsort(low, kind="stable")
         runs, low, high = runs[order], low[order], high[order]
-        opens = np.append(True, low[1:] - np.maximum.accumulate(high)[:-1] > _MERGED_GAP)
-        part = (low - low[opens][np.cumsum(opens) - 1]) // _MERGED_MOST
-        opens[1:] |= part[1:] != part[:-1]
+        opens = capped(np.append(True, low[1:] - np.maximum.accumulate(high)[:-1] > _MERGED_GAP), low)
         self.of[runs] = len(self.merged) + np.cumsum(opens) - 1
         stops = np.maximum.reduceat(self._starts[runs] + self._counts[runs], np.flatnonzero(opens))
         leaders = runs[opens]

@@ -16,7 +16,7 @@ from jaxstream.storage.merging import Requests
 _HINTED_GAP = 8192  # Runs this many bytes apart share one hint, as the documents of a view's row do.
 
 
-class _DiskWatch:
+class _DiskActivity:
     """Tells whether this process has been reading from disk lately.
 
     A read-ahead hint costs a system call a run, which is wasted on data that is already in memory.
@@ -33,7 +33,7 @@ class _DiskWatch:
         return self._patience > 0
 
 
-_disk = _DiskWatch()
+_disk = _DiskActivity()
 
 
 class Reads:

@@ -7,13 +7,13 @@ from typing import TypeVar
 
 from jaxstream.order.arrays import digest
 from jaxstream.storage.client import Store
-from jaxstream.storage.files import File, sample_pieces
+from jaxstream.storage.files import File
 from jaxstream.storage.indexcache import cached_bytes
-from jaxstream.storage.pool import each
 from jaxstream.storage.remote import RemoteFile
 
 T = TypeVar("T")
-Watch = Callable[[File], None]
+Include = Callable[[File], None]
+"""Adds a file to those whose reads are kept."""
 
 
 def identity(files: Iterable[File]) -> str | None:
@@ -22,20 +22,7 @@ def identity(files: Iterable[File]) -> str | None:
     return digest(*names) if all(names) else None
 
 
-def summaries(files: list[File], store: Store) -> list[str]:
-    """For a fingerprint: each file's checksum if a manifest gives it, or else a hash of samples of it."""
-    sampled, pieces = [file for file in files if not file.checksums], sample_pieces(len(files))
-    remote = any(file.remote for file in sampled)
-
-    def sample() -> bytes:
-        return " ".join(each(lambda file: file.sample(pieces), sampled, concurrent=remote)).encode()
-
-    name = identity(sampled) if remote else None
-    hashes = iter((cached_bytes(f"samples {pieces} {name}", sample, store) if name else sample()).decode().split())
-    return [file.checksums.sha256 if file.checksums else next(hashes) for file in files]
-
-
-def recorded(purpose: str, files: list[File], store: Store, run: Callable[[Watch], T]) -> T:
+def recorded(purpose: str, files: list[File], store: Store, run: Callable[[Include], T]) -> T:
     """What `run` returns. It reads a little of `files`, and of any others that it passes to its argument.
 
     The bytes are kept like an index, each under its file's version. `run` always runs, with all its checks, and
@@ -45,21 +32,21 @@ def recorded(purpose: str, files: list[File], store: Store, run: Callable[[Watch
     if not remote or (name := identity(remote)) is None:
         return run(lambda file: None)
     reads: dict[str, dict[str, bytes]] = {}
-    watched: list[RemoteFile] = []
+    included: list[RemoteFile] = []
     results: list[T] = []
 
-    def watch(file: File) -> None:
+    def include(file: File) -> None:
         if isinstance(file, RemoteFile) and (version := identity([file])):
             file.remembered = reads.setdefault(version, {})
-            watched.append(file)
+            included.append(file)
 
     def play() -> T:
         try:
             for file in remote:
-                watch(file)
-            return run(watch)
+                include(file)
+            return run(include)
         finally:
-            for file in watched:
+            for file in included:
                 file.remembered = None
 
     def record() -> bytes:

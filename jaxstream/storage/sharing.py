@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 from jaxstream.storage.addresses import is_http, shown
 from jaxstream.storage.client import Store, client_of
+from jaxstream.storage.column import runs_of
 from jaxstream.storage.files import DataError, File
 from jaxstream.storage.listing import find_file
 from jaxstream.storage.sealed import BLOCK, values_size
@@ -65,14 +66,9 @@ class SharedCopy:
 
     def fill(self, out: BinaryIO, blocks: list[int]) -> bool:
         """Writes these blocks, which ascend, and their neighbours, into their places."""
-        runs: list[list[int]] = []
-        for first in dict.fromkeys(block - block % _PIECE for block in blocks):
-            if runs and runs[-1][1] == first and first - runs[-1][0] < _LONGEST:
-                runs[-1][1] += _PIECE
-            else:
-                runs.append([first, first + _PIECE])
-        size = values_size(os.fstat(out.fileno()).st_size)
-        return self._copy(out, [(first * BLOCK, min(stop * BLOCK, size)) for first, stop in runs])
+        runs = runs_of(dict.fromkeys(block // _PIECE for block in blocks), _LONGEST // _PIECE)
+        size, piece = values_size(os.fstat(out.fileno()).st_size), _PIECE * BLOCK
+        return self._copy(out, [(first * piece, min(stop * piece, size)) for first, stop in runs])
 
     def upload(self, path: str) -> None:
         if not is_http(self._address):

@@ -7,6 +7,7 @@ import stat
 from abc import ABC, abstractmethod
 from collections import defaultdict
 
+from jaxstream import checks
 from jaxstream.storage.addresses import split_query
 from jaxstream.storage.backends.base import Entry
 from jaxstream.storage.client import Store, client_of
@@ -33,9 +34,9 @@ class Tree(ABC):
     def children(self, folder: str, stem: str = "") -> list[tuple[str, bool]]:
         """(name, is it a folder) for the entries that start with `stem`. Nothing, if there is no such folder."""
 
-    @abstractmethod
     def listed(self, address: str) -> list[File]:
         """The file at a place that `children` gave, if it is an ordinary one."""
+        return [file] if (file := self.file(address)) else []
 
     def walk(self, top: str) -> list[tuple[str, list[str]]]:
         """`top` and each folder under it, with the names of its files. What is hidden is left out."""
@@ -77,7 +78,7 @@ class LocalTree(Tree):
     def listed(self, address: str) -> list[File]:
         if not os.path.exists(address) and os.path.islink(address):
             raise FileNotFoundError(f"{address} is a link to a file that does not exist, or to itself")
-        return [file] if (file := self.file(address)) else []
+        return super().listed(address)
 
     def warn_of_twins(self, files: list[File]) -> None:
         """A link beside its target, such as `latest`, doubles that data. Some people weight data that way."""
@@ -130,8 +131,8 @@ class RemoteTree(Tree):
             return {}
         return None
 
-    def _list(self, folder: str, stem: str, **limit: int) -> dict[str, Entry]:
-        entries = self._client.entries(folder, stem, deep=False, **limit)
+    def _list(self, folder: str, stem: str, pages: int = checks.LIMIT) -> dict[str, Entry]:
+        entries = self._client.entries(folder, stem, pages=pages)
         found = {entry.name + "/" * entry.folder: entry for entry in entries or ()}
         if entries is not None and self._lists_all(folder):
             self._known[folder] = stem, found
@@ -176,9 +177,6 @@ class RemoteTree(Tree):
         known = self._remembered(folder, stem)
         entries = self._list(folder, stem) if known is None else known
         return [(entry.name, entry.folder) for entry in entries.values() if entry.name.startswith(stem)]
-
-    def listed(self, address: str) -> list[File]:
-        return [file] if (file := self.file(address)) else []
 
     def walk(self, top: str) -> list[tuple[str, list[str]]]:
         """Starts with one listing of all that lies under `top`, on stores that have such."""

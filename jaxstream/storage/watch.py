@@ -8,8 +8,11 @@ from jaxstream.checks import Array
 from jaxstream.storage.files import File
 
 
-class Watch:
-    """Run i reads files[numbers[i]], and every `stride`-th file after it. Most checks only look at the clock."""
+class ChangeWatch:
+    """Checks the files of the runs that are about to be read. Most checks only look at the clock.
+
+    `files` is `stride` token files, and then their loss masks if they have any. Run i reads token file numbers[i].
+    """
 
     def __init__(self, files: list[File], stride: int, numbers: Array) -> None:
         self._files, self._stride, self._numbers = files, stride, numbers

@@ -17,7 +17,7 @@ _BATCH_TOKENS = 1 << 22
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-class Batches(NamedTuple):
+class RecordBatches(NamedTuple):
     """`place(buffer)` is where in the file a buffer of the latest batch lies, or None if it was decoded."""
 
     schema: Any
@@ -25,18 +25,23 @@ class Batches(NamedTuple):
     place: Callable[[Any], int | None] = lambda buffer: None
 
 
-def of_file(file: File, names: Sequence[str], progress: Progress) -> Batches:
+def of_file(file: File, names: Sequence[str], progress: Progress) -> RecordBatches:
     """Batches that hold at least those of the columns in `names` that the file has."""
-    if file.read(0, min(4, file.size)) == b"PAR1" or file.url.lower().endswith(".parquet"):
+    if file.head().startswith(b"PAR1") or file.url.lower().endswith(".parquet"):
         return _of_parquet(file, names, progress)
     check_kind(file, "an Arrow file")
     return _of_arrow(file, progress)
 
 
-def _of_parquet(file: File, names: Sequence[str], progress: Progress) -> Batches:
+def _outermost(schema: Any, names: Sequence[str]) -> list[str]:
+    """The columns that are, or hold, those of the `names` that the schema has."""
+    return list(dict.fromkeys(place[0][0] for name in names if (place := located(schema, name))))
+
+
+def _of_parquet(file: File, names: Sequence[str], progress: Progress) -> RecordBatches:
     footer, parquet = read_footer(file), checks.extra("pyarrow.parquet", "parquet")
     schema = footer.schema.to_arrow_schema()
-    read = list(dict.fromkeys(place[0][0] for name in names if (place := located(schema, name))))
+    read = _outermost(schema, names)
     groups = map(footer.row_group, range(footer.num_row_groups))
     values = sum(max(group.column(i).num_values for i in range(group.num_columns)) for group in groups)
     rows = max(_BATCH_TOKENS * footer.num_rows // max(values, 1), 1)
@@ -49,7 +54,7 @@ def _of_parquet(file: File, names: Sequence[str], progress: Progress) -> Batches
                 yield batch
                 progress(file.size * (done := done + len(batch)) // max(footer.num_rows, 1))
 
-    return Batches(schema, batches())
+    return RecordBatches(schema, batches())
 
 
 class _Traced:
@@ -85,10 +90,10 @@ class _Traced:
         return None
 
 
-def _of_arrow(file: File, progress: Progress) -> Batches:
+def _of_arrow(file: File, progress: Progress) -> RecordBatches:
     pa, traced = arrow(), _Traced(file)
     stream, options = pa.PythonFile(traced, "r"), pa.ipc.IpcReadOptions(use_threads=False)
-    if file.read(0, min(6, file.size)) == b"ARROW1":
+    if file.head().startswith(b"ARROW1"):
         reader = pa.ipc.open_file(stream, options=options)
         listed = map(reader.get_batch, range(reader.num_record_batches))
     else:
@@ -102,13 +107,13 @@ def _of_arrow(file: File, progress: Progress) -> Batches:
         if listed is reader and (traced.tell() < file.size or file.read(file.size - 8, file.size) != _END_OF_STREAM):
             raise ValueError("the end of its stream is not marked at the end of the file")
 
-    return Batches(reader.schema, batches(), traced.place)
+    return RecordBatches(reader.schema, batches(), traced.place)
 
 
-def of_dataset(dataset: Any, names: Sequence[str], progress: Progress) -> Batches:
+def of_dataset(dataset: Any, names: Sequence[str], progress: Progress) -> RecordBatches:
     """The rows as the data set shows them, after any `select`, `filter` or `shuffle`."""
     schema = dataset.data.schema
-    read = list(dict.fromkeys(place[0][0] for name in names if (place := located(schema, name))))
+    read = _outermost(schema, names)
     rows = max(4 * _BATCH_TOKENS * len(dataset.data) // max(dataset.data.nbytes, 1), 1)
 
     def batches() -> Iterator[Any]:
@@ -117,4 +122,4 @@ def of_dataset(dataset: Any, names: Sequence[str], progress: Progress) -> Batche
             yield table
             progress(dataset.data.nbytes * (done := done + len(table)) // len(dataset))
 
-    return Batches(schema, batches())
+    return RecordBatches(schema, batches())

@@ -1,7 +1,7 @@
 """What the index cache keeps of one table: where its documents end, its loss mask, and any ids that had to be decoded.
 
 The values are, for each batch, its decoded ids and its mask, each padded to 8 bytes; then every document's end; then
-a row for each batch (see `Stretch`); then `_TRAILER`.
+a row for each batch (see `BatchEntry`); then `_TRAILER`.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from jaxstream.checks import MAX_ID, Array
-from jaxstream.sources.columns.batches import Batches
+from jaxstream.sources.columns.batches import RecordBatches
 from jaxstream.sources.scanning import Progress, unwatched
 from jaxstream.sources.tables import arrow, is_list, located, values_at
 from jaxstream.storage import maps
@@ -23,10 +23,10 @@ UNTRAINED = -100
 _VERSION, _ATTENTION = "token column 1", "attention_mask"
 _TRAILER = ("documents", "batches", "padded")
 
-Opener = Callable[[Sequence[str], Progress], Batches]
+Opener = Callable[[Sequence[str], Progress], RecordBatches]
 
 
-class Stretch(NamedTuple):
+class BatchEntry(NamedTuple):
     """One batch. Its ids start at byte `ids` of the table's own file if `in_place`, and otherwise of the kept one."""
 
     in_place: int
@@ -51,7 +51,7 @@ class Cached(File):
         self._opener, self._column, self._labels = opener, column, labels
         self._progress: Progress = unwatched
 
-    def load(self, progress: Progress) -> list[Stretch]:
+    def load(self, progress: Progress) -> list[BatchEntry]:
         """Makes the values if need be. Then `documents`, `ends` (a byte) and `padded` are known."""
         self._progress = progress
         try:
@@ -59,9 +59,9 @@ class Cached(File):
         finally:
             self._progress = unwatched
         self.documents, batches, self.padded = self._values[(stop := stop - len(_TRAILER)) :].tolist()
-        table = self._values[(start := stop - batches * len(Stretch._fields)) : stop]
+        table = self._values[(start := stop - batches * len(BatchEntry._fields)) : stop]
         self.ends = 8 * (start - self.documents)
-        return [Stretch(*row) for row in table.reshape(-1, len(Stretch._fields)).tolist()]
+        return [BatchEntry(*row) for row in table.reshape(-1, len(BatchEntry._fields)).tolist()]
 
     @cached_property
     def _values(self) -> Integers:
@@ -84,7 +84,7 @@ class Cached(File):
                     at = _append(out, ids.astype(dtype, copy=False))
                 mask = _append(out, self._trained(batch, paths[1], ids, offsets, rows)) if self._labels else 0
                 padded |= not (rows or self._labels) and _has_padding(batch)
-                table.append(Stretch(place is not None, at, ord(dtype.char), mask, len(ids), len(batch)))
+                table.append(BatchEntry(place is not None, at, ord(dtype.char), mask, len(ids), len(batch)))
                 ends.append(tokens + offsets[1:])
                 rows, tokens = rows + len(batch), tokens + len(ids)
         except (ValueError, OSError, arrow().ArrowException) as error:

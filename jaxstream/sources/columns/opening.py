@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
 from jaxstream.sources.columns import batches
-from jaxstream.sources.columns.cached import UNTRAINED, Cached, Stretch
+from jaxstream.sources.columns.cached import UNTRAINED, BatchEntry, Cached
 from jaxstream.sources.columns.finding import files_of, find_tables
 from jaxstream.sources.documents import Indexed
 from jaxstream.sources.hashing import HASHED_RECORDS, evenly, sampled
@@ -21,7 +20,7 @@ from jaxstream.sources.scanning import key_of, scan_each
 from jaxstream.sources.shard import Ends, Index, Shard
 from jaxstream.sources.tables import located, values_at
 from jaxstream.sources.tokens import Content, Tokens
-from jaxstream.storage.addresses import as_urls, shown
+from jaxstream.storage.addresses import as_urls, shown_together
 from jaxstream.storage.client import Store
 from jaxstream.storage.column import Column
 from jaxstream.storage.files import DataError, File
@@ -29,7 +28,6 @@ from jaxstream.storage.pool import each
 from jaxstream.storage.tape import Tape
 
 _CHECKED_AT_ONCE = 1 << 30
-_DATASET = "a Hugging Face data set"
 
 log = logging.getLogger("jaxstream")
 
@@ -43,25 +41,22 @@ def is_dataset(value: Any) -> bool:
     return isinstance(value, getattr(library, "Dataset", ()))
 
 
-def open_column(paths: Any, column: Any, labels: Any, dtype: Any, eos_id: Any, bos_id: Any, store: Store) -> Tokens:
+def open_column(paths: Any, column: Any, labels: Any, dtype: Any, ids: dict[str, int | None], store: Store) -> Tokens:
     """The arguments are those of `open_tokens`."""
-    ids = {"eos_id": checks.token_id("eos_id", eos_id), "bos_id": checks.token_id("bos_id", bos_id), "pad_id": None}
     if column is None:
         raise ValueError("say which column holds the ids, as in column='input_ids'")
     if not (isinstance(column, str) and isinstance(labels, str | None)):
         raise TypeError(f"column and labels must each be the name of a column, not {column!r} and {labels!r}")
     if dtype is not None:
         raise ValueError("a column has its own dtype; leave dtype out")
-    files: list[File] = []
     if is_dataset(paths):
-        name, sample = _DATASET, _sample(paths, [column, *filter(None, [labels])])
+        name, sample = "a Hugging Face data set", _sample(paths, [column, *filter(None, [labels])])
         files = find_tables(listed, store) if (listed := files_of(paths)) else []
     else:
         given = as_urls(paths)
-        name = shown(given[0]) + (f" and {len(given) - 1} more" if len(given) > 1 else "")
-        files = find_tables(given, store)
+        name, files = shown_together(given), find_tables(given, store)
     remote = any(file.remote for file in files)
-    if files or name != _DATASET:
+    if files or not is_dataset(paths):
         keys = zip(files, each(key_of, files, concurrent=remote), strict=True)
         cached = [Cached(file.url, key, partial(batches.of_file, file), column, labels, store) for file, key in keys]
         sizes, summary = [file.size for file in files], partial(sampled, files, store)
@@ -69,12 +64,12 @@ def open_column(paths: Any, column: Any, labels: Any, dtype: Any, eos_id: Any, b
         key = f"{getattr(paths, '_fingerprint', None) or uuid.uuid4()} {sample}"
         cached = [Cached(name, key, partial(batches.of_dataset, paths), column, labels, store)]
         sizes, summary = [paths.data.nbytes], partial(list, [sample])
-    stretches = scan_each(Cached.load, cached, sizes, remote)
+    entries = scan_each(Cached.load, cached, sizes, remote)
     small = sum(table.size for table in cached) <= _CHECKED_AT_ONCE
     names, shards, wholes = f"{column!r} {labels!r}", [], []
     indexes: list[Index] = []
-    for table, file, own in zip(cached, files or cached, stretches, strict=True):
-        table.small, count = small, sum(stretch.tokens for stretch in own)
+    for table, file, own in zip(cached, files or cached, entries, strict=True):
+        table.small, count = small, sum(entry.tokens for entry in own)
         indexes.append(Ends(Column(table, table.ends, "<i8", table.documents), count))
         wholes.append(Column(table, 0, "u1", count))
         shards += _shards(file, table, own, indexes[-1], names, labels is not None)
@@ -104,24 +99,24 @@ def _sample(dataset: Any, names: list[str]) -> str:
 
 
 def _shards(
-    file: File, cached: Cached, stretches: list[Stretch], index: Index, names: str, masked: bool
+    file: File, cached: Cached, entries: list[BatchEntry], index: Index, names: str, masked: bool
 ) -> list[Shard]:
     shards, documents, tokens = [], 0, 0
-    for stretch in stretches:
-        ids = Column(file if stretch.in_place else cached, stretch.ids, chr(stretch.dtype), stretch.tokens)
-        mask = Column(cached, stretch.mask, "u1", stretch.tokens) if masked else None
-        within = _Within(index, documents, tokens, stretch)
-        shards.append(Shard("Arrow" if stretch.in_place else "decoded column", ids, within, None, mask, columns=names))
-        documents, tokens = documents + stretch.documents, tokens + stretch.tokens
+    for entry in entries:
+        ids = Column(file if entry.in_place else cached, entry.ids, chr(entry.dtype), entry.tokens)
+        mask = Column(cached, entry.mask, "u1", entry.tokens) if masked else None
+        within = _Within(index, documents, tokens, entry)
+        shards.append(Shard("Arrow" if entry.in_place else "decoded column", ids, within, None, mask, columns=names))
+        documents, tokens = documents + entry.documents, tokens + entry.tokens
     return shards
 
 
 class _Within(Index):
     """One batch's part of a table's index."""
 
-    def __init__(self, whole: Index, document: int, token: int, stretch: Stretch) -> None:
-        super().__init__(whole.file, stretch.tokens)
-        self._whole, self._document, self._token, self._count = whole, document, token, stretch.documents
+    def __init__(self, whole: Index, document: int, token: int, entry: BatchEntry) -> None:
+        super().__init__(whole.file, entry.tokens)
+        self._whole, self._document, self._token, self._count = whole, document, token, entry.documents
 
     @property
     def count(self) -> int:
