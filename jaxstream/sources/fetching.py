@@ -73,7 +73,7 @@ class Fetched(Planned):
         first, self._begun = self._begun, max(min(allowed, needed + 256), self._begun)
         for request in range(first, self._begun):
             number, start, stop = requests.ranges[request]
-            if not (file := self._files[number]).remote and file.mapped():
+            if not (file := self._files[number]).remote:
                 file.advise(start, stop)
             elif requests.unread[request] > 0:
                 self._begin(request)

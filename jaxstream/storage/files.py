@@ -194,8 +194,8 @@ class LocalFile(File):
         return now + _TRUSTED_SECONDS if self._map is None else self.trusted_until
 
     def advise(self, start: int, stop: int) -> None:
-        if self._map is not None:
-            self._map.advise(start, stop)
+        if (mapped := self.mapped()) is not None:
+            mapped.advise(start, stop)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name not in ("_map", "trusted_until")}

@@ -1,0 +1,57 @@
+"""A loader asks for the coming steps' rows before it reads them, and for no others."""
+
+import pytest
+
+import jaxstream as js
+from tests.cluster import launch
+from tests.storage.ahead import BATCH, KINDS, check_run, from_a_source, order
+from tests.support import finish, state_after
+
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+
+
+@pytest.fixture(params=KINDS)
+def watched(request, tmp_path):
+    """Batches, and the list of their rows that have been asked for."""
+    with request.param(tmp_path, asked := []) as rows:
+        yield rows.shuffle(0).batch(BATCH), asked
+
+
+def test_every_row_is_asked_for_once_steps_ahead_and_nothing_past_the_end(watched):
+    batches, asked = watched
+    with js.Loader(batches, prefetch=1) as loader:
+        check_run(loader, asked, order())
+
+
+def test_after_a_restart_only_the_steps_to_come_are_asked_for(watched):
+    batches, asked = watched
+    with js.Loader(batches, prefetch=1) as loader:
+        loader.set_state(state_after(batches, 9))
+        check_run(loader, asked, order()[9:])
+
+
+def test_skipped_steps_are_not_asked_for(watched):
+    batches, asked = watched
+    with js.Loader(batches.skip(range(3, 7)), prefetch=1) as loader:
+        check_run(loader, asked, order()[:3] + order()[7:])
+
+
+def test_a_source_is_told_in_order_and_anew_when_a_running_loader_goes_back(tmp_path):
+    with from_a_source(tmp_path, asked := []) as rows, js.Loader(rows.shuffle(0).batch(BATCH), prefetch=1) as loader:
+        next(loader), next(loader)
+        state = loader.get_state()
+        assert len(list(loader)) == 18 and asked == sum(order(), [])  # noqa: RUF017
+        asked.clear()
+        loader.set_state(state)
+        check_run(loader, asked, order()[2:])
+
+
+def test_each_host_asks_for_its_own_rows_alone():
+    hosts = launch("tests.storage.ahead", 2, 1, {"start_step": 5})
+    try:
+        reports = [finish(host) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    for report, count in zip(reports, (30, 28), strict=True):  # The last batch has two rows.
+        assert all(f"{kind.__name__} asked for {count}\n" in report for kind in KINDS)
