@@ -78,11 +78,9 @@ class Claim:
         names = set(folder.names())  # Before the manifest changes, so that it holds no later writer's files.
         gone = next((name for name in sorted(_listed(new) - names) if not folder.file(name)), None)
         file, current = _manifest_in(folder)
-        if current == self._old != new and not gone:
-            if folder.replace(native.MANIFEST, text, file):
-                self._remove(names - _listed(new))
-                return
-            _, current = _manifest_in(folder)
+        if current == self._old != new and not gone and (current := self._replace(file, text)) == new:
+            self._remove(names - _listed(new))
+            return
         receipts = {name for name in names if name.startswith(SCRATCH)}
         if current not in (self._old, new):
             self._remove(receipts | (_listed(new) - _listed(current)))
@@ -94,6 +92,16 @@ class Claim:
             raise DataError(f"{shown(folder.path(gone))} was removed before the corpus was complete; write it again")
         # The manifest is as it was, so in a bucket nothing would stop a rival whose files were removed.
         self._remove(receipts if is_remote(folder.url) else names - _listed(new))
+
+    def _replace(self, file: File | None, text: bytes) -> Manifest | None:
+        """Puts `text` in place of the old manifest, `file`, unless a rival just has. Gives the one that is there."""
+        try:
+            self._folder.replace(native.MANIFEST, text, file)
+        except OSError:
+            if (current := _manifest_in(self._folder)[1]) != self._old:
+                return current
+            self._folder.write(native.MANIFEST, text)  # Some servers that speak S3 refuse any condition.
+        return json.loads(text)
 
     def withdraw(self) -> None:
         """Removes a failed writer's files. In a bucket a rival may need them, so they stay until the next commit."""

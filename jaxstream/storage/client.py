@@ -134,7 +134,7 @@ class Client:
             return FileNotFoundError(f"{url} does not exist{hint}")
         if isinstance(error, PermissionError) or status in (401, 403):
             return PermissionError(f"access to {url} is denied: {reason}")
-        if status in (412, 416) or isinstance(error, FileExistsError):  # That is gcsfs's 412.
+        if status in (412, 416):
             return Outdated(f"{url} has changed since it was opened")
         if last or status in (400, 405, 410):
             return OSError(f"a request for {url} failed ({attempts} attempts): {type(error).__name__}: {reason}")
@@ -169,6 +169,8 @@ def _status(error: BaseException) -> int | None:
     """The HTTP status, wherever each client keeps it."""
     if isinstance(error, OSError) and str(error).startswith("Forbidden"):  # gcsfs
         return 403
+    if FileExistsError in (type(error), type(error.__cause__)):  # gcsfs
+        return 412
     boto = getattr(error.__cause__, "response", None)
     places = (
         getattr(error, "status", None),

@@ -70,19 +70,13 @@ class Folder:
         with self._staged(data) as scratch:
             self.publish(scratch, name)
 
-    def replace(self, name: str, data: bytes, old: File | None) -> bool:
-        """Writes a file in place of `old`. False if the store refuses because the name has come to mean another."""
+    def replace(self, name: str, data: bytes, old: File | None) -> None:
+        """As `write`, but a store that can be told so raises OSError if the name no longer means `old`."""
         address, version = self.path(name), old.version if old else None
-        if is_remote(self.url) and version != "":
-            try:
-                with self._staged(data) as scratch:
-                    client_of(self.store).request(address, lambda store: store.put_over(str(scratch), address, version))
-                return True
-            except OSError:  # Some servers that speak S3 refuse any condition.
-                if (now.version if (now := self.file(name)) else None) != version:
-                    return False
-        self.write(name, data)
-        return True
+        if not is_remote(self.url) or version == "":
+            return self.write(name, data)
+        with self._staged(data) as scratch:
+            client_of(self.store).request(address, lambda backend: backend.put_over(str(scratch), address, version))
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):

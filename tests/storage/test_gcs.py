@@ -195,3 +195,24 @@ def test_an_object_that_is_replaced_in_mid_run_is_an_error(tmp_path, gcs, cached
     with pytest.raises(js.DataError, match=r"t\.bin has changed since it was opened"):
         rows[299]
     assert set(js.open_tokens(f"{gcs.url}/t.bin", dtype="uint16", store=store)[0]) == {5}
+
+
+@pytest.mark.parametrize("replacing", [False, True])
+def test_a_writer_that_is_overtaken_at_the_manifest_loses(gcs, replacing):
+    url, conditions = f"{gcs.url}/c", []
+    if replacing:
+        js.write_tokens(url, [[0]], store=gcs.store())
+    generation = str(gcs.client.info(f"{url}/manifest.json")["generation"]) if replacing else "0"
+
+    def overtaken(request, serve):
+        if request.command == "POST" and "ifGenerationMatch" in query_of(request):
+            conditions.append(query_of(request)["ifGenerationMatch"])
+            if len(conditions) == 1:
+                js.write_tokens(url, [[2]], store=gcs.store())
+                return answer(412)
+        return serve()
+
+    gcs.server.around = overtaken
+    with pytest.raises(FileExistsError, match="another process wrote a corpus"):
+        js.write_tokens(url, [[1]], store=gcs.store())
+    assert conditions == [generation] * 2 and listed(js.open_tokens(url, store=gcs.store())) == [[2]]
