@@ -1,8 +1,8 @@
 """Makes a writer's files the corpus in a folder, in one step, whoever else is writing there.
 
-A lock keeps a second writer out of a local folder. A bucket has no lock that would outlive a kill, so there each writer
-uploads its files, whose names hold their hashes, and the first to replace the manifest wins. Only the winner removes
-what others wrote, and they then fail, because the manifest is not the one that they began with.
+A lock keeps a second writer out of a local folder. In a bucket a killed writer's lock would stay, so there is none:
+each writer uploads its files, whose names hold their hashes, and the first to replace the manifest wins. Only the
+winner removes what others wrote, and they then fail, because the manifest is not the one that they began with.
 """
 
 import contextlib

@@ -286,3 +286,13 @@ def test_what_a_spark_job_leaves_beside_the_tokens_is_passed_over(tmp_path, capl
     put(tmp_path, {f"a{ending}": FIVE, f"_temporary/a{ending}": FIVE, "README.md": "2323", "_SUCCESS": ""})
     assert listed(js.open_tokens(tmp_path / path, dtype="uint16")) == [[1, 2, 3, 4, 5]]
     assert len(caplog.records) == 1 and "README.md" in caplog.text and "_temporary" in caplog.text
+
+
+@pytest.mark.parametrize(("tokens", "index"), [("p0.bin", "p0.idx"), ("p0.BIN", "p0.IDX")])
+def test_an_index_stands_for_its_tokens_and_is_refused_without_them(tmp_path, tokens, index):
+    megatron(tmp_path, 0, [[1, 2], [3]]), megatron(tmp_path, 1, [[4]])
+    (tmp_path / "p0.bin").rename(tmp_path / tokens), (tmp_path / "p0.idx").rename(tmp_path / index)
+    assert listed(js.open_tokens(tmp_path / index)) == [[1, 2], [3]] and len(js.open_tokens(tmp_path)) == 3
+    (tmp_path / tokens).unlink()
+    with pytest.raises(js.DataError, match=r"p0\.bin is missing"):
+        js.open_tokens(tmp_path)
