@@ -18,7 +18,7 @@ from jaxstream.storage.buffers import new_array
 from jaxstream.storage.column import Column
 from jaxstream.storage.files import DataError
 from jaxstream.storage.reads import Reads
-from jaxstream.storage.watch import Watch
+from jaxstream.storage.watch import ChangeWatch
 
 _UNWANTED = {role: np.empty((0, 0), dtype) for role, dtype in ROLES.items()}
 _NOTHING: tuple[Array, list[Array]] = np.empty((0, 3), np.int64), []
@@ -115,7 +115,7 @@ class TokenGroup:
         run_pieces, *where = _in_order(*map(list, zip(*runs, strict=True)))
         cut_pieces, self._cuts = _in_order([part for part, _ in cuts], [part for _, part in cuts])
         self._tokens, self._masks = Reads(tokens, *where), Reads(masks, *where) if masks else None
-        self._watch = Watch([column.file for column in (*tokens, *masks)], len(tokens), where[0])
+        self._watch = ChangeWatch([column.file for column in (*tokens, *masks)], len(tokens), where[0])
         self._dtypes = {column.kind: column.dtype for column in tokens}.values()
         table.runs[:], table.cuts[:] = (np.bincount(each, minlength=len(pieces)) for each in (run_pieces, cut_pieces))
         return offsets_of(table.runs), offsets_of(table.cuts)

@@ -10,9 +10,9 @@ from typing import Any
 
 from jaxstream import checks
 from jaxstream.order.arrays import digest
+from jaxstream.sources.claim import claimed, current_manifest
 from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.opening import open_tokens
-from jaxstream.sources.writing import current_manifest
 from jaxstream.storage.addresses import shown
 from jaxstream.storage.files import File
 from jaxstream.storage.folder import Folder
@@ -151,13 +151,12 @@ def prepare(
     if overwrite or not _is_current(folder, origin):
         key = digest(*(part or uuid.uuid4().hex for part in origin.values()))
         preparation = Preparation(folder, key, coder, recipe, max_lines)
-        with folder.claimed():
-            current_manifest(folder)
+        with claimed(folder) as claim:
             if overwrite or not _is_current(folder, origin):
                 extents = cut(formats, size)
                 tasks = [extents] if max_lines else group_into_tasks(extents, size)
                 receipts = run_tasks(preparation, tasks, workers, executor, progress)
-                finish(preparation, receipts, len(files), origin, add_bos is None, progress)
+                finish(claim, preparation, receipts, len(files), origin, add_bos is None, progress)
     return open_tokens(folder.url, store=folder.store)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxstream.sources import kept
-from jaxstream.sources.writing import commit
+from jaxstream.sources.claim import Claim
 from jaxstream.storage.addresses import shown
 from jaxstream.storage.files import DataError
 from jaxstream.text.tasks import Preparation, Receipt
@@ -29,7 +29,13 @@ log = logging.getLogger("jaxstream")
 
 
 def finish(
-    preparation: Preparation, receipts: list[Receipt], files: int, origin: Any, ask_of_bos: bool, show: bool
+    claim: Claim,
+    preparation: Preparation,
+    receipts: list[Receipt],
+    files: int,
+    origin: Any,
+    ask_of_bos: bool,
+    show: bool,
 ) -> None:
     folder, coder, recipe = preparation.folder, preparation.tokenizer, preparation.recipe
     counts = _total(receipts, "counts")
@@ -61,7 +67,7 @@ def finish(
         before += receipt["documents"]
     if coder.saved:
         folder.write(*coder.saved)
-    commit(folder, shards, details)
+    claim.commit(shards, details)
     if not shards:
         log.warning("the inputs hold no documents, so the corpus %s is empty", shown(folder.url))
     for name, message in _WARNINGS.items():

@@ -3,7 +3,9 @@
 A format of tokens defines
 - `open_shard(file, head, hints)`, which gives a `Shard`, or None if the file is of another format;
 - `RANK`: 0 if it knows its files by their names, 1 if by their headers, and 2 if it takes whatever is left;
-- `SUFFIXES` and `COMPANIONS`, the endings of its token files and of the files that lie beside them.
+- `SUFFIXES` and `COMPANIONS`, the endings of its token files and of the files that lie beside them;
+- `INDEX`, if one of those companions always goes with a token file. Users may name such a pair by either file or by
+  their stem, and an index that lies alone is an error.
 
 A format of records defines
 - `NAMES`, a pattern that its files' names match, and `SUFFIX`, their usual ending;

@@ -11,6 +11,7 @@ from jaxstream.storage.files import DataError, File
 from jaxstream.storage.kinds import check_raw_tokens
 
 RANK, SUFFIXES, COMPANIONS = 0, (".bin",), (".idx",)
+INDEX = ".idx"
 
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
