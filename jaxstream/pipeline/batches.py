@@ -20,23 +20,56 @@ from jaxstream.sources.fields import Spec
 
 
 class Batches(Definition):
-    """Global batches: `batches[step]` is a dict of new NumPy arrays, and costs the same at any step."""
+    """The batches of a run, one for each step. Any of them is computed from its step alone.
+
+    Batches come from `Rows.batch`, `bucketed` and `mix`; do not call this class yourself. Each method that returns
+    batches leaves these as they are. Give them to a `Loader` to have them prefetched and placed on devices.
+
+    `batches[step]` is the whole batch of all hosts, as a dict of new NumPy arrays, and costs the same at a late step as
+    at an early one. `len(batches)` counts the steps unless they are endless, and a `for` loop goes through them in
+    order. A negative step is an error.
+
+    Examples:
+        >>> batches = js.records({"x": np.arange(6)}).batch(2)
+        >>> len(batches), batches[2]["x"].tolist()
+        (3, [4, 5])
+    """
 
     @property
     def specs(self) -> list[dict[str, Spec]]:
-        """Every shape that a batch can have, as {field: (shape, dtype)}."""
+        """Every shape that a batch can have, as a list of dicts from each field's name to its `shape` and `dtype`.
+
+        There is one entry, unless buckets or a schedule change the shape from step to step.
+
+        Examples:
+            >>> (spec,) = js.records({"x": np.zeros((10, 3), np.float32)}).batch(4).specs
+            >>> spec["x"].shape, spec["x"].dtype
+            ((4, 3), dtype('float32'))
+        """
         return self._node.specs
 
     @property
     def num_steps(self) -> int | None:
-        """None if the batches are endless."""
+        """The number of steps, or `None` if the batches are endless."""
         return self._node.size
 
     def __getitem__(self, step: int) -> dict[str, Array]:
         return self.read(step, slice(None))
 
     def read(self, step: int, rows: Any) -> dict[str, Array]:
-        """Only those `rows` (indices or a slice) of the batch at `step`. No other row is read."""
+        """Returns some rows of one batch, without computing the others. This is how a host gets its share.
+
+        Args:
+            step: The batch's number, from 0.
+            rows: A slice, or a list of row numbers in the order in which you want them.
+
+        Returns:
+            A dict of new NumPy arrays, equal to those rows of `batches[step]`.
+
+        Examples:
+            >>> js.records({"x": np.arange(8)}).batch(4).read(1, [3, 0])["x"].tolist()
+            [7, 4]
+        """
         step = checks.position("step", step, self._node.size)
         if not isinstance(rows, slice):
             rows = checks.indices("rows", rows, LIMIT)
@@ -60,13 +93,29 @@ class Batches(Definition):
         return {name: value for name, value in self.__dict__.items() if name != "_memo"}
 
     def repeat(self, epochs: float | None = None) -> "Batches":
-        """These batches `epochs` times over, which may be a fraction, or without end. Shuffles are new each epoch."""
+        """Returns these batches several times over. Any shuffle or `random_map` before it is new in each epoch.
+
+        Each epoch ends with its own last batch, filler rows and all. To avoid those, repeat the rows instead.
+
+        Args:
+            epochs: How many times, by default without end. It may be a fraction, which is rounded to the nearest step.
+        """
         return Batches(self._repeated(epochs))
 
     def then(self, later: "Batches", *, at: int | None = None) -> "Batches":
-        """These batches until step `at` (by default, their end), and then `later` from its own step 0.
+        """Returns batches that begin as these do, and go on with others.
 
-        It warns if `later` would read again what these have read, or changes what `source_id` means.
+        The later batches start from their own step 0, so this suits a stage on new data. It logs a warning if they
+        would repeat data that these have given, or would change the meaning of `source_id`.
+
+        Args:
+            later: The next stage. It must have the same fields and dtypes, but may have other shapes.
+            at: The step at which `later` begins. By default that is the end of these batches, so endless ones need it.
+
+        Examples:
+            >>> first, later = js.records({"x": np.arange(4)}), js.records({"x": np.arange(10, 13)})
+            >>> [batch["x"].tolist() for batch in first.batch(2).then(later.batch(3), at=1)]
+            [[0, 1], [10, 11, 12]]
         """
         if not isinstance(later, Batches):
             raise TypeError(f"then() takes batches, not {type(later).__name__}; call batch() on it first")
@@ -77,47 +126,119 @@ class Batches(Definition):
         return Batches(stages)
 
     def map(self, fn: Callable[[dict[str, Array]], Any]) -> "Batches":
-        """`fn(batch)` gives each new batch. It gets one host's rows as whole arrays, filler rows among them.
+        """Returns batches that each hold the result of a function of whole arrays.
 
-        It must be pure and treat each row on its own, and may edit its argument. `mask` is kept if it leaves that
-        out. It is tried here on a few rows, to learn its shapes.
+        This is quicker than `Rows.map` for work that NumPy can do on many rows at once. The function is tried here on
+        up to three rows, to learn the shapes that it gives.
 
-        >>> js.records({"x": np.arange(3)}).batch(2).map(lambda batch: {"y": 10 * batch["x"]})[1]
-        {'y': array([20,  0]), 'mask': array([ True, False])}
+        Args:
+            fn: Takes a dict of one host's rows, filler rows among them, and returns the new dict. Hosts hold different
+                rows, so it must treat each row on its own, and the result must depend on nothing else. It may edit its
+                argument. `mask` is kept if it leaves that out, and it may set `mask` to false for more rows.
+
+        Examples:
+            >>> js.records({"x": np.arange(3)}).batch(2).map(lambda batch: {"y": 10 * batch["x"]})[1]
+            {'y': array([20,  0]), 'mask': array([ True, False])}
         """
         return Batches(BatchMapped(self._node, fn))
 
     def select(self, *fields: str) -> "Batches":
-        """Only these fields. The others are never computed."""
+        """Returns batches with only some of the fields.
+
+        That saves the work of making the others from tokens or arrays. A function given to `map` still gets its whole
+        row.
+
+        Args:
+            *fields: The names of the fields to keep. `mask` too is kept only if it is named.
+
+        Examples:
+            >>> js.records({"x": np.arange(4), "y": np.ones(4)}).batch(2).select("x")[0]
+            {'x': array([0, 1])}
+        """
         selected = Selected(self._node, fields)
         warn_of_lost_masks(selected)
         return Batches(selected)
 
     def skip(self, steps: range | Iterable[int | range]) -> "Batches":
-        """Leaves out these steps. The later ones move up, in the same order."""
+        """Returns batches without some steps. The later steps move up, and keep their order.
+
+        A saved state still restores if the steps that are skipped all lie ahead of it.
+
+        Args:
+            steps: A range of steps, or a list of steps and ranges. They count as these batches do, after any earlier
+                `skip`.
+
+        Examples:
+            >>> batches = js.records({"x": np.arange(5)}).batch(1).skip(range(1, 3))
+            >>> [batch["x"].tolist() for batch in batches]
+            [[0], [3], [4]]
+        """
         return Batches(Edited.of(self._node).skip(steps))
 
     def mask_documents(self, documents: Iterable[int], *, from_step: int, source: str | None = None) -> "Batches":
-        """Takes these documents out of the loss from `from_step` on. No row moves.
+        """Returns batches in which some documents no longer count in the loss. No row moves.
 
-        In windows and packed rows, a slot weighs 0 if its input or its target is theirs. A packed pair
-        loses its own slots. A record, a padded or bucketed row, or a row that went through `map` is lost whole:
-        `mask` is false and `weights` are 0. If a function or a source of your own would give the row, it is not
-        read, and becomes a filler row.
+        In windows and packed rows, a slot weighs 0 if its input or its target belongs to one of the documents, though
+        the tokens stay in `inputs`. A packed pair loses its own slots. Any other row is lost whole, with `mask` false
+        and `weights` of 0: a record, a sequence, a padded or bucketed row, and a row that went through `map`. If a
+        function or a source of your own would give that row, it is not read, and becomes a filler row.
+
+        Args:
+            documents: The numbers of the documents or records, as `explain` gives them.
+            from_step: The first step at which they are masked. For a saved state to restore, make it that state's step
+                or a later one.
+            source: In a mixture, the name of the source that the documents belong to.
+
+        Examples:
+            >>> corpus = js.write_tokens(folder / "two", [[1, 2, 3], [4, 5, 6, 7]])
+            >>> batches = js.windows(corpus, 6).batch(1).mask_documents([0], from_step=0)
+            >>> batches[0]["weights"].tolist()
+            [[0.0, 0.0, 0.0, 1.0, 1.0, 1.0]]
         """
         listed = np.unique(checks.indices("documents", list(documents), LIMIT))
         self._check_documents(listed, self._source(source))
         return Batches(Edited.of(self._node).mask(listed, checks.integer("from_step", from_step), self._source(source)))
 
     def explain(self, step: int) -> list[RowOrigin]:
-        """Each real row's source, epoch, documents, token spans and files. It reads indexes only."""
+        """Says where each row of a batch comes from: its source, epoch, documents and files.
+
+        It does not make the batch, and runs no function given to `map`. It looks the rows up in the indexes of
+        documents, so token files that have no index are scanned for one the first time.
+
+        Args:
+            step: The batch's number, from 0.
+
+        Returns:
+            A `RowOrigin` for each row, in order. The filler rows that complete a batch are left out.
+
+        Examples:
+            >>> corpus = js.write_tokens(folder / "two", [[1, 2, 3], [4, 5, 6, 7]])
+            >>> first, second = js.windows(corpus, 4).batch(2).explain(0)
+            >>> first.documents, second.documents
+            ([0, 1], [1])
+            >>> [span.tokens().tolist() for span in first.spans]
+            [[1, 2, 3], [4, 5]]
+        """
         steps = Places.first_epoch(np.array([checks.position("step", step, self._node.size)]))
         return by_row(self._node.plan(steps))
 
     def find(self, document: int, steps: range | None = None, *, source: str | None = None) -> Found:
-        """Every (step, row) that holds part of a document or record, by inverting the shuffles.
+        """Says at which steps and rows a document or a record comes up.
 
-        `steps` defaults to all, so endless batches need it. A mixture needs the `source`'s name.
+        It runs the shuffles backwards, so its cost follows the number of epochs, not of steps. Weighted, PK and wrapped
+        samplers and draws with replacement cannot be run backwards, so there it goes through the indices of every step.
+
+        Args:
+            document: The number of the document or record, as `explain` gives it.
+            steps: A range of consecutive steps to look in. By default it is all of them, so endless batches need it.
+            source: In a mixture, the name of the source that the document belongs to.
+
+        Returns:
+            A list of `(step, row)` pairs, in order, with one for each row that holds any of the document.
+
+        Examples:
+            >>> js.records({"x": np.arange(6)}).repeat().batch(4).find(5, range(3))
+            [Occurrence(step=1, row=1), Occurrence(step=2, row=3)]
         """
         if steps is None and self._node.size is None:
             raise ValueError("these batches are endless; say where to look, as in steps=range(100_000)")

@@ -26,14 +26,23 @@ Kind = TypeVar("Kind", Corpus, Rows)
 
 
 def concat(parts: Iterable[Kind]) -> Kind:
-    """A corpus with the documents of all these corpora, or rows with all these rows, in turn. Nothing is copied.
+    """Joins corpora, or rows, end to end. No token or record is copied.
 
-    `parts` is a list of corpora and their views, or of rows, of which only the last may be endless. `explain`,
-    `find` and `mask_documents` number documents through the distinct corpora, in the order in which those first
-    come. Rows over different data keep their own numbers, as the sources "0", "1" and so on.
+    In a joined corpus, `explain`, `find` and `mask_documents` number the documents on through the distinct corpora, in
+    the order in which those first come. Joined rows over different data keep their own numbers, and those methods know
+    them as the sources `"0"`, `"1"` and so on.
 
-    >>> concat([js.records({"x": np.arange(2)}), js.records({"x": np.arange(7, 9)})]).batch(4)[0]["x"].tolist()
-    [0, 1, 7, 8]
+    Args:
+        parts: A list of corpora, or a list of rows. Corpora must agree in their special ids, and must all have loss
+            masks or none. Rows must agree in their fields and dtypes, and only the last may be endless.
+
+    Returns:
+        A `Corpus` with the documents of all the parts, or `Rows` with all their rows.
+
+    Examples:
+        >>> first, second = js.records({"x": np.arange(2)}), js.records({"x": np.arange(7, 9)})
+        >>> js.concat([first, second]).batch(4)[0]["x"].tolist()
+        [0, 1, 7, 8]
     """
     if isinstance(parts, Corpus | Definition | Mapping | str) or not isinstance(parts, Iterable):
         raise TypeError(f"concat takes a list of corpora or of rows, as in concat([a, b]), not {type(parts).__name__}")

@@ -19,7 +19,7 @@ class Definition(ABC):
         return node
 
     def to_grain(self) -> Any:
-        """A `grain.MapDataset` with the same elements; an infinite one if these are endless."""
+        """Returns a `grain.MapDataset` with the same elements, which is infinite if these are endless."""
         import grain
 
         if self._node.size is None:

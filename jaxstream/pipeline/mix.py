@@ -38,16 +38,33 @@ def mix(
     schedule: Mapping[int, Weights] | None = None,
     batch_size: int | Mapping[int, int] | None = None,
 ) -> Kind:
-    """`Rows` or `Batches` that draw on each source in its own order, within 2 of its exact share at all times.
+    """Interleaves several sources in the proportions that their weights give.
 
-    `stop="first"` ends when a source would run out, and "all" goes on with the rest. A `seed` shuffles the
-    interleaving within blocks of 4,096. `schedule` gives later weights as {first step: weights}; a source that a
-    stage leaves out weighs 0 there. For rows, a schedule needs the `batch_size`, to turn steps into rows: the same
-    one that `batch` gets, under a length schedule too.
+    Each source is read in its own order, with no gap or repeat, so shuffle and repeat the sources before you mix them.
+    Without a `seed`, the count from each source is always within 2 of its exact share. Mixing rows puts several sources
+    in each batch, and mixing batches takes each whole step from one source.
 
-    >>> a, b = (js.records({"x": np.arange(100)}).repeat() for _ in range(2))
-    >>> mix({"a": a, "b": b}, {"a": 3, "b": 1}).batch(8)[0]["source_id"].tolist()
-    [0, 1, 0, 0, 0, 1, 0, 0]
+    Args:
+        sources: A dict from names to rows, or from names to batches, of at most 4,096. They must agree in their fields
+            and dtypes. Add new sources at the end, so that `source_id` keeps its meaning.
+        weights: A dict from those names to numbers, of which only the ratios matter. They count rows, or steps if the
+            sources are batches.
+        stop: `"first"` ends the mixture when a source would run out, and `"all"` goes on with the others.
+        seed: Without one the pattern is regular, so a source can keep landing on the same host. A seed shuffles the
+            pattern within blocks of 4,096, and the bound of 2 then holds at the ends of blocks.
+        schedule: Later weights, as `{first step: weights}`. A source that a stage leaves out weighs 0 there.
+        batch_size: A `schedule` over rows needs this to turn its steps into rows. Give the `size` that `batch` will
+            get, or 1 for a schedule that counts rows.
+
+    Returns:
+        Rows or batches, as the sources are, with one more field. `source_id` is the place of each row's source in
+            `sources`. The filler rows that `batch` adds afterwards have -1.
+
+    Examples:
+        >>> web, code = (js.records({"x": np.arange(100)}).repeat() for _ in range(2))
+        >>> rows = js.mix({"web": web, "code": code}, {"web": 3, "code": 1})
+        >>> rows.batch(8)[0]["source_id"].tolist()
+        [0, 1, 0, 0, 0, 1, 0, 0]
     """
     if not isinstance(sources, Mapping) or not all(isinstance(name, str) and name for name in sources):
         raise TypeError("sources must be a dict from names to rows, or from names to batches")

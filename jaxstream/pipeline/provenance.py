@@ -14,7 +14,15 @@ from jaxstream.sources.tokens import Tokens
 
 @dataclass(frozen=True)
 class Span:
-    """Tokens [start, stop) of a document. A record has no tokens, so its `start` and `stop` are None."""
+    """The part of one document that a row holds, or one whole record.
+
+    Attributes:
+        document: The number of the document or record, which `find` and `mask_documents` take.
+        start: The first token that the row holds, counted within the document. For a record it is `None`.
+        stop: One past the last token that the row holds. For a record it is `None`.
+        files: The files that the span is stored in. It is empty for data in memory.
+        masked: Whether `mask_documents` has taken the document out of the loss at this step.
+    """
 
     document: int
     start: int | None
@@ -26,7 +34,7 @@ class Span:
     """Where the span starts among the corpus's tokens."""
 
     def tokens(self) -> Array:
-        """Reads the span's tokens."""
+        """Reads the span's token ids from the corpus, and returns them as an array. A record raises `TypeError`."""
         if self.corpus is None or self.start is None or self.stop is None:
             raise TypeError(f"record {self.document} is not made of tokens")
         return self.corpus.read(np.array([self.first]), np.array([self.stop - self.start]))
@@ -34,7 +42,16 @@ class Span:
 
 @dataclass(frozen=True)
 class RowOrigin:
-    """What one row of a batch holds. `source` is its name in a mixture, and otherwise None."""
+    """Where one row of a batch comes from. `Batches.explain` returns a list of these.
+
+    Attributes:
+        row: The row's number in the whole batch.
+        source: Its source's name in a mixture, and otherwise `None`. The names of nested mixtures are joined as in
+            `a/b`.
+        epoch: Which pass over that source the row belongs to, from 0.
+        spans: A `Span` for each document or record in the row, from left to right. For sentence pairs, the sources
+            come first and then the targets.
+    """
 
     row: int
     source: str | None
@@ -43,20 +60,33 @@ class RowOrigin:
 
     @property
     def documents(self) -> list[int]:
+        """The numbers of the row's documents or records, each once, in the order of `spans`."""
         return list(dict.fromkeys(span.document for span in self.spans))
 
     @property
     def files(self) -> list[str]:
+        """The files that the row is read from, each once."""
         return list(dict.fromkeys(file for span in self.spans for file in span.files))
 
 
 class Occurrence(NamedTuple):
+    """One place at which a document comes up.
+
+    Attributes:
+        step: The batch's number.
+        row: The row's number in the whole batch.
+    """
+
     step: int
     row: int
 
 
 class Found(list[Occurrence]):
-    """Occurrences in order. `scanned` is true if a sampler had no inverse, so that its draws were scanned."""
+    """The list of `Occurrence`s that `Batches.find` returns, ordered by step and then by row.
+
+    Attributes:
+        scanned: Whether some order could not be run backwards, so that `find` went through it step by step.
+    """
 
     scanned = False
 

@@ -24,7 +24,22 @@ from jaxstream.samplers.sampler import Sampler
 
 
 class Rows(Definition):
-    """A sequence of rows, any of which is computed on demand: `rows[i]`, `len(rows)`. Methods return new rows."""
+    """A sequence of examples, any of which is computed when it is asked for.
+
+    Rows come from `windows`, `packed`, `padded`, `records`, `sequences`, `mix` and `concat`; do not call this class
+    yourself. Each method returns new rows and leaves these as they are. The usual chain is `shuffle`, `repeat` and
+    then `batch`.
+
+    `rows[i]` gives one row, `len(rows)` counts them unless they are endless, and a `for` loop goes through them in
+    order. A negative index is an error.
+
+    Examples:
+        >>> rows = js.records({"x": np.arange(10)})
+        >>> len(rows), int(rows[3]["x"])
+        (10, 3)
+        >>> rows.shuffle(seed=0).repeat().batch(4)[1_000_000]["x"].shape
+        (4,)
+    """
 
     def _epoch_size(self, action: str) -> int:
         if self._node.size is None:
@@ -32,15 +47,38 @@ class Rows(Definition):
         return self._node.size
 
     def shuffle(self, seed: int) -> "Rows":
-        """A uniform shuffle, new in each epoch of a later `repeat`. O(1) time and memory a row."""
+        """Returns the same rows in a random order, which is new in each epoch of a later `repeat`.
+
+        The shuffle covers all the rows, and keeps no buffer or table, so it costs the same for any number of them. The
+        rows must be finite, so shuffle before an endless `repeat`.
+
+        Args:
+            seed: Decides the order. It is an integer from 0 to 2**64 - 1, and must be the same on every host.
+
+        Examples:
+            >>> rows = js.records(range(5)).shuffle(seed=0)
+            >>> list(rows.repeat(2))
+            [1, 2, 0, 3, 4, 3, 1, 0, 2, 4]
+        """
         return self.sample(RandomSampler(self._epoch_size("shuffle"), seed=seed))
 
     def shuffle_blocks(self, seed: int, *, streams: int, block: int | None = None) -> "Rows":
-        """A shuffle that needs few requests: `streams` readers take turns, each going through shuffled blocks.
+        """Returns the same rows in a random order that keeps neighbours together, so that it needs few reads.
 
-        With `streams` equal to the global batch size, a batch draws on that many blocks, and a host fetches only
-        its own. A block is `block` neighbouring rows: by default 256, a row group of a Parquet file, or a
-        block of `packed(block=)`.
+        Use this in place of `shuffle` for object stores, Parquet files and `packed(block=)`. The rows are cut into
+        blocks, and the blocks are shuffled, anew in each epoch. Then several streams take turns to give a row, each
+        going through its own blocks one after another.
+
+        Args:
+            seed: Decides the order.
+            streams: How many blocks are being read at any time. If it is the global batch size, each row of a batch
+                comes from another block, and a host fetches only its own blocks.
+            block: The number of neighbouring rows in a block. By default a block is a row group of a Parquet file
+                (which is then shuffled inside too), a block of `packed(block=)`, or otherwise 256 rows.
+
+        Examples:
+            >>> list(js.records(range(8)).shuffle_blocks(seed=0, streams=2, block=4))
+            [3, 7, 4, 0, 5, 1, 6, 2]
         """
         size, edges = self._epoch_size("shuffle"), self._node.group_edges
         if block is None and isinstance(edges, range):
@@ -51,7 +89,16 @@ class Rows(Definition):
         return self.sample(BlockShuffle(size, seed=seed, streams=streams, block=block))
 
     def sample(self, sampler: Any) -> "Rows":
-        """The rows that a sampler picks, in its order. Takes anything that `Sampler.wrap` does, too."""
+        """Returns the rows that a sampler picks, in its order. Each epoch of a later `repeat` is the sampler's next.
+
+        Args:
+            sampler: A `Sampler` over as many records as there are rows here, or anything that `Sampler.wrap` takes.
+
+        Examples:
+            >>> rows = js.records(["a", "b", "c"])
+            >>> list(rows.sample(js.SubsetSampler(3, indices=[2, 0])))
+            ['c', 'a']
+        """
         size = self._epoch_size("sample")
         sampler = sampler if isinstance(sampler, Sampler) else Sampler.wrap(sampler, size)
         if sampler.num_records != size:
@@ -59,13 +106,38 @@ class Rows(Definition):
         return Rows(Sampled(self._node, sampler))
 
     def repeat(self, epochs: float | None = None) -> "Rows":
-        """These rows `epochs` times over, or without end. 2.5 is two epochs and the first half of the third."""
+        """Returns these rows several times over. Any shuffle or `random_map` before it is new in each epoch.
+
+        When the result is batched, a batch may hold the end of one epoch and the start of the next. To end each epoch
+        with a batch of its own, repeat the batches instead.
+
+        Args:
+            epochs: How many times, by default without end. It may be a fraction: 2.5 is two epochs and the first half
+                of the third, to the nearest row.
+
+        Examples:
+            >>> list(js.records(range(4)).repeat(1.5))
+            [0, 1, 2, 3, 0, 1]
+        """
         return Rows(self._repeated(epochs))
 
     def split(self, weights: Iterable[float]) -> list["Rows"]:
-        """Views of contiguous parts, one per weight. Each holds the same rows in every epoch.
+        """Cuts the rows into contiguous parts, such as one for training and one for validation.
 
-        Rows of tokens share documents, so to hold documents out, split the corpus instead.
+        Each part holds the same rows in every epoch. So a shuffle before the split only decides which rows a part gets,
+        and each part needs a shuffle of its own. A document may run over several rows of tokens, so to hold documents
+        out, use `Corpus.split` instead.
+
+        Args:
+            weights: The relative sizes of the parts, such as `[9, 1]`.
+
+        Returns:
+            A list of rows, with one entry for each weight.
+
+        Examples:
+            >>> train, held_out = js.records(range(8)).split([3, 1])
+            >>> len(train), list(held_out)
+            (6, [6, 7])
         """
         spans = split_ranges(self._epoch_size("split"), weights)
         if sum(map(bool, spans)) > 1:
@@ -73,16 +145,44 @@ class Rows(Definition):
         return [Rows(Split(self._node, span)) for span in spans]
 
     def map(self, fn: Callable[[Any], Any], *, on_error: str = "raise") -> "Rows":
-        """`fn(row)` for each row. It must be a pure function, and give the same shapes and dtypes every time.
+        """Returns rows that each hold the result of a function, such as one that decodes an image.
 
-        With `on_error="mask"`, a row on which it raises is logged, and is a filler row in its batch.
+        The function runs whenever a row is read, and only on the host that needs the row. `batch` also calls it on the
+        first row, to learn the shapes. To run it in parallel, give the `Loader` `threads` or `workers`.
+
+        Args:
+            fn: Takes a row and returns the new one. The result must depend on the row alone, and must have the same
+                fields, shapes and dtypes every time, except in the `lengths` of `bucketed`. It may edit its argument.
+            on_error: With `"raise"`, an error in `fn` is raised at its step. With `"mask"`, it is logged, and the row
+                becomes a filler row of its batch. A failed read is raised all the same, and so is an error once `fn`
+                has failed on 90% of its recent rows.
+
+        Examples:
+            >>> rows = js.records({"x": np.arange(3)}).map(lambda row: {"y": 10 * row["x"]})
+            >>> rows.batch(3)[0]["y"].tolist()
+            [0, 10, 20]
         """
         return Rows(Mapped(self._node, fn, None, on_error))
 
     def random_map(
         self, fn: Callable[[Any, np.random.Generator], Any], seed: int, *, on_error: str = "raise"
     ) -> "Rows":
-        """As `map`, but `fn(row, rng)`, with a generator that depends only on `seed`, epoch and position."""
+        """Works as `map` does, for a function that needs random numbers, such as one that crops an image.
+
+        Each row gets its own generator, which depends only on the seed, the epoch and the row's position. So a restart
+        draws the same numbers, on any number of hosts.
+
+        Args:
+            fn: Takes a row and a `numpy.random.Generator`, and returns the new row. It must draw from no other
+                generator, and the rules of `map` apply.
+            seed: Decides the numbers. Give each `random_map` of a chain another, or they will draw alike.
+            on_error: `"raise"` or `"mask"`, as in `map`.
+
+        Examples:
+            >>> noisy = js.records([0.0, 1.0]).random_map(lambda x, rng: x + rng.normal(), seed=0).repeat()
+            >>> noisy[0] == noisy[0], noisy[0] == noisy[2]
+            (True, False)
+        """
         return Rows(Mapped(self._node, fn, checks.random_seed(seed), on_error))
 
     def batch(
@@ -93,16 +193,30 @@ class Rows(Definition):
         drop_remainder: bool = False,
         mask_field: str = "mask",
     ) -> Batches:
-        """Global batches of `size` rows, or of {first step: size}.
+        """Groups consecutive rows into batches, one for each training step.
 
-        Filler rows complete the last batch, unless `drop_remainder` leaves it out. `seq_len`, a length or {first
-        step: length}, is for windows and packed rows that are defined at the longest length. A step then takes whole
-        rows and cuts each into equal parts, so the tokens come in one order whatever the schedule. `mask_field`
-        names the field that is false in filler rows.
+        Every batch has its full size. If the rows run out, filler rows complete the last one, so that a jitted step
+        sees no new shape. For records and for the results of `map`, this call reads the first row, to learn the shapes.
 
-        >>> rows = js.windows(js.write_tokens(folder / "nine", [range(9)]), 4)
-        >>> [batch["targets"].tolist() for batch in rows.batch({0: 2, 1: 1}, seq_len={0: 2, 1: 4})]
-        [[[1, 2], [3, 4]], [[5, 6, 7, 8]]]
+        Args:
+            size: The number of rows in a batch, over all hosts together. A dict, `{first step: size}`, changes it
+                during the run.
+            seq_len: A shorter length for windows or packed documents, or a dict, `{first step: length}`. Define the
+                rows at the longest length. A step takes whole rows and cuts each into equal parts, so the tokens come
+                in one order whatever the schedule. Each length must divide the rows' own, and `size` counts the parts.
+            drop_remainder: Whether to leave out a last batch that would need filler rows.
+            mask_field: The name of the boolean field that is true in real rows and false in filler rows. Change it if
+                the rows have a `mask` of their own.
+
+        Returns:
+            Batches with the rows' fields, each with a new first axis, and with the field `mask_field`.
+
+        Examples:
+            >>> js.records({"x": np.arange(1, 4)}).batch(2)[1]
+            {'x': array([3, 0]), 'mask': array([ True, False])}
+            >>> rows = js.windows(js.write_tokens(folder / "nine", [range(9)]), 4)
+            >>> [batch["targets"].tolist() for batch in rows.batch({0: 2, 1: 1}, seq_len={0: 2, 1: 4})]
+            [[[1, 2], [3, 4]], [[5, 6, 7, 8]]]
         """
         sizes, drop = Ramp(size), checks.flag("drop_remainder", drop_remainder)
         if seq_len is None:

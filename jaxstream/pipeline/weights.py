@@ -15,17 +15,29 @@ from jaxstream.sources.corpus import Corpus
 def mixture_weights(
     sizes: Mapping[str, Any], *, temperature: float = 1, max_epochs: float | None = None, budget: float | None = None
 ) -> dict[str, float]:
-    """Weights for `mix` that follow size ** (1 / temperature), and sum to 1.
+    """Works out weights for `mix` from the sizes of the sources.
 
-    `sizes` gives each source's size: a number, a corpus (its tokens), or rows or batches (an epoch of them). A
-    `temperature` of 1 follows the sizes, and `math.inf` weighs all alike. With `max_epochs`, no source is seen more
-    often than that in a run of `budget`, which is in the unit of the sizes; the others share what it cannot give.
-    The two together, at an infinite temperature, are UniMax.
+    Each source weighs `size ** (1 / temperature)`. With `max_epochs`, a small source is capped, and the others share
+    what it cannot give. A cap at an infinite temperature is the method known as UniMax.
 
-    >>> mixture_weights({"en": 900, "sw": 100}, temperature=2)
-    {'en': 0.75, 'sw': 0.25}
-    >>> mixture_weights({"en": 900, "sw": 100}, temperature=math.inf, max_epochs=2, budget=1000)
-    {'en': 0.8, 'sw': 0.2}
+    Args:
+        sizes: A dict from each source's name to its size, all in one unit. A size is a number, a corpus (which counts
+            its tokens), or rows or batches (which count their length, before any endless `repeat`).
+        temperature: 1 follows the sizes, a higher one favours the small sources, and `math.inf` weighs all alike.
+        max_epochs: The most times that any source may be seen in the run. It needs `budget`.
+        budget: The length of the run, in the unit of the sizes. It needs `max_epochs`.
+
+    Returns:
+        A dict from the names to weights that sum to 1. They are rounded to 10 digits, so that all hosts agree.
+
+    Raises:
+        ValueError: If `max_epochs` of every source would not fill the `budget`.
+
+    Examples:
+        >>> js.mixture_weights({"en": 900, "sw": 100}, temperature=2)
+        {'en': 0.75, 'sw': 0.25}
+        >>> js.mixture_weights({"en": 900, "sw": 100}, temperature=float("inf"), max_epochs=2, budget=1000)
+        {'en': 0.8, 'sw': 0.2}
     """
     if not isinstance(sizes, Mapping):
         raise TypeError(f"sizes must be a dict keyed by the sources' names, not {sizes!r:.60}")

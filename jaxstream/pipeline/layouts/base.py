@@ -58,7 +58,14 @@ class Layout(Node):
 
 
 class MeasuredRows(Rows):
-    """Rows that say what their layout cost. `lost` counts the documents that were cut or dropped, and their targets."""
+    """The `Rows` that `packed` and `padded` return, which also say what their layout cost.
+
+    Methods such as `shuffle` return plain `Rows`, so read these figures first.
+
+    Attributes:
+        lost: What `overlong` took away. `"documents"` counts those that were truncated or dropped, and `"targets"` the
+            targets that went with them. Sentence pairs also have `"source tokens"`.
+    """
 
     def __init__(self, layout: Any) -> None:
         super().__init__(layout)
@@ -66,7 +73,11 @@ class MeasuredRows(Rows):
 
     @property
     def fill(self) -> float:
-        """The share of the slots that are in use. For more than 16 blocks of `packed(block=)`, it is an estimate."""
+        """The share of the rows' slots that are not padding, from 0 to 1.
+
+        With `packed(block=)` it is worked out on first use, and is an estimate from a sample of 17 blocks if there are
+        more than that.
+        """
         return self._layout.fill
 
 

@@ -40,23 +40,47 @@ def packed(
     bos_id: int | None = None,
     eos_id: int | None = None,
 ) -> MeasuredRows:
-    """Rows that whole documents share, in an order that `seed` makes new each epoch.
+    """Puts whole documents side by side in rows, with as little padding as it can.
 
-    A document of n tokens takes n - 1 slots, one for each (input, target) pair. One that needs more than
-    `seq_len` is `overlong`: "split", "truncate", "drop" or "error". The result's `fill` and `lost` say what that
-    cost. No row holds more than `max_segments` documents. Padding is `pad_id`, or the corpus's own if that is None.
-    `subwords` adds `subword_weights`.
+    A document of n tokens takes n - 1 slots, one for each input and its target, so no target crosses from one document
+    to the next. The rows come in a shuffled order that is new in each epoch. There are three ways to pack:
 
-    By default a row draws on the whole corpus, with new companions each epoch. The first call passes over the
-    document lengths, and caches an index of 8 bytes a piece. With `block`, each set of that many rows is packed from
-    one stretch of the corpus. That needs no index and few requests, cuts a few documents, and estimates `fill`.
+    - By default, a row draws on the whole corpus, and a document has new companions in each epoch. The first call
+      passes over the documents' lengths, and caches an index of 8 bytes for each document or part of one.
+    - With `block`, neighbouring rows are packed from one stretch of the corpus. That needs no index and few requests,
+      so it suits very large and remote corpora. A few documents are cut to fit. Follow it with `shuffle_blocks`.
+    - With `target`, rows hold sentence pairs for an encoder and a decoder. The first call caches 8 bytes a pair.
 
-    With a parallel `target`, rows hold sentence pairs: an encoder's side of `seq_len` slots, and a decoder's of
-    `target_len`, by default the same. A pair is never split. `bos_id` and `eos_id` are as in `bucketed`.
+    Args:
+        corpus: The documents. With `target`, these are the source sentences.
+        seq_len: The length of each row. With `target`, it is the length of the encoder's side.
+        seed: Decides the order of the rows, and which documents share one.
+        overlong: What happens to a document that needs more than a row. `"split"` cuts it into several rows,
+            `"truncate"` keeps its start, `"drop"` leaves it out, and `"error"` refuses it. `block` always splits. A
+            sentence pair is never split, so for pairs `"split"` acts as `"error"`.
+        pad_id: The id that fills the unused slots. `None` takes the corpus's own.
+        subwords: The corpus's `Vocabulary`, to add the field `subword_weights` as in `windows`. It is not for pairs.
+        block: How many rows are packed from each stretch of the corpus, such as 256. It may be from 2 to 65,536, and
+            is not for pairs.
+        max_segments: The most documents, or pairs, that a row may hold. It cannot go with `block`.
+        target: A parallel corpus, whose document i goes with document i of `corpus`.
+        target_len: The length of the decoder's side, by default `seq_len`.
+        bos_id: For pairs, the id that starts the decoder's input. By default it is the target corpus's own.
+        eos_id: For pairs, the id that ends each sentence. By default it is each corpus's own.
 
-    >>> rows = packed(js.write_tokens(folder / "two", [[1, 2, 3], [4, 5]]), 4)
-    >>> rows[0]["targets"].tolist(), rows[0]["segment_ids"].tolist(), rows.fill
-    ([5, 2, 3, 0], [1, 2, 2, 0], 0.75)
+    Returns:
+        Rows with the fields of `windows`, whose `fill` and `lost` say how the packing came out. Rows of pairs have
+            `encoder_inputs`, `encoder_segment_ids` and `encoder_positions` for the sources, and `decoder_inputs`,
+            `targets`, `weights`, `segment_ids` and `positions` for the targets. A pair has one segment id on both
+            sides.
+
+    Examples:
+        >>> corpus = js.write_tokens(folder / "two", [[1, 2, 3], [4, 5]])
+        >>> rows = js.packed(corpus, 4)
+        >>> rows[0]["targets"].tolist(), rows[0]["segment_ids"].tolist()
+        ([5, 2, 3, 0], [1, 2, 2, 0])
+        >>> rows.fill
+        0.75
     """
     checks.choice("overlong", overlong, ("split", "truncate", "drop", "error"))
     if target is not None:

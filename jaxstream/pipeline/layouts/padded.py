@@ -29,18 +29,29 @@ def padded(
     overlong: str = "error",
     pad_id: int | None = 0,
 ) -> MeasuredRows:
-    """Rows of one document each, in the corpus's order, with the fields of `packed` and the document's `index`.
+    """Gives each document a row of its own, in the corpus's order.
 
-    `inputs` holds the whole document, so its last token has no target. The padding goes on the "right" or the "left"
-    `side`, and is `pad_id`, or the corpus's own if that is None. A document of more than `length` tokens is
-    `overlong`: "error", "truncate" (its start is kept) or "drop". The result's `fill` and `lost` say what that cost.
+    This suits scoring, preference pairs and prompts to generate from. The first call passes over the documents'
+    lengths, and caches a list of those that are too long.
 
-    A dict of parallel corpora gives row i from document i of each, with fields such as "chosen/inputs". A row is
-    dropped whole if any of its documents is too long.
+    Args:
+        corpus: The documents, or a dict of parallel corpora. Row i of a dict holds document i of each corpus, under
+            names such as `chosen/inputs`.
+        length: The length of each row.
+        side: Where the padding goes: on the `"right"` or on the `"left"`.
+        overlong: What happens to a document of more than `length` tokens. `"error"` refuses it, `"truncate"` keeps its
+            start, and `"drop"` leaves out its row, with the row's documents from any parallel corpora.
+        pad_id: The id that fills the unused slots. `None` takes each corpus's own.
 
-    >>> row = padded(js.write_tokens(folder / "one", [[5, 6, 7]]), 4, side="left")[0]
-    >>> row["inputs"].tolist(), row["targets"].tolist(), row["positions"].tolist()
-    ([0, 5, 6, 7], [0, 6, 7, 0], [0, 0, 1, 2])
+    Returns:
+        Rows with the fields of `windows`, and with `index`, the document's number in `corpus`. `inputs` holds the whole
+            document, so its last token has no target. The rows' `fill` and `lost` say what the length cost.
+
+    Examples:
+        >>> corpus = js.write_tokens(folder / "one", [[5, 6, 7]])
+        >>> row = js.padded(corpus, 4, side="left")[0]
+        >>> row["inputs"].tolist(), row["targets"].tolist(), row["positions"].tolist()
+        ([0, 5, 6, 7], [0, 6, 7, 0], [0, 0, 1, 2])
     """
     if isinstance(corpus, Mapping) and not (corpus and all(isinstance(name, str) and name for name in corpus)):
         raise TypeError("a dict of corpora needs one or more, each under a name, such as {'chosen': a, 'rejected': b}")

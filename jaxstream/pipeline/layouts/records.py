@@ -27,24 +27,39 @@ def records(
     store: Store | None = None,
     cache_bytes: int = 2 << 30,
 ) -> Rows:
-    """Rows with one record each, read by position.
+    """Makes a row of each record of an array, a table, a set of files or a data set of your own.
+
+    Records are read by position when their batch is. The call itself reads what it takes to count them: a Parquet
+    file's footer, or one pass over tar, TFRecord and JSON Lines files that have no index yet, whose result is cached.
+
+    In a batch, a dict's keys name the fields, and nested ones are joined as in `a/b`. A tuple's fields are `"0"`, `"1"`
+    and so on, and a lone value's is `data`. Strings and bytes become arrays of objects.
 
     Args:
-        source: a dict of arrays, a DataFrame, an Arrow table or an h5py group; a path, glob or URL of Parquet,
-            ArrayRecord, tar, TFRecord or JSON Lines files; a `FileList`; or anything with `__len__` and `__getitem__`.
-            Such an object's string attribute `fingerprint` is checked when a saved state is restored, and its method
-            `prefetch(indices)` is told this host's coming records before they are read.
-        columns: the columns of a table, the members of a tar's records or the keys of JSON objects to read. `"a.b"`
-            is a member of a struct or an object.
-        fill_nulls: for any of those, what stands for a null, and for one that a file or a record lacks.
-        format: "parquet", "array_record", "tar", "tfrecord" or "jsonl". By default it goes by the files' endings. A
-            list or `FileList` of the last three needs it, or each path would be a record.
-        read: make a record of each file, with its bytes as `data`.
-        store: how to reach remote files.
-        cache_bytes: the most that Parquet's decoded row groups may take.
+        source: Any of these:
 
-    >>> records({"x": np.arange(5)}).batch(2)[2]
-    {'x': array([4, 0]), 'mask': array([ True, False])}
+            - a dict of arrays of one length, a pandas DataFrame, an Arrow table or an h5py group;
+            - a path, glob or URL of Parquet, ArrayRecord, tar, TFRecord or JSON Lines files;
+            - a `FileList`, whose records hold each file's `path`, and its `label` if it has one;
+            - any object with `__len__` and `__getitem__`. If it has a string attribute `fingerprint`, that is checked
+              when a saved state is restored. If it has a method `prefetch(indices)`, that is told this host's coming
+              records before they are read.
+        columns: Which columns of a table, members of a tar file's records, or keys of JSON objects to read. `"a.b"`
+            names a member of a struct or an object. By default all are read.
+        fill_nulls: For any of those columns, the value that stands for a null, and for the column itself where a file
+            or a record lacks it.
+        format: `"parquet"`, `"array_record"`, `"tar"`, `"tfrecord"` or `"jsonl"`. By default the files' endings decide.
+            A list or a `FileList` of the last three kinds needs it, since otherwise each path is a record.
+        read: Whether to make a record of each whole file, with its bytes in the field `data`.
+        store: How to reach remote files.
+        cache_bytes: The most memory that Parquet's decoded row groups may take.
+
+    Returns:
+        Rows in the source's order.
+
+    Examples:
+        >>> js.records({"x": np.arange(5)}).batch(2)[2]
+        {'x': array([4, 0]), 'mask': array([ True, False])}
     """
     if isinstance(columns, str):
         raise TypeError(f"columns must be a list of names, such as [{columns!r}]")

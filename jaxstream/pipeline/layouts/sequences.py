@@ -35,21 +35,33 @@ log = logging.getLogger("jaxstream")
 def sequences(
     source: Any, length: int, *, stride: int = 1, time: Any = None, max_gap: Any = None, group: Any = None
 ) -> "SequenceRows":
-    """Rows of consecutive records, each field with a new first axis. A row never crosses a group or a gap.
+    """Makes rows of consecutive records, for sensor logs, video frames and episodes.
 
-    The times and groups are read once, here. After that, memory follows the number of unbroken runs.
+    The records fall into unbroken runs, which end at a new group or at a gap in time, and a row never leaves its run.
+    The times and groups are read once, by this call. After that, memory follows the number of runs, not of rows.
 
     Args:
         source: Finite rows, or anything that `records` takes.
-        length: The records in a row.
-        stride: How many records after one row's start the next row starts, within a run.
-        time: A field's name, or an array: integers, floats or datetimes that do not fall within a group.
-        max_gap: The most that `time` may rise from a record to the next: a number or, for datetimes, a timedelta.
-        group: A field's name, or an array. A run ends wherever its value changes.
+        length: The number of records in a row.
+        stride: How many records apart the rows of a run start. Rows overlap unless it is `length` or more.
+        time: Each record's time, as the name of a field or as an array. Times are integers, floats or datetimes, and
+            must not fall within a group. A name means reading every record, so give an array where that is slow.
+        max_gap: The most that `time` may rise from one record to the next within a run. It is a number, or for
+            datetimes a timedelta. By default no gap ends a run.
+        group: Each record's group, as the name of a field or as an array. A run ends wherever the value changes, so
+            keep each group's records together.
 
-    >>> rows = sequences({"t": np.array([10, 11, 12, 13, 50, 51, 52, 90])}, 3, time="t", max_gap=1)
-    >>> [row["t"].tolist() for row in rows], rows.lost
-    ([[10, 11, 12], [11, 12, 13], [50, 51, 52]], {'records unused': 1})
+    Returns:
+        Rows with the records' fields, each with a new first axis of `length`. Their `lost` counts the records that
+            are in no row.
+
+    Examples:
+        >>> log = {"t": np.array([10, 11, 12, 13, 50, 51, 52, 90])}
+        >>> rows = js.sequences(log, 3, time="t", max_gap=1)
+        >>> [row["t"].tolist() for row in rows]
+        [[10, 11, 12], [11, 12, 13], [50, 51, 52]]
+        >>> rows.lost
+        {'records unused': 1}
     """
     length, stride = checks.integer("length", length, 1, MAX_SEQ_LEN), checks.integer("stride", stride, 1)
     if max_gap is not None and time is None:
@@ -59,7 +71,12 @@ def sequences(
 
 
 class SequenceRows(Rows):
-    """`lost` counts the records that are in no row."""
+    """The `Rows` that `sequences` returns.
+
+    Attributes:
+        lost: `{"records unused": n}`, where n counts the records that are in no row, because their run is too short or
+            the stride passes them by.
+    """
 
     def __init__(self, layout: "Sequences") -> None:
         super().__init__(layout)

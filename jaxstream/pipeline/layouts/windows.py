@@ -28,15 +28,41 @@ def windows(
     lanes: int | None = None,
     subwords: Vocabulary | None = None,
 ) -> Rows:
-    """Rows in which every token but the first is a target once an epoch. There is no index to build.
+    """Lays the documents end to end, and cuts that stream into rows of `seq_len` tokens.
 
-    With a `stride`, rows overlap and only their new targets are scored. `offset_seed` moves the cuts by a random
-    offset each epoch. With `lanes` set to the batch size, row r of a step continues row r of the step before.
-    `subwords` adds `subword_weights`. Padding is `pad_id`, or the corpus's own if that is None.
+    In an epoch, every token but the very first is a target exactly once, and only the last row has padding. A cut may
+    fall anywhere in a document. The rows come in the corpus's order, so shuffle them for training. There is no index
+    to build, so the call costs the same for a corpus of any size.
 
-    >>> corpus = js.write_tokens(folder / "five", [[0, 1, 2, 3, 4]])
-    >>> windows(corpus, 3, pad_id=9).batch(2)[0]["targets"].tolist()
-    [[1, 2, 3], [4, 9, 9]]
+    Args:
+        corpus: The documents, from `prepare`, `write_tokens` or `open_tokens`.
+        seq_len: The length of each row.
+        pad_id: The id that fills the unused slots. `None` takes the corpus's own.
+        stride: How many tokens apart the rows start, by default `seq_len`. With a smaller one the rows overlap, and
+            only each row's new targets weigh 1, which suits a sliding evaluation. It cannot go with `offset_seed` or
+            `lanes`.
+        offset_seed: If given, it seeds an offset by which the cuts move, anew in each epoch. That takes one more row,
+            and pads the first row too, but no token is lost.
+        lanes: Set this to the batch size, and row r of each step continues row r of the step before, as a model that
+            carries state needs. Batch such rows without a shuffle.
+        subwords: The corpus's `Vocabulary`, if its words are split with `@@`. It adds the field `subword_weights`, in
+            which each piece of a word of m pieces weighs 1/m.
+
+    Returns:
+        Rows with five fields of `seq_len` values each.
+
+            - `inputs` (int32) holds the tokens, and `targets` (int32) the token that follows each.
+            - `weights` (float32) is 1 on each target to train on, and 0 on padding and under a loss mask.
+            - `segment_ids` (int32) numbers the row's documents from 1, and is 0 on padding.
+            - `positions` (int32) counts from 0 in each segment.
+
+    Examples:
+        >>> corpus = js.write_tokens(folder / "tiny", [[1, 2, 3], [4, 5, 6, 7]])
+        >>> batch = js.windows(corpus, 4).batch(2)[0]
+        >>> batch["targets"].tolist()
+        [[2, 3, 4, 5], [6, 7, 0, 0]]
+        >>> batch["segment_ids"].tolist()
+        [[1, 1, 1, 2], [1, 1, 1, 0]]
     """
     return Rows(Windows(corpus, seq_len, pad_id, subwords, stride, offset_seed, lanes))
 
