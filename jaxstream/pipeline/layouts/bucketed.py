@@ -7,10 +7,10 @@ from typing import Any
 from jaxstream import checks
 from jaxstream.pipeline.batches import Batches
 from jaxstream.pipeline.definition import node_of
-from jaxstream.pipeline.layouts.buckets import BucketOptions
-from jaxstream.pipeline.layouts.record_buckets import RecordBuckets
-from jaxstream.pipeline.layouts.sentence_buckets import SentenceBuckets
-from jaxstream.pipeline.layouts.sentences import Sentences, sides_of
+from jaxstream.pipeline.layouts.bucketed_rows import BucketedRows
+from jaxstream.pipeline.layouts.bucketed_sentences import BucketedSentences
+from jaxstream.pipeline.layouts.parts.buckets import BucketOptions
+from jaxstream.pipeline.layouts.parts.sentences import Sentences, sides_of
 from jaxstream.pipeline.rows import Rows
 from jaxstream.sources.corpus import Corpus
 from jaxstream.text.vocabulary import Morphemes
@@ -101,11 +101,11 @@ def bucketed(
         for name, value in given.items():
             if value is not None:
                 raise TypeError(f"{name} is for corpora; buckets of rows hold the rows' own fields")
-        return BucketedBatches(RecordBuckets(node_of(source), lengths, options, pad_id))
+        return BucketedBatches(BucketedRows(node_of(source), lengths, options, pad_id))
     if lengths is not None:
         raise TypeError(f"lengths is for rows, such as js.records(source), not for a {type(source).__name__}")
     sentences = Sentences(sides_of(source, target, bos_id, eos_id, pad_id), separate and target is not None)
-    return BucketedBatches(SentenceBuckets(sentences, options, alignments, morphemes))
+    return BucketedBatches(BucketedSentences(sentences, options, alignments, morphemes))
 
 
 class BucketedBatches(Batches):
@@ -119,7 +119,7 @@ class BucketedBatches(Batches):
         lost: What `overlong` took away: `{"records truncated": n}`, `{"records dropped": n}`, or an empty dict.
     """
 
-    def __init__(self, layout: SentenceBuckets | RecordBuckets) -> None:
+    def __init__(self, layout: BucketedSentences | BucketedRows) -> None:
         super().__init__(layout)
         self._layout, self.boundaries, self.lost = layout, layout.buckets.boundaries, layout.buckets.lost
 

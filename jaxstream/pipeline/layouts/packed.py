@@ -13,9 +13,9 @@ from jaxstream.gather.pieces import Pieces
 from jaxstream.order.arrays import spread
 from jaxstream.order.packing import Packing, row_layouts
 from jaxstream.pipeline.layouts.base import MeasuredRows, TokenLayout
-from jaxstream.pipeline.layouts.blockpacked import BlockPacked
-from jaxstream.pipeline.layouts.losses import warn_of_lost_answers
-from jaxstream.pipeline.layouts.pairs import PackedPairs
+from jaxstream.pipeline.layouts.packed_blocks import PackedBlocks
+from jaxstream.pipeline.layouts.packed_pairs import PackedPairs
+from jaxstream.pipeline.layouts.parts.overlong import warn_of_lost_answers
 from jaxstream.pipeline.node import Census, Hits, Places, Query
 from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.tokens import Tokens
@@ -95,7 +95,7 @@ def packed(
     if overlong != "split" or max_segments is not None:
         option = "max_segments" if overlong == "split" else f"overlong={overlong!r}"
         raise ValueError(f"{option} needs a pass over the documents' lengths, and block= makes none; leave out one")
-    return MeasuredRows(BlockPacked(corpus, seq_len, pad_id, subwords, seed, block))
+    return MeasuredRows(PackedBlocks(corpus, seq_len, pad_id, subwords, seed, block))
 
 
 @dataclass(frozen=True)

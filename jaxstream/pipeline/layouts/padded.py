@@ -11,8 +11,8 @@ from jaxstream.checks import MAX_ID, Array
 from jaxstream.gather.pieces import ROLES, Canvas, Pieces, Track, under
 from jaxstream.order.gaps import Gaps
 from jaxstream.pipeline.layouts.base import MAX_SEQ_LEN, Layout, MeasuredRows, padding_id
-from jaxstream.pipeline.layouts.losses import warn_of_lost_answers
-from jaxstream.pipeline.layouts.sentences import check_parallel
+from jaxstream.pipeline.layouts.parts.overlong import warn_of_lost_answers
+from jaxstream.pipeline.layouts.parts.sentences import check_parallel
 from jaxstream.pipeline.node import Census, Hits, Places, Query
 from jaxstream.sources.corpus import Corpus, tokens_of
 from jaxstream.sources.fields import Spec

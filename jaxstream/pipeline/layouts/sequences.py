@@ -19,8 +19,8 @@ from jaxstream.order.runs import Runs
 from jaxstream.pipeline.definition import node_of
 from jaxstream.pipeline.layouts.base import MAX_SEQ_LEN
 from jaxstream.pipeline.layouts.derived import Derived
+from jaxstream.pipeline.layouts.parts.timeline import breaks, gap_of
 from jaxstream.pipeline.layouts.records import Records, records
-from jaxstream.pipeline.layouts.timeline import breaks, gap_of
 from jaxstream.pipeline.node import Census, Hits, Node, Places, Query
 from jaxstream.pipeline.rows import Rows
 from jaxstream.sources.arrays import Arrays

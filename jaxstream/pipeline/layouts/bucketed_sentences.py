@@ -13,8 +13,8 @@ from jaxstream.order.regrouping import Regrouping
 from jaxstream.order.shapes import first_fit
 from jaxstream.pipeline.batch import batch_spec
 from jaxstream.pipeline.layouts.base import Layout
-from jaxstream.pipeline.layouts.buckets import BucketOptions, Buckets, Lengths
-from jaxstream.pipeline.layouts.sentences import AlignmentField, MorphemeFields, Sentences
+from jaxstream.pipeline.layouts.parts.buckets import BucketOptions, Buckets, Lengths
+from jaxstream.pipeline.layouts.parts.sentences import AlignmentField, MorphemeFields, Sentences
 from jaxstream.pipeline.node import Census, Hits, Places, Query
 from jaxstream.sources.fields import Spec
 from jaxstream.text.alignments import Alignments, warn_of_other_spaces
@@ -26,7 +26,7 @@ _DECODER = ("inputs", "decoder_inputs"), ("targets", "targets"), ("weights", "we
 log = logging.getLogger("jaxstream")
 
 
-class SentenceBuckets(Layout):
+class BucketedSentences(Layout):
     """Its places are steps, not rows."""
 
     def __init__(

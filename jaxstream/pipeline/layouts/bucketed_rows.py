@@ -16,8 +16,8 @@ from jaxstream.gather.pieces import Pieces, Track
 from jaxstream.gather.records import Call
 from jaxstream.order.arrays import digest, groups, matches
 from jaxstream.pipeline.batch import batch_spec
-from jaxstream.pipeline.layouts.buckets import BucketOptions, Buckets, Lengths
 from jaxstream.pipeline.layouts.derived import Derived, pinned
+from jaxstream.pipeline.layouts.parts.buckets import BucketOptions, Buckets, Lengths
 from jaxstream.pipeline.map import Mapped, Results
 from jaxstream.pipeline.node import Census, Hits, Node, Places, Query
 from jaxstream.samplers.sampler import NoInverse
@@ -63,7 +63,7 @@ def _range(dtype: np.dtype) -> tuple[int, int]:
     return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
-class RecordBuckets(Derived):
+class BucketedRows(Derived):
     """Its places are steps, not rows. `lengths` is [ragged fields, rows]."""
 
     def __init__(self, rows: Node, lengths: Any, options: BucketOptions, pad_id: Any) -> None:
@@ -200,7 +200,7 @@ def bucketed(row: Any) -> Any:
 class _PaddedRows(Results):
     """A source whose record i is the row at places[i], padded to one bucket's shape."""
 
-    def __init__(self, layout: RecordBuckets, bucket: int, places: Places) -> None:
+    def __init__(self, layout: BucketedRows, bucket: int, places: Places) -> None:
         super().__init__(layout.reading, places)
         self._layout, self._spec, self._positions = layout, layout.shapes[bucket][1], places.position
 

@@ -57,7 +57,7 @@ _new_memos()
 os.register_at_fork(after_in_child=_new_memos)  # Another thread may have been halfway through a change.
 
 
-class BlockPacked(TokenLayout):
+class PackedBlocks(TokenLayout):
     """Block b has the pieces that start in tokens [b, b + 1) x (block - 1) x seq_len. Each epoch has a new order
     of the blocks, and of the rows within each. The last block has only the rows that it needs, and stays last."""
 

@@ -14,7 +14,7 @@ from jaxstream.order.packing import Packing
 from jaxstream.order.pairs import kinds_of, pair_layouts
 from jaxstream.order.regrouping import Regrouping
 from jaxstream.pipeline.layouts.base import MAX_SEQ_LEN, Layout
-from jaxstream.pipeline.layouts.sentences import Sentences, sides_of
+from jaxstream.pipeline.layouts.parts.sentences import Sentences, sides_of
 from jaxstream.pipeline.node import Census, Hits, Places, Query
 from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.fields import Spec

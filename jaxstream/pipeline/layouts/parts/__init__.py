@@ -1,0 +1,1 @@
+"""What layouts are built from. No module here is a layout itself."""
