@@ -1,9 +1,9 @@
-"""Warnings about definitions that are valid, but seldom what was meant. No record is read."""
+"""Warnings about definitions that are valid, but seldom what was meant."""
 
 import logging
 from collections.abc import Mapping, Sequence
 
-from jaxstream.pipeline.edits import Edited, Selected
+from jaxstream.pipeline.edits import Edited, Selected, weight_fields
 from jaxstream.pipeline.maskfield import mask_field_of
 from jaxstream.pipeline.node import Node
 from jaxstream.pipeline.repeat import Repeated
@@ -14,27 +14,9 @@ from jaxstream.sources.tokens import Tokens, clashing_tokenizers
 log = logging.getLogger("jaxstream")
 
 
-def warn_of_moved_rows(rows: Node, shifted: bool = False, scattered: bool = False) -> None:
-    """Lanes and a mixture's schedule count on where their rows fall in the batches."""
-    if rows.lanes and scattered:
-        log.warning(
-            "the rows of %r are shuffled or mixed, so a row no longer continues the one of the step before; "
-            "batch lanes as they are, and mix the batches",
-            rows,
-        )
-    if any(rows.stage_rows) and (shifted or scattered):
-        log.warning(
-            "the schedule of %r counts its own rows, which are then moved, so its stages do not begin at the steps "
-            "that it names; split, shuffle and mix the sources first, and give the schedule to the last mixture",
-            rows,
-        )
-    for number, parent in enumerate(rows.parents):
-        shift = rows.shift(number)
-        warn_of_moved_rows(parent, shifted or shift != 0, scattered or shift is None)
-
-
 def warn_of_one_order(repeated: Repeated) -> None:
     def frozen(node: Node, split: bool) -> bool:
+        """Whether the last shuffle has a split above it, which holds it in its first epoch."""
         if isinstance(node, Sampled) and node.reshuffles:
             return split
         if isinstance(node, Repeated) and node.again and not split:  # It had a warning of its own.
@@ -49,8 +31,7 @@ def warn_of_one_order(repeated: Repeated) -> None:
 
 
 def warn_of_straddling(rows: Node) -> None:
-    """A padded row and a packed pair hold their documents whole."""
-    if any(leaf.corpora and "inputs" in leaf.specs[0] and "index" not in leaf.specs[0] for leaf in rows.leaves()):
+    if any(leaf.cuts_documents for leaf in rows.leaves()):
         log.warning(
             "these rows of tokens are split, so documents that run over several rows will straddle the parts; "
             "to hold whole documents out, split the corpus, as in corpus.split(weights, seed=0)"
@@ -70,7 +51,8 @@ def warn_of_replay(first: Node, at: int, later: Node) -> None:
 
 def warn_of_lost_masks(selected: Selected) -> None:
     fields = [name for spec in selected.parent.specs[:1] for name in spec]
-    marks = [name for name in fields if name.endswith("weights")] or [mask_field_of(selected)]
+    zeroed = {"weights", "subword_weights", *weight_fields(selected)}
+    marks = [name for name in fields if name in zeroed] or [mask_field_of(selected)]
     masked = any(isinstance(node, Edited) and node.masks for node in selected.walk())
     if masked and marks[0] in fields and set(marks).isdisjoint(selected.fields):
         log.warning(

@@ -11,7 +11,6 @@ from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import Frame, Pieces
 from jaxstream.order.arrays import offsets_of
 from jaxstream.order.ramp import Ramp
-from jaxstream.pipeline.advice import warn_of_moved_rows
 from jaxstream.pipeline.node import Hits, Node, Places, Query, RowChoice, Usage, scaled
 from jaxstream.sources.fields import Spec
 
@@ -20,6 +19,11 @@ _MASK = {"mask": Spec((), np.dtype(bool))}
 
 def batch_spec(size: int, row_spec: dict[str, Spec]) -> dict[str, Spec]:
     return {name: Spec((size, *spec.shape), spec.dtype) for name, spec in (row_spec | _MASK).items()}
+
+
+def row_spec_of(batch: Mapping[str, Any]) -> dict[str, Spec]:
+    """From a batch's arrays, or from their specs."""
+    return {name: Spec(each.shape[1:], each.dtype) for name, each in batch.items()}
 
 
 def chosen_rows(
@@ -40,11 +44,9 @@ class Batched(Node):
         rows.check_batch(sizes)
         if len(rows.specs) > 1:
             rows.check_shapes()
-        warn_of_moved_rows(rows)
+        rows.warn_if_moved()
         self.parents, self.sizes, self.drop_remainder = [rows], sizes, drop_remainder
         self._row_spec, self._filler = rows.specs[0], rows.filler
-        if "mask" in self._row_spec:
-            raise ValueError("the rows have a field 'mask', the name that marks filler rows; rename it")
         self._rows = rows.end
         self._steps = sizes.steps_for(self._rows, whole=drop_remainder or rows.size is None)
         self._used = min(self._rows, sizes.position(self._steps))
@@ -90,7 +92,7 @@ class Batched(Node):
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         span = self.drawn(start, stop)[0][1:]
-        hits = self.parent.look_up(query, source, epochs, *span).between(*span)
+        hits = self.parent.look_up(query, source, epochs, *span)
         steps, rows = self.sizes.locate(hits.position)
         return hits._replace(position=steps, row=rows)
 

@@ -17,6 +17,7 @@ from jaxstream.pipeline.provenance import Found, Occurrence, RowOrigin, by_row
 from jaxstream.pipeline.reader import Reader
 from jaxstream.pipeline.stages import Chained
 from jaxstream.sources.fields import Spec
+from jaxstream.sources.tokens import Tokens
 
 
 class Batches(Definition):
@@ -195,9 +196,11 @@ class Batches(Definition):
             >>> batches[0]["weights"].tolist()
             [[0.0, 0.0, 0.0, 1.0, 1.0, 1.0]]
         """
-        listed = np.unique(checks.indices("documents", list(documents), LIMIT))
-        self._check_documents(listed, self._source(source))
-        return Batches(Edited.of(self._node).mask(listed, checks.integer("from_step", from_step), self._source(source)))
+        if not isinstance(documents, Iterable):
+            raise TypeError(f"mask_documents takes a list of documents, such as [{documents}]")
+        name = self._source(source)
+        listed = np.unique(self._documents(list(documents), name))
+        return Batches(Edited.of(self._node).mask(listed, checks.integer("from_step", from_step), name))
 
     def explain(self, step: int) -> list[RowOrigin]:
         """Says where each row of a batch comes from: its source, epoch, documents and files.
@@ -244,16 +247,11 @@ class Batches(Definition):
             raise ValueError("these batches are endless; say where to look, as in steps=range(100_000)")
         if not isinstance(steps, range | None) or (steps and (steps.step != 1 or steps.start < 0)):
             raise ValueError(f"steps must be a range of consecutive steps, not {steps!r}")
-        start, stop = (
-            (0, self._node.end)
-            if steps is None
-            else (min(steps.start, self._node.end), min(steps.stop, self._node.end))
-        )
-        query, name = Query(np.array([checks.integer("document", document)])), self._source(source)
-        self._check_documents(query.documents, name)
-        found = Found()
+        end, name = self._node.end, self._source(source)
+        start, stop = (0, end) if steps is None else (steps.start, min(steps.stop, end))
+        query, found = Query(self._documents([checks.integer("document", document)], name)), Found()
         if start < stop:
-            hits = self._node.look_up(query, name, np.zeros(1, np.int64), start, stop).between(start, stop)
+            hits = self._node.look_up(query, name, np.zeros(1, np.int64), start, stop)
             found.extend(sorted(set(map(Occurrence, hits.position.tolist(), hits.row.tolist()))))
         found.scanned = query.scanned
         return found
@@ -262,15 +260,18 @@ class Batches(Definition):
         names = list(self._node.layouts())
         if source is None and len(names) == 1:
             return names[0]
+        if source and names == [""]:
+            raise ValueError(f"source is {source!r}, but these batches are not a mixture; leave it out")
         if (source or "") not in names:
             raise ValueError(f"source is {source!r}; use one of {[name or None for name in names]}")
         return source or ""
 
-    def _check_documents(self, documents: Array, source: str) -> None:
+    def _documents(self, documents: list[int], source: str) -> Array:
+        """Refuses numbers that the source does not have. A view's documents keep those of its whole corpus."""
         leaves = [leaf for layout in self._node.layouts()[source] for leaf in layout.leaves()]
-        wholes = [len(corpus.whole) for leaf in leaves for corpus in leaf.corpora if corpus.renumbered]
-        own = [leaf.documents for leaf in leaves if not leaf.corpora or not all(c.renumbered for c in leaf.corpora)]
-        checks.indices("documents", documents, max(wholes + own))
+        sources = (each for leaf in leaves for each in leaf.leaf_sources)
+        count = max(len(each.whole if isinstance(each, Tokens) and each.renumbered else each) for each in sources)
+        return checks.indices("documents", documents, count)
 
 
 def _choose(rows: Array | slice, size: int) -> Array:

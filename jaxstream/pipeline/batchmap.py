@@ -12,6 +12,7 @@ from jaxstream.gather.gather import Gather, filled
 from jaxstream.gather.pieces import Frame, Pieces, Track
 from jaxstream.gather.records import Computed
 from jaxstream.order.arrays import offsets_of
+from jaxstream.pipeline.batch import row_spec_of
 from jaxstream.pipeline.map import function_name
 from jaxstream.pipeline.maskfield import mask_field_of
 from jaxstream.pipeline.node import Node, Places, distinct
@@ -20,10 +21,6 @@ from jaxstream.sources.fields import Spec, as_array, from_first, leaves_of
 _SAMPLE = 3  # Rows on which the function is tried, to learn what it gives.
 
 log = logging.getLogger("jaxstream")
-
-
-def _row_spec(batch: dict[str, Any]) -> dict[str, Spec]:
-    return {name: Spec(each.shape[1:], each.dtype) for name, each in batch.items()}
 
 
 def _rows_in(batch: dict[str, Any]) -> int:
@@ -36,7 +33,7 @@ class BatchMapped(Node):
         self._mask = mask_field_of(parent)
         sample = from_first(parent.end, self._sample) if parent.end else {}
         self._results = {
-            frozenset(spec.items()): self._tried(spec, sample) for spec in distinct(map(_row_spec, parent.specs))
+            frozenset(spec.items()): self._tried(spec, sample) for spec in distinct(map(row_spec_of, parent.specs))
         }
 
     def _sample(self, step: int) -> dict[str, Array]:
@@ -45,14 +42,14 @@ class BatchMapped(Node):
 
     def _tried(self, spec: dict[str, Spec], sample: dict[str, Array]) -> dict[str, Spec]:
         """What the function gives for rows of that shape. If the sample has another, filler stands in for numbers."""
-        if _row_spec(sample) != spec:
+        if row_spec_of(sample) != spec:
             count = _rows_in(sample) if sample else _SAMPLE
             objects = {n: a for n, a in sample.items() if a.dtype.hasobject and a.shape[1:] == spec[n].shape}
             frame = Frame(count, count, spec, self.parent.filler)
             with np.errstate(all="ignore"):
-                return _row_spec(self.apply({name: filled(frame, name) for name in spec} | objects))
+                return row_spec_of(self.apply({name: filled(frame, name) for name in spec} | objects))
         together, alone = (self.apply({n: a[rows].copy() for n, a in sample.items()}) for rows in np.s_[:, -1:])
-        self.check(alone, _row_spec(together))
+        self.check(alone, row_spec_of(together))
         if moved := [name for name in together if not _alike(together[name][-1:], alone[name])]:
             log.warning(
                 "%s gives a row another %r alone than beside others, so the batches will depend on the hosts; work "
@@ -60,7 +57,7 @@ class BatchMapped(Node):
                 self.name,
                 moved[0],
             )
-        return _row_spec(together)
+        return row_spec_of(together)
 
     def result_spec(self, spec: dict[str, Spec]) -> dict[str, Spec]:
         return self._results[frozenset(spec.items())]
@@ -98,7 +95,7 @@ class BatchMapped(Node):
         return out
 
     def check(self, result: dict[str, Array], spec: dict[str, Spec]) -> None:
-        if (found := _row_spec(result)) != spec:
+        if (found := row_spec_of(result)) != spec:
             name = min(name for name in found.keys() | spec.keys() if found.get(name) != spec.get(name))
             was, now = (f"{s[name].dtype}{list(s[name].shape)}" if name in s else "absent" for s in (spec, found))
             raise ValueError(
@@ -112,7 +109,7 @@ class BatchMapped(Node):
 
     def spec_from(self, spec: dict[str, Spec]) -> dict[str, Spec]:
         """What the function makes of whole batches of that shape."""
-        rows = self.result_spec(_row_spec(spec))
+        rows = self.result_spec(row_spec_of(spec))
         return {name: Spec((_rows_in(spec), *row.shape), row.dtype) for name, row in rows.items()}
 
     def plan(self, places: Places) -> Pieces:

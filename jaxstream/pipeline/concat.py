@@ -13,9 +13,10 @@ from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import Pieces, under
 from jaxstream.order.arrays import groups
 from jaxstream.pipeline.advice import warn_of_source_ids, warn_of_tokenizers
+from jaxstream.pipeline.agreement import check_rows_agree
 from jaxstream.pipeline.batches import Batches
 from jaxstream.pipeline.definition import Definition, node_of
-from jaxstream.pipeline.node import Hits, Node, Places, Query, Usage, check_rows_agree, distinct
+from jaxstream.pipeline.node import Hits, Node, Places, Query, Usage, distinct
 from jaxstream.pipeline.replay import numbering_of
 from jaxstream.pipeline.rows import Rows
 from jaxstream.sources.corpus import Corpus, tokens_of
@@ -101,9 +102,11 @@ class Concatenated(Node):
     def group_edges(self) -> Array | None:
         edges = [np.array([*self._starts, self.end])]
         for part, start in zip(self.parents, self._starts, strict=True):
-            if part.end and (own := part.group_edges) is None:
+            if not part.end:
+                continue
+            if (own := part.group_edges) is None:
                 return None
-            edges += [np.asarray(own, np.int64) + start] if part.end else []
+            edges.append(own + start)
         return np.unique(np.concatenate(edges))
 
     def shift(self, number: int) -> int | None:
@@ -154,7 +157,7 @@ class Concatenated(Node):
         for name, first, (part, low, high) in zip(self._names, self._starts, self.drawn(start, stop), strict=True):
             for inner in part.layouts() if low < high else ():
                 if under(name, inner) == source:
-                    hits = part.look_up(query, inner, epochs, low, high).between(low, high)
+                    hits = part.look_up(query, inner, epochs, low, high)
                     found.append(hits._replace(position=hits.position + first))
         return Hits.join(found)
 

@@ -40,6 +40,15 @@ class Selected(Node):
         return f"{self.parent!r}.select({', '.join(map(repr, self.fields))})"
 
 
+def weight_fields(batches: Node) -> list[str]:
+    """The weights that the layouts make from tokens, selected or not: "weights", or one for each parallel corpus."""
+    leaves = list(batches.leaves())
+    if not all(leaf.corpora for leaf in leaves):
+        return []
+    names = dict.fromkeys(name for leaf in leaves for spec in leaf.specs for name in spec)
+    return [name for name in names if name.rpartition("/")[2] == "weights"]
+
+
 @dataclass(frozen=True)
 class Mask:
     """`from_step` is as the user counted, among the steps of the edits before. `since` is the same moment as
@@ -64,6 +73,7 @@ class Edited(Node):
         return node if isinstance(node, Edited) else Edited(node)
 
     def edited(self, edit: Gaps | Mask) -> "Edited":
+        """A copy with one more edit. A skip is given as the gaps that it leaves."""
         node = copy.copy(self)
         node.__dict__.pop("masks", None)
         node.edits = (*self.edits, edit)
@@ -86,8 +96,10 @@ class Edited(Node):
         return self.edited(Gaps([(first, last + 1) for first, last in ends]))
 
     def mask(self, documents: Array, from_step: int, source: str) -> "Edited":
-        if not self._has_weights and not all(mask_field_of(self) in spec for spec in self.specs):
-            raise ValueError("documents are masked through the field 'weights' or 'mask'; select one of them too")
+        marks = [*weight_fields(self), mask_field_of(self)]
+        if not self._has_weights and any(spec.keys().isdisjoint(marks) for spec in self.specs):
+            fields = " or ".join(map(repr, marks))
+            raise ValueError(f"documents are masked through {fields}, which these batches lack; select one of them too")
         epoch, step = self.in_epochs(from_step)
         return self.edited(Mask(documents, from_step, source, (epoch, int(self.gaps.original(step)))))
 
@@ -143,7 +155,7 @@ class Edited(Node):
         if start >= stop:
             return Hits.join([])
         span = self.drawn(start, stop)[0][1:]
-        hits = self.parent.look_up(query, source, epochs, *span).between(*span)
+        hits = self.parent.look_up(query, source, epochs, *span)
         positions, kept = self.gaps.remaining(hits.position)
         return hits._replace(position=positions).where(kept)
 

@@ -5,7 +5,8 @@ from collections import deque
 
 from jaxstream.storage.files import DataError
 
-_RECENT, _FEWEST, _SHARE = 1000, 32, 0.9
+# A run stops if this share of a function's recent calls has failed, once there have been at least a few.
+_SHARE, _RECENT, _FEWEST = 0.9, 1000, 32
 _CLIENTS = "urllib.", "urllib3.", "http.", "requests.", "httpx.", "aiohttp.", "botocore.", "google.api_core.", "gcsfs."
 
 log = logging.getLogger("jaxstream")

@@ -12,23 +12,22 @@ from jaxstream.gather.origins import origins_of
 from jaxstream.gather.pieces import Frame, Pieces
 from jaxstream.order.arrays import groups, matches, spread
 from jaxstream.order.ramp import Ramp
-from jaxstream.pipeline.batch import Batched, batch_spec
+from jaxstream.pipeline.batch import Batched, batch_spec, row_spec_of
 from jaxstream.pipeline.map import Mapped
 from jaxstream.pipeline.node import Hits, Node, Places, Query, distinct
 from jaxstream.sources.fields import Spec
 
-_AT_ONCE = 1024
+_AT_ONCE = 1024  # Long rows that `find` plans together.
 
 
 def _longest(rows: Node) -> int:
-    nodes, spec = list(rows.walk()), rows.specs[0]
-    if any(isinstance(node, Mapped) for node in nodes):
+    """The length of these rows, if they are ones that can be cut."""
+    spec = rows.specs[0]
+    if any(isinstance(node, Mapped) for node in rows.walk()):
         raise ValueError("seq_len cannot cut the rows that a function gives; map the batches instead")
     shapes = {each.shape for name, each in spec.items() if name != "source_id"}
     if "inputs" not in spec or list(map(len, shapes)) != [1] or not all(leaf.corpora for leaf in rows.leaves()):
         raise ValueError(f"seq_len is for windows, packed documents and their mixtures, not for {rows!r}")
-    if any(node.lanes for node in nodes):
-        raise ValueError("seq_len cannot go with lanes: a row would not continue the one of the step before")
     return spec["inputs"].shape[0]
 
 
@@ -104,8 +103,7 @@ class Shortened(Node):
         order = np.argsort(rows, kind="stable")
         which, chosen = matches(rows[order], needed[pieces.row] * parts + part)
         tracks = tuple(replace(t, canvas=t.canvas and replace(t.canvas, width=length)) for t in pieces.tracks)
-        spec = {name: Spec(each.shape[1:], each.dtype) for name, each in self._specs[stage].items()}
-        frames = [Frame(size, len(rows), spec, self.filler)] * len(places)
+        frames = [Frame(size, len(rows), row_spec_of(self._specs[stage]), self.filler)] * len(places)
         return replace(pieces[which], tracks=tracks, frames=frames, row=order[chosen])
 
     def history(self, count: int) -> dict[str, Any]:
@@ -118,7 +116,7 @@ class Shortened(Node):
         return {**self._long.history(count), "batch size": sizes, **cut}
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        long = self._long.find(query, source, epochs, start, stop)
+        long = self._long.look_up(query, source, epochs, start, stop)
         long_rows, found = np.unique(np.stack([long.turn, long.position, long.row]), axis=1), []
         for first in range(0, long_rows.shape[1], _AT_ONCE):
             turn, step, row = long_rows[:, first : first + _AT_ONCE]

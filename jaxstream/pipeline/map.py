@@ -14,7 +14,6 @@ from jaxstream.gather.gather import Gather, filled
 from jaxstream.gather.pieces import Frame, Pieces, Track
 from jaxstream.gather.records import Call, Computed, Failed, made
 from jaxstream.order.hashing import keyed
-from jaxstream.order.ramp import Ramp
 from jaxstream.pipeline.failures import Failures, is_the_records_fault
 from jaxstream.pipeline.node import Node, Places
 from jaxstream.pipeline.threads import stack_on_threads
@@ -48,11 +47,12 @@ class Mapped(Node):
             return made(call)
 
     @property
-    def group_edges(self) -> Array | range | None:
-        return self.parent.group_edges
+    def block_starts(self) -> range | None:
+        return self.parent.block_starts
 
-    def check_batch(self, sizes: Ramp) -> None:
-        self.parent.check_batch(sizes)
+    @property
+    def group_edges(self) -> Array | None:
+        return self.parent.group_edges
 
     def plan(self, places: Places) -> Pieces:
         results, numbers = Results(self, places), np.arange(len(places))

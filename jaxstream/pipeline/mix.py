@@ -1,5 +1,6 @@
 """`mix`: weighted mixtures of rows, or of batches step by step."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,9 +17,10 @@ from jaxstream.order.mixture import MixtureOrder
 from jaxstream.order.ramp import Ramp
 from jaxstream.order.shares import exact_weight, normalised
 from jaxstream.pipeline.advice import warn_of_tokenizers
+from jaxstream.pipeline.agreement import check_agree, check_rows_agree
 from jaxstream.pipeline.batches import Batches
 from jaxstream.pipeline.definition import node_of
-from jaxstream.pipeline.node import Hits, Node, Places, Query, Usage, check_agree, check_rows_agree, distinct, scaled
+from jaxstream.pipeline.node import Hits, Node, Places, Query, Usage, distinct, scaled
 from jaxstream.pipeline.rows import Rows
 from jaxstream.sources.fields import Spec
 
@@ -27,6 +29,8 @@ _SOURCE_ID = {"source_id": Spec((), np.dtype(np.int32))}
 
 Weights = Mapping[str, float]
 Kind = TypeVar("Kind", Rows, Batches)
+
+log = logging.getLogger("jaxstream")
 
 
 def mix(
@@ -79,10 +83,9 @@ def mix(
         node = node_of(source)
         if any("source_id" in spec for spec in node.specs) and not any(isinstance(n, Mixed) for n in node.walk()):
             raise ValueError(f"source {name!r} has a field 'source_id', the name that mix gives its own; rename it")
-    stages = {
-        0: weights,
-        **{checks.integer("a later stage's first step", k, 1): v for k, v in (schedule or {}).items()},
-    }
+    if not isinstance(schedule := schedule or {}, Mapping):
+        raise TypeError(f"schedule must be a dict, as in {{first step: weights}}, not {schedule!r:.60}")
+    stages = {0: weights} | {checks.integer("a later stage's first step", step, 1): schedule[step] for step in schedule}
     shares = {step: _shares(sources, stage) for step, stage in stages.items()}
     for name in sources:
         if not any(name in stage for stage in stages.values()):
@@ -130,8 +133,8 @@ class Mixed(Node):
     ) -> None:
         self.names, self.parents, self._seed, self._batched = list(sources), list(sources.values()), seed, batched
         self._schedule, self._stop, self._sizes = schedule, stop, sizes
-        self.stage_rows = {} if sizes is None else {step: sizes.position(step) for step in schedule}
-        schedule = {self.stage_rows.get(key, key): weights for key, weights in schedule.items()}
+        self._stage_rows = {} if sizes is None else {step: sizes.position(step) for step in schedule}
+        schedule = {self._stage_rows.get(key, key): weights for key, weights in schedule.items()}
         self._order = MixtureOrder([source.size for source in self.parents], schedule, stop, seed)
         self.size = self._order.length
         if not batched:
@@ -169,7 +172,7 @@ class Mixed(Node):
 
     def retimed(self, sizes: Ramp, taken: Ramp) -> Node:
         parents, timing = [source.retimed(sizes, taken) for source in self.parents], self._sizes
-        if any(taken.position(step) != row for step, row in self.stage_rows.items()):
+        if any(taken.position(step) != row for step, row in self._stage_rows.items()):
             self._check_stages(sizes)
             timing = taken
         return self if timing is self._sizes and parents == self.parents else self._with(parents, timing)
@@ -188,8 +191,17 @@ class Mixed(Node):
                 source.check_batch(sizes)
         self._check_stages(sizes)
 
+    def warn_if_moved(self, shifted: bool = False, scattered: bool = False) -> None:
+        if any(self._stage_rows) and (shifted or scattered):
+            log.warning(
+                "the schedule of %r counts its own rows, which are then moved, so its stages do not begin at the steps "
+                "that it names; split, shuffle and mix the sources first, and give the schedule to the last mixture",
+                self,
+            )
+        super().warn_if_moved(shifted, scattered)
+
     def _check_stages(self, sizes: Ramp) -> None:
-        for step, row in self.stage_rows.items():
+        for step, row in self._stage_rows.items():
             if sizes.position(step) != row:
                 raise ValueError(
                     f"the mixture's batch_size puts step {step} at row {row}, but batches of {sizes} put it at row "
@@ -249,11 +261,11 @@ class Mixed(Node):
                 continue
             low, high = (int(self._order.counts(position)[number]) for position in (start, stop))
             if self.size is None or node.size is not None:
-                hits = node.look_up(query, inner, epochs, low, high).between(low, high)
-            else:
+                hits = node.look_up(query, inner, epochs, low, high)
+            else:  # An endless source runs on through the mixture's epochs.
                 total = int(self._order.totals[number])
                 span = int(epochs.min()) * total + low, int(epochs.max()) * total + high
-                hits = node.look_up(query, inner, np.zeros(1, np.int64), *span).between(*span)
+                hits = node.look_up(query, inner, np.zeros(1, np.int64), *span)
                 by_epoch = np.argsort(epochs)
                 which, turn = matches(epochs[by_epoch], hits.position // max(total, 1))
                 hits = hits.where(which)._replace(turn=by_epoch[turn], position=hits.position[which] % max(total, 1))

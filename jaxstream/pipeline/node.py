@@ -4,15 +4,13 @@ import copy
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import Pieces
-from jaxstream.order.arrays import matches
 from jaxstream.order.ramp import Ramp
 from jaxstream.sources.fields import Spec
 from jaxstream.sources.source import Source
@@ -89,18 +87,27 @@ class Hits(NamedTuple):
 
 @dataclass(frozen=True)
 class Census:
-    """One epoch of a source, known without reading it. `size` counts its rows, or its steps if it is bucketed."""
+    """One epoch of a layout in figures, for `jaxstream plan`."""
 
     kind: str
     size: int
+    """Its rows, or its steps if it makes whole batches."""
     tokens: int | None = None
     slots: int | None = None
-    lost: dict[str, int] = field(default_factory=dict)
+    lost: Mapping[str, int] = field(default_factory=dict)
+    """Counts of what is left out, each under the words that describe it."""
     lengths: tuple[Array, Array] | None = None
+    """A histogram to draw: lengths, and how many of `counted` have each. `boundaries` are marked on it."""
     boundaries: Sequence[int] = ()
+    counted: str = "records"
+
+    @property
+    def fill(self) -> float:
+        return (self.tokens or 0) / (self.slots or 1)
 
 
 Usage = Counter[tuple[str, "Node"]]
+"""How many positions are drawn from each (source name, layout)."""
 
 
 class Node(ABC):
@@ -109,14 +116,14 @@ class Node(ABC):
     parents: Sequence["Node"] = ()
     size: int | None
     """The rows or steps in an epoch; None if endless."""
-    lanes: int | None = None
-    """If set, each row is continued by the one so many rows on."""
-    stage_rows: Mapping[int, int] = {}
-    """Steps, each with the row at which it is meant to begin."""
+    leaf_sources: Sequence[Source] = ()
+    """What a leaf reads. If there are several, they are parallel."""
+    cuts_documents = False
+    """Whether a leaf may spread one document over several rows."""
 
     @abstractmethod
     def plan(self, places: Places) -> Pieces:
-        """What these places hold. It costs no more at a late position than at an early one, and reads no record."""
+        """What these places hold. It costs no more at a late position than at an early one, and runs no user's code."""
 
     @property
     def parent(self) -> "Node":
@@ -138,17 +145,16 @@ class Node(ABC):
         return self.parent.filler if self.parents else {}
 
     @property
-    def group_edges(self) -> Array | range | None:
-        """Where the groups of rows that are read together start, if there are such groups."""
+    def block_starts(self) -> range | None:
+        """If the rows are made in blocks of one size, where those start. Rows may come before the first."""
         return None
 
-    @cached_property
-    def leaf_sources(self) -> list[Source]:
-        """What a leaf reads: its `source`, or if it has several, those that its pieces name."""
-        if isinstance(source := getattr(self, "source", None), Source):
-            return [source]
-        tracks = self.plan(Places.first_epoch(np.zeros(1, np.int64))).tracks if self.end else ()
-        return [track.source for track in tracks]
+    @property
+    def group_edges(self) -> Array | None:
+        """If the rows are read in groups, such as those blocks: 0, and then where each group ends."""
+        if (starts := self.block_starts) is None:
+            return None
+        return np.union1d(np.arange(starts.start, starts.stop, starts.step), [0, self.end])
 
     @property
     def corpora(self) -> list[Tokens]:
@@ -191,6 +197,13 @@ class Node(ABC):
         for parent in self.parents:
             parent.check_batch(sizes)
 
+    def warn_if_moved(self, shifted: bool = False, scattered: bool = False) -> None:
+        """For rows that count on where they fall in the batches. On the way there, they may have been `shifted` from
+        their positions, or `scattered` from their neighbours."""
+        for number, parent in enumerate(self.parents):
+            shift = self.shift(number)
+            parent.warn_if_moved(shifted or shift != 0, scattered or shift is None)
+
     def check_shapes(self) -> None:
         """For rows of several shapes: raises the error that says where those come from."""
         for parent in self.parents:
@@ -211,24 +224,16 @@ class Node(ABC):
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         """Every occurrence at positions [start, stop) of these epochs. Ones outside may come too.
 
-        A leaf is asked in its own numbers of documents, so a node asks its parents through `look_up`.
+        This is the method to override, and `look_up` is the one to call.
         """
         return self.parent.look_up(query, source, epochs, start, stop)
 
     def look_up(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        """`find`, in the numbers by which users know the documents."""
-        if self.parents or not any(corpus.renumbered for corpus in self.corpora):
-            return self.find(query, source, epochs, start, stop)
-        held = [np.stack([own := corpus.holding(query.documents), corpus.numbered(own)]) for corpus in self.corpora]
-        documents, numbers = np.unique(np.hstack(held), axis=1)
-        inner = replace(query, documents=np.unique(documents))
-        hits = self.find(inner, source, epochs, start, stop) if len(documents) else Hits.join([])
-        query.scanned = inner.scanned
-        which, entry = matches(documents, hits.document)
-        return hits.where(which)._replace(document=numbers[entry])
+        """What `find` gives within [start, stop), in the numbers by which users know the documents."""
+        return self.find(query, source, epochs, start, stop).between(start, stop)
 
     def layouts(self) -> dict[str, list[Any]]:
-        """The leaves of the tree, by their sources' names in mixtures. Outside one, the name is empty."""
+        """The layouts in the tree, by their sources' names in mixtures. Outside one, the name is empty."""
         found: dict[str, list[Any]] = {}
         for parent in self.parents:
             for name, leaves in parent.layouts().items():
@@ -264,30 +269,6 @@ class Node(ABC):
 
 def distinct(specs: Iterable[dict[str, Spec]]) -> list[dict[str, Spec]]:
     return list({tuple(sorted(spec.items())): spec for spec in specs}.values())
-
-
-def check_rows_agree(parts: Mapping[str, Node], what: str, batching: bool = False) -> None:
-    """Records may differ in shape until they are batched, as a `map` may yet pad them. Rows of tokens may not."""
-    specs = {name: part.specs[0] for name, part in parts.items() if part.end}
-    if specs:
-        shapes = batching or all(leaf.corpora for name in specs for leaf in parts[name].leaves())
-        check_agree(specs, shapes, what, "; pad or crop them with map, before batch" * batching)
-
-
-def check_agree(specs: Mapping[str, Mapping[str, Spec]], shapes: bool, what: str = "source", remedy: str = "") -> None:
-    """Refuses specs that differ in fields, dtypes or ranks, and if `shapes`, in shapes."""
-    (first, model), *others = specs.items()
-    for name, spec in others:
-        for key in sorted((model.keys() | spec.keys()) - {"source_id"}):
-            if key not in spec or key not in model:
-                has, lacks = (first, name) if key in model else (name, first)
-                raise ValueError(f"{what} {has!r} has the field {key!r}, and {what} {lacks!r} does not")
-            ours, theirs = spec[key], model[key]
-            if ours.dtype != theirs.dtype or len(ours.shape) != len(theirs.shape) or (shapes and ours != theirs):
-                raise ValueError(
-                    f"field {key!r} is {ours.dtype}{list(ours.shape)} in {what} {name!r}, "
-                    f"but {theirs.dtype}{list(theirs.shape)} in {what} {first!r}{remedy}"
-                )
 
 
 def scaled(usage: Usage, factor: float) -> Usage:

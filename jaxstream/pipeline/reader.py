@@ -9,7 +9,7 @@ from jaxstream.checks import Array
 from jaxstream.gather.gather import Gather
 from jaxstream.pipeline.node import Node, Places, RowChoice
 
-_ROWS_AHEAD = 256
+_ROWS_AHEAD = 256  # About how many rows are requested before they are needed.
 
 
 class Reader:
@@ -23,7 +23,8 @@ class Reader:
     def __init__(self, batches: Node, choice: RowChoice, *, ahead: bool, stride: int = 1) -> None:
         self._batches, self._choice, self._ahead, self._stride = batches, choice, ahead, stride
         self._planned: deque[tuple[Gather, int]] = deque()
-        self._next, self._span, self._fetched, self._depth = -1, 1, 0, 0
+        self._next, self._span = -1, 1  # The step that is expected, and how many to plan at once.
+        self._fetched, self._depth = 0, 0  # How many planned steps have been requested, and how many should be.
 
     def _extend(self, count: int) -> None:
         first = self._next + len(self._planned) * self._stride

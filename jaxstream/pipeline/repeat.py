@@ -31,7 +31,8 @@ class Repeated(Node):
         if parent.size == 0 and epochs is None:
             raise ValueError(f"cannot repeat without end what is empty: {parent!r}")
         self.parents, self._each = [parent], parent.size
-        self.epochs, self.size, self._begun = epochs, None, 0
+        self.epochs, self.size = epochs, None
+        self._begun = 0  # The epochs that are begun, whether or not the last is finished.
         if epochs is not None:
             fractional = isinstance(epochs, float | np.floating | Fraction)
             exact = exact_weight("epochs", epochs) if fractional else checks.integer("epochs", epochs)
@@ -51,11 +52,9 @@ class Repeated(Node):
 
     def drawn(self, start: int, stop: int) -> list[tuple[Node, int, int]]:
         before = start // self._each * self._each
-        return [
-            (self.parent, start - before, stop - before)
-            if stop - before <= self._each
-            else (self.parent, 0, self._each)
-        ]
+        if stop - before > self._each:
+            return [(self.parent, 0, self._each)]
+        return [(self.parent, start - before, stop - before)]
 
     def history(self, count: int) -> Any:
         turns, last = self.in_epochs(count - 1)
@@ -83,7 +82,7 @@ class Repeated(Node):
                 hits = self.parent.look_up(query, source, inner, *span)
                 turn, repeat = np.divmod(hits.turn, high - low)
                 parts.append(hits._replace(turn=turn, position=hits.position + (low + repeat) * each))
-        return Hits.join(parts).between(start, stop)
+        return Hits.join(parts)
 
     def __repr__(self) -> str:
         return f"{self.parent!r}.repeat({'' if self.epochs is None else self.epochs})"

@@ -80,10 +80,10 @@ class Rows(Definition):
             >>> list(js.records(range(8)).shuffle_blocks(seed=0, streams=2, block=4))
             [3, 7, 4, 0, 5, 1, 6, 2]
         """
-        size, edges = self._epoch_size("shuffle"), self._node.group_edges
-        if block is None and isinstance(edges, range):
-            return self.sample(WholeBlockShuffle(size, seed=seed, streams=streams, block=edges.step, first=edges.start))
-        if block is None and edges is not None:
+        size = self._epoch_size("shuffle")
+        if block is None and (own := self._node.block_starts) is not None:
+            return self.sample(WholeBlockShuffle(size, seed=seed, streams=streams, block=own.step, first=own.start))
+        if block is None and (edges := self._node.group_edges) is not None:
             return self.sample(GroupShuffle(size, seed=seed, streams=streams, edges=edges))
         block = 256 if block is None else checks.integer("block", block, 1)
         return self.sample(BlockShuffle(size, seed=seed, streams=streams, block=block))

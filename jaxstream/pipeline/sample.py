@@ -11,7 +11,7 @@ from jaxstream.pipeline.node import Hits, Node, Places, Query, Usage, scaled
 from jaxstream.samplers.plain import SequentialSampler
 from jaxstream.samplers.sampler import NoInverse, Sampler, drawn_at, positions_of, summary_of
 
-_SCAN = 1 << 16
+_SCAN = 1 << 16  # Draws that `find` looks through at a time.
 
 
 class Sampled(Node):
@@ -80,10 +80,14 @@ class Split(Node):
         self.parents, self.span, self.size = [parent], span, len(span)
 
     @property
-    def group_edges(self) -> Array | range | None:
+    def block_starts(self) -> range | None:
+        if (starts := self.parent.block_starts) is None:
+            return None
+        return range(min((starts.start - self.span.start) % starts.step, self.end), self.end, starts.step)
+
+    @property
+    def group_edges(self) -> Array | None:
         edges = self.parent.group_edges
-        if isinstance(edges, range):
-            return range(min((edges.start - self.span.start) % edges.step, self.end), self.end, edges.step)
         return None if edges is None else np.unique(np.clip(edges - self.span.start, 0, self.end))
 
     def shift(self, number: int) -> int | None:
@@ -102,7 +106,7 @@ class Split(Node):
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         span = self.span.start + start, self.span.start + stop
-        hits = self.parent.look_up(query, source, np.zeros(1, np.int64), *span).between(*span)
+        hits = self.parent.look_up(query, source, np.zeros(1, np.int64), *span)
         return Hits.in_every_epoch(epochs, hits.position - self.span.start, hits.document)
 
     def __repr__(self) -> str:

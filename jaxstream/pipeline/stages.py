@@ -7,7 +7,8 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.gather.pieces import Pieces
-from jaxstream.pipeline.node import Hits, Node, Places, Query, Usage, check_agree, distinct
+from jaxstream.pipeline.agreement import check_agree
+from jaxstream.pipeline.node import Hits, Node, Places, Query, Usage, distinct
 from jaxstream.sources.fields import Spec
 
 
@@ -57,7 +58,7 @@ class Chained(Node):
         for stage, offset, end in ((self.first, 0, self.at), (self.later, self.at, stop)):
             low, high = max(start, offset) - offset, min(stop, end) - offset
             if low < high and source in stage.layouts():
-                hits = stage.look_up(query, source, epochs, low, high).between(low, high)
+                hits = stage.look_up(query, source, epochs, low, high)
                 parts.append(hits._replace(position=hits.position + offset))
         return Hits.join(parts)
 

@@ -116,3 +116,23 @@ def test_a_part_that_repeats_in_one_order_gets_a_warning(caplog):
     part.shuffle(1).repeat(2), part.repeat(1), numbers(10).split([8, 2])[0].repeat(2)
     numbers(10).sample(js.RandomSampler(10, reshuffle_each_epoch=False)).split([8, 2])[0].repeat(2)
     assert not caplog.records
+
+
+def test_a_records_own_weights_are_not_taken_for_those_that_a_mask_zeroes(caplog):
+    batches = js.records({"class_weights": np.ones((4, 2)), "a": {"weights": np.ones((4, 2))}}).batch(2)
+    masked = batches.mask_documents([1], from_step=0)
+    assert masked.select("mask")[0]["mask"].tolist() == [True, False] and not caplog.records
+    masked.select("class_weights", "a/weights")
+    assert "masked through the field 'mask', which select leaves out" in caplog.text
+    with pytest.raises(ValueError, match="through 'mask', which"):
+        batches.select("a/weights").mask_documents([1], from_step=0)
+
+
+def test_arguments_of_the_wrong_form_are_named():
+    batches = numbers(8).batch(2)
+    with pytest.raises(TypeError, match=r"a list of documents, such as \[5\]"):
+        batches.mask_documents(5, from_step=0)
+    with pytest.raises(ValueError, match="source is 'web', but these batches are not a mixture"):
+        batches.find(5, source="web")
+    with pytest.raises(TypeError, match="schedule must be a dict"):
+        js.mix({"a": batches}, {"a": 1}, schedule=[(2, {"a": 1})])

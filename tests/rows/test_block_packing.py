@@ -91,6 +91,18 @@ def test_each_stream_reads_one_block_and_epochs_differ(tmp_path):
         assert plain(epochs[0]) != plain(epochs[len(epochs) // 2])
 
 
+@pytest.mark.parametrize("part", [0, 1])
+def test_sequences_of_such_rows_reach_the_partial_blocks_at_both_ends(tmp_path, part):
+    rows = js.packed(corpus_in(tmp_path, documents(90, 12)), 8, block=6).split([2, 3])[part]
+    tagged = rows.map(lambda row: {"sum": row["inputs"].sum(), "group": row["inputs"][0] % 2})
+    groups = np.array([row["group"] for row in tagged])
+    expected = [row["sum"].tolist() for row in js.sequences(tagged, 2, group=groups)]
+    assert [row["sum"].tolist() for row in js.sequences(tagged, 2, group="group")] == expected
+    pairs = js.sequences(tagged, 2)
+    shuffled = pairs.shuffle_blocks(0, streams=2)
+    assert sorted(row["sum"].tolist() for row in shuffled) == sorted(row["sum"].tolist() for row in pairs)
+
+
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("delimited", [True, False])
 def test_a_store_is_asked_for_each_block_once(tmp_path, delimited):

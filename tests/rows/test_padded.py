@@ -57,6 +57,17 @@ def test_a_pair_has_a_mask_on_each_side_and_is_dropped_or_masked_whole(tmp_path,
     assert [masked[f"{name}/weights"].sum(axis=1).tolist() for name in ("chosen", "rejected")] == [[0, 1], [0, 1]]
 
 
+def test_one_corpuss_weights_are_enough_to_mask_through(tmp_path, caplog):
+    corpus = corpus_in(tmp_path, [range(3), range(4)])
+    batches = js.padded({"a": corpus, "b": corpus}, 4).batch(2, mask_field="real")
+    before = batches.select("b/weights").mask_documents([1], from_step=0)
+    after = batches.mask_documents([1], from_step=0).select("b/weights")
+    assert before[0]["b/weights"].tolist() == after[0]["b/weights"].tolist() == [[1, 1, 0, 0], [0, 0, 0, 0]]
+    assert not caplog.records
+    with pytest.raises(ValueError, match="through 'a/weights' or 'b/weights' or 'real', which these batches lack"):
+        batches.select("a/inputs").mask_documents([1], from_step=0)
+
+
 def test_mistakes_are_refused(tmp_path):
     corpus = corpus_in(tmp_path, [range(3), range(9)])
     with pytest.raises(ValueError, match=r"1 documents have more than 8 tokens \(the first is document 1\)"):

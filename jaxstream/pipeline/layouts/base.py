@@ -1,7 +1,9 @@
-"""What every layout is: a leaf of a definition, which lays one source out in rows."""
+"""What every layout is: a leaf of a definition, which lays a source out in rows."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from jaxstream.checks import Array
 from jaxstream.gather.origins import origins_of
 from jaxstream.gather.pieces import Canvas, Pieces, Track
 from jaxstream.gather.subwords import SubwordWeights
-from jaxstream.order.arrays import digest, offsets_of
+from jaxstream.order.arrays import digest, matches, offsets_of
 from jaxstream.pipeline.node import Census, Hits, Node, Places, Query
 from jaxstream.pipeline.rows import Rows
 from jaxstream.samplers.sampler import NoInverse
@@ -21,19 +23,39 @@ from jaxstream.sources.stretches import Stock
 from jaxstream.text.vocabulary import Vocabulary, word_continues
 
 MAX_SEQ_LEN = 2**24
-_SCAN = 1024
+_SCAN = 1024  # Positions that are planned at a time, in a scan.
 
 
 class Layout(Node):
-    """A subclass gives `size`, `specs`, `plan`, `history` and `census`. `find` scans, unless it has a better way."""
+    """A subclass sets `size` and `leaf_sources`, and gives `specs`, `plan`, `history` and `census`.
 
-    @property
-    @abstractmethod
-    def documents(self) -> int:
-        """How many the source has."""
+    `find` scans the rows, unless the subclass has a better way. It is asked only for documents that the source has,
+    under the source's own numbers.
+    """
+
+    lost: dict[str, int]
+    """What `MeasuredRows` reports, for the layouts that are given out as those."""
 
     @abstractmethod
     def census(self) -> Census: ...
+
+    @cached_property
+    def fill(self) -> float:
+        return self.census().fill
+
+    def look_up(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
+        if not any(corpus.renumbered for corpus in self.corpora):
+            inner = replace(query, documents=query.documents[query.documents < len(self.leaf_sources[0])])
+            hits = super().look_up(inner, source, epochs, start, stop)
+        else:  # Users know a view's documents by their numbers in the whole corpus.
+            held = [np.stack([own := each.holding(query.documents), each.numbered(own)]) for each in self.corpora]
+            documents, numbers = np.unique(np.hstack(held), axis=1)
+            inner = replace(query, documents=np.unique(documents))
+            hits = super().look_up(inner, source, epochs, start, stop) if len(documents) else Hits.join([])
+            which, entry = matches(documents, hits.document)
+            hits = hits.where(which)._replace(document=numbers[entry])
+        query.scanned = inner.scanned
+        return hits
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         if not query.may_scan:
@@ -41,10 +63,10 @@ class Layout(Node):
         query.scanned, found = True, []
         for first in range(0, total := len(epochs) * (stop - start), _SCAN):
             turns, positions = np.divmod(np.arange(first, min(first + _SCAN, total)), stop - start)
-            found.append(self.look(query.documents, epochs, turns, positions + start))
+            found.append(self.scan(query.documents, epochs, turns, positions + start))
         return Hits.join(found)
 
-    def look(self, documents: Array, epochs: Array, turns: Array, positions: Array) -> Hits:
+    def scan(self, documents: Array, epochs: Array, turns: Array, positions: Array) -> Hits:
         """The documents' occurrences at each of these positions in epochs[turn], from their pieces."""
         found = []
         for first in range(0, len(turns), _SCAN):
@@ -67,7 +89,7 @@ class MeasuredRows(Rows):
             targets that went with them. Sentence pairs also have `"source tokens"`.
     """
 
-    def __init__(self, layout: Any) -> None:
+    def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
         self._layout, self.lost = layout, layout.lost
 
@@ -87,20 +109,31 @@ def padding_id(corpus: Corpus, pad_id: int | None) -> int:
     return checks.pad_id(corpus.pad_id if pad_id is None else pad_id)
 
 
+def without_none(history: Mapping[str, Any]) -> dict[str, Any]:
+    """Options that are not in use stay out of a history, so that adding one changes no saved state."""
+    return {name: value for name, value in history.items() if value is not None}
+
+
+def joint_spec(canvases: Iterable[Canvas], widths: Iterable[int]) -> dict[str, Spec]:
+    """The fields of a row that has a canvas for each of several parallel corpora."""
+    return dict(item for canvas, width in zip(canvases, widths, strict=False) for item in canvas.spec(width).items())
+
+
+def joint_filler(canvases: Iterable[Canvas]) -> dict[str, int]:
+    return dict(item for canvas in canvases for item in canvas.filler.items())
+
+
 class TokenLayout(Layout):
     """Language-model rows of `seq_len` slots, from one corpus."""
 
     def __init__(self, corpus: Corpus, seq_len: int, pad_id: int | None, subwords: Vocabulary | None) -> None:
         self.source = tokens_of(corpus)
+        self.leaf_sources = [self.source]
         self.seq_len = checks.integer("seq_len", seq_len, 1, MAX_SEQ_LEN)
         if not isinstance(subwords, Vocabulary | None):
             raise TypeError(f"subwords must be the corpus's Vocabulary, not {subwords!r}")
         self._subwords = () if subwords is None else (SubwordWeights(self.source, word_continues(subwords)),)
         self.canvas = Canvas(self.seq_len, padding_id(corpus, pad_id), extras=self._subwords)
-
-    @property
-    def documents(self) -> int:
-        return len(self.source)
 
     @property
     def specs(self) -> list[dict[str, Spec]]:
@@ -129,5 +162,5 @@ class TokenLayout(Layout):
             "tokens": self.source.count,
             "seq_len": self.seq_len,
             "pad_id": self.canvas.pad_id,
-            **{name: value for name, value in options.items() if value is not None},
+            **without_none(options),
         }

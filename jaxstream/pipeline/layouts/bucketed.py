@@ -126,5 +126,4 @@ class BucketedBatches(Batches):
     @property
     def fill(self) -> float:
         """The share of an epoch's slots that are not padding. For rows, it counts the first field in `lengths`."""
-        census = self._layout.census()
-        return (census.tokens or 0) / (census.slots or 1)
+        return self._layout.census().fill

@@ -1,6 +1,5 @@
-"""Buckets of any rows with ragged fields. They are planned from stated lengths, so only one row is read ahead."""
+"""Buckets of any rows with ragged fields. They are planned from stated lengths, without reading the rows."""
 
-import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -16,6 +15,7 @@ from jaxstream.gather.pieces import Pieces, Track
 from jaxstream.gather.records import Call
 from jaxstream.order.arrays import digest, groups, matches
 from jaxstream.pipeline.batch import batch_spec
+from jaxstream.pipeline.layouts.base import without_none
 from jaxstream.pipeline.layouts.derived import Derived, pinned
 from jaxstream.pipeline.layouts.parts.buckets import BucketOptions, Buckets, Lengths
 from jaxstream.pipeline.map import Mapped, Results
@@ -26,9 +26,8 @@ from jaxstream.storage.buffers import new_array
 
 MAX_FIELDS = 32
 _COUNT = Spec((), np.dtype(np.int32))
-_MARKS, _LOOKED = 8192, 256
-
-log = logging.getLogger("jaxstream")
+_CANDIDATES = 8192  # Widths that are tried as boundaries. Audio has far more distinct lengths than text.
+_AT_ONCE = 256  # Steps that `find` looks through at a time.
 
 
 def _stated(lengths: Any, count: int) -> Array:
@@ -53,14 +52,11 @@ def _paddings(pad_id: Any, ragged: dict[str, Spec]) -> dict[str, Any]:
     for name, value in pad_id.items():
         dtype = ragged[checks.choice("a field in pad_id", name, ragged)].dtype
         if dtype.kind in "iu":
-            value = checks.integer(f"the padding of {name!r}, a field of {dtype},", value, *_range(dtype))
+            fits = np.iinfo(dtype)
+            value = checks.integer(f"the padding of {name!r}, a field of {dtype},", value, fits.min, fits.max)
         if value:
             paddings[name] = np.array(value, dtype).item()
     return paddings
-
-
-def _range(dtype: np.dtype) -> tuple[int, int]:
-    return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
 class BucketedRows(Derived):
@@ -75,18 +71,13 @@ class BucketedRows(Derived):
         self.paddings = _paddings(pad_id, {name: self.spec[name] for name in self.fields})
         weights = np.array([math.prod(self.spec[name].shape[1:]) for name in self.fields])
         stated = Lengths(self.fields, self.lengths, np.ones(rows.end, np.int64), weights)
-        self.buckets = buckets = Buckets(options, stated, 1, _MARKS)
+        self.buckets = buckets = Buckets(options, stated, budgeted=1, candidates=_CANDIDATES)
         self._ranked = np.argsort(buckets.bucket << 31 | self.lengths[0], kind="stable").astype(np.int32)
-        self.size = None if options.replacement else buckets.order.steps
+        self.size = buckets.size
         kept = buckets.cut(self.lengths).sum(axis=1)
         self._held = int(kept[0])
-        for count in buckets.lost.values():
-            lost = zip(self.fields, self.lengths.sum(axis=1) - kept, strict=True)
-            log.warning(
-                "overlong=%r affects %d records longer than %s, and loses %s; raise the last boundary, or pass "
-                "overlong='keep'",
-                *(options.overlong, count, *buckets.last, " and ".join(f"{n} entries of {name!r}" for name, n in lost)),
-            )
+        lost = zip(self.fields, self.lengths.sum(axis=1) - kept, strict=True)
+        buckets.warn_of_loss(" and ".join(f"{count} entries of {name!r}" for name, count in lost))
         self.shapes = [
             (size, self._padded_spec(dict(zip(self.fields, widths, strict=True))))
             for size, widths in zip(buckets.order.sizes.tolist(), buckets.widths.tolist(), strict=True)
@@ -126,13 +117,13 @@ class BucketedRows(Derived):
     def filler(self) -> Mapping[str, Any]:
         return {**self.parent.filler, **self.paddings, "index": -1}
 
-    def _look_up(self, ranks: Array, bucket: Array) -> tuple[Array, Array, Array]:
+    def _records(self, ranks: Array, bucket: Array) -> tuple[Array, Array, Array]:
         positions = self._ranked[ranks].astype(np.int64)
         return self.lengths[0][positions], positions, bucket
 
     def plan(self, places: Places) -> Pieces:
         frames, step, chosen, (_, positions, bucket) = self.buckets.rows(
-            places, self.shapes, self.filler, self._look_up
+            places, self.shapes, self.filler, self._records
         )
         # Draws have no epochs, but a record that comes again should not be augmented as before.
         epochs = places.epoch if self.size is not None else places.position // self.buckets.order.steps
@@ -144,23 +135,21 @@ class BucketedRows(Derived):
         return replace(Pieces.join(tables), frames=frames)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        below, order = self.rows_with(query, source), self.buckets.order
+        below = self.rows_with(query, source)
         below = below.where(np.argsort(below.position))
-        if not order.replacement:
-            ranks = np.flatnonzero(np.isin(self._ranked[: order.counts.sum()], below.position))
-            due = Hits.in_every_epoch(epochs, ranks, ranks)
-            due = due._replace(position=order.step_of(due.position, epochs[due.turn])).between(start, stop)
-            turns, steps = np.unique(np.stack([due.turn, due.position]), axis=1)
+        if self.size is not None:
+            ranks = np.flatnonzero(np.isin(self._ranked, below.position))
+            turns, steps = self.buckets.steps_with(ranks, epochs, start, stop)
         elif query.may_scan:
             query.scanned, steps = True, range(start, stop)
             turns = np.broadcast_to(0, len(steps))  # What is endless has one epoch.
         else:
             raise NoInverse
         found = []
-        for first in range(0, len(steps), _LOOKED):
-            turn, some = turns[first : first + _LOOKED], np.array(steps[first : first + _LOOKED])
+        for first in range(0, len(steps), _AT_ONCE):
+            turn, some = turns[first : first + _AT_ONCE], np.array(steps[first : first + _AT_ONCE])
             places = Places(some, epochs[turn], epochs[turn])
-            _, step, row, (_, positions, _) = self.buckets.rows(places, self.shapes, {}, self._look_up)
+            _, step, row, (_, positions, _) = self.buckets.rows(places, self.shapes, {}, self._records)
             at, hit = matches(below.position, positions)
             found.append(Hits(turn[step[at]], some[step[at]], below.document[hit], row[at]))
         return Hits.join(found)
@@ -177,7 +166,7 @@ class BucketedRows(Derived):
             "pad_id": {name: str(value) for name, value in self.paddings.items()} or None,
             "of": self.history_below(count),
         }
-        return {name: value for name, value in history.items() if value is not None}
+        return without_none(history)
 
     @cached_property
     def _histogram(self) -> tuple[Array, Array]:
@@ -193,7 +182,7 @@ class BucketedRows(Derived):
 
 
 def bucketed(row: Any) -> Any:
-    """The function of the `map` through which rows are read, so that they have its threads, masks and checks."""
+    """Rows are read through a `map` of this, so that they have its threads, masks and checks. Messages name it."""
     return row
 
 

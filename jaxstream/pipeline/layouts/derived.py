@@ -1,16 +1,14 @@
-"""Layouts of other rows, where the rest lay out a source."""
+"""The base of layouts that arrange other rows, where the rest arrange a source."""
 
+from abc import abstractmethod
 from collections import Counter
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import Pieces
-from jaxstream.pipeline.layouts.base import Layout
-from jaxstream.pipeline.node import Hits, Node, Places, Query, Usage, scaled
-from jaxstream.sources.source import Source
+from jaxstream.pipeline.node import Census, Hits, Node, Places, Query, Usage, scaled
 
 
 def pinned(positions: Array, epochs: Array) -> Places:
@@ -18,38 +16,36 @@ def pinned(positions: Array, epochs: Array) -> Places:
     return Places(positions, epochs, np.zeros_like(epochs))
 
 
-class Derived(Layout):
-    """It was planned for the rows in one order, so a shuffle below it stays as in the first epoch.
+class Derived(Node):
+    """Its arrangement holds for one order of the rows below, so a shuffle there stays as in the first epoch.
 
-    To `plan` it is the source, unless the rows are a mixture, whose sources keep their names.
+    `jaxstream plan` lists it as the source, unless the rows are a mixture, whose sources keep their names.
     """
 
     def __init__(self, rows: Node, name: str) -> None:
         if rows.size is None:
             raise ValueError(f"{name} takes finite rows; give them without repeat(), and repeat the result")
-        self.parents, self._leaves = [rows], rows.layouts()
+        self.parents, self._below = [rows], rows.layouts()
 
-    @property
-    def documents(self) -> int:
-        return max(leaf.documents for leaves in self._leaves.values() for leaf in leaves)
+    @abstractmethod
+    def census(self) -> Census: ...
 
-    @cached_property
-    def leaf_sources(self) -> list[Source]:
-        return [source for leaves in self._leaves.values() for leaf in leaves for source in leaf.leaf_sources]
+    @abstractmethod
+    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits: ...
 
     def shift(self, number: int) -> None:
         return None
 
     def layouts(self) -> dict[str, list[Any]]:
-        return {"": [self]} if "" in self._leaves else self._leaves
+        return {"": [self]} if "" in self._below else self._below
 
     def usage(self, count: int) -> Usage:
-        if "" in self._leaves:
+        if "" in self._below:
             return Counter({("", self): count})
         return scaled(self.parent.usage(self.parent.end), count / max(self.census().size, 1))
 
     def lost_below(self) -> dict[str, int]:
-        return {what: count for leaf in self._leaves.get("", ()) for what, count in leaf.census().lost.items()}
+        return {what: count for leaf in self._below.get("", ()) for what, count in leaf.census().lost.items()}
 
     def rows_at(self, positions: Array, epochs: Array) -> Pieces:
         return self.parent.plan(pinned(positions, epochs))
@@ -57,9 +53,7 @@ class Derived(Layout):
     def rows_with(self, query: Query, source: str) -> Hits:
         """Where the documents are among the rows below."""
         end = self.parent.end
-        return (
-            self.parent.look_up(query, source, np.zeros(1, np.int64), 0, end).between(0, end) if end else Hits.join([])
-        )
+        return self.parent.look_up(query, source, np.zeros(1, np.int64), 0, end) if end else Hits.join([])
 
     def history_below(self, count: int) -> Any:
         epochs = -(-count // max(self.census().size, 1))

@@ -15,7 +15,8 @@ from jaxstream.order.packing import Packing, row_layouts
 from jaxstream.pipeline.layouts.base import MeasuredRows, TokenLayout
 from jaxstream.pipeline.layouts.packed_blocks import PackedBlocks
 from jaxstream.pipeline.layouts.packed_pairs import PackedPairs
-from jaxstream.pipeline.layouts.parts.overlong import warn_of_lost_answers
+from jaxstream.pipeline.layouts.parts.overlong import for_census, warn_of_lost_answers, warn_of_lost_targets
+from jaxstream.pipeline.layouts.parts.sentences import sides_of
 from jaxstream.pipeline.node import Census, Hits, Places, Query
 from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.tokens import Tokens
@@ -83,11 +84,13 @@ def packed(
         0.75
     """
     checks.choice("overlong", overlong, ("split", "truncate", "drop", "error"))
+    seed = checks.random_seed(seed)
+    max_segments = None if max_segments is None else checks.integer("max_segments", max_segments, 1)
     if target is not None:
         if block is not None or subwords is not None:
             raise ValueError("block and subwords are for one corpus; leave them out to pack pairs")
-        lengths, ids = (seq_len, target_len), (bos_id, eos_id, pad_id)
-        return MeasuredRows(PackedPairs((corpus, target), lengths, ids, seed, overlong, max_segments))
+        sides = sides_of(corpus, target, bos_id, eos_id, pad_id)
+        return MeasuredRows(PackedPairs(sides, seq_len, target_len, seed, overlong, max_segments))
     if (target_len, bos_id, eos_id) != (None, None, None):
         raise ValueError("target_len, bos_id and eos_id are for sentence pairs; give target= too")
     if block is None:
@@ -116,6 +119,8 @@ class _Cutter:
         return which, starts[which] + part, np.minimum(pairs[which] - part, self.width)
 
     def __call__(self) -> Iterator[tuple[Array, Array, list[int]]]:
+        """For the index: each piece's pairs and first token. Then the numbers of overlong documents, of lost targets
+        and of documents that have no target."""
         for _, offsets in self.source.offset_chunks():
             _, starts, pairs = self.pieces(offsets[:-1], offsets[1:])
             needed = np.maximum(np.diff(offsets) - 1, 0)
@@ -124,6 +129,10 @@ class _Cutter:
 
 
 class Packed(TokenLayout):
+    """Packs the pieces of the whole corpus, which a cached index lists by length."""
+
+    cuts_documents = True
+
     def __init__(
         self,
         corpus: Corpus,
@@ -135,42 +144,37 @@ class Packed(TokenLayout):
         max_segments: int | None,
     ) -> None:
         super().__init__(corpus, seq_len, pad_id, subwords)
-        self.seed = checks.random_seed(seed)
-        self.overlong = overlong
-        self.max_segments = None if max_segments is None else checks.integer("max_segments", max_segments, 1)
+        self.seed, self.overlong, self.max_segments = seed, overlong, max_segments
         self._cutter = _Cutter(self.source, self.seq_len, overlong)
         key = f"packed {self.source.cache_key()} {self.seq_len} {overlong}"
         self._index = SortedIndex(key, self._cutter, self.source.store)
-        documents, targets, self._idle = self._index.tallies
+        documents, targets, self._targetless = self._index.tallies
         if documents and overlong == "error":
             raise ValueError(
                 f"{documents} documents have more than the {self.seq_len + 1} tokens that fit a row; "
                 "raise seq_len, or pass overlong='split', 'truncate' or 'drop'"
             )
         self.lost = {"documents": documents if targets else 0, "targets": targets}
-        if targets:
-            log.warning("overlong=%r affects %d documents and loses %d targets", overlong, documents, targets)
-        if self._idle:
+        warn_of_lost_targets(self.lost, overlong)
+        if self._targetless:
             log.warning(
                 "%d documents of %r have no target, as they have under two tokens, and are in no row; "
                 "to train on them, prepare the corpus with add_bos=True",
-                *(self._idle, self.source),
+                *(self._targetless, self.source),
             )
         warn_of_lost_answers(self.source, self.seq_len + 1, overlong, documents)
         layouts = row_layouts(self._index.keys, self._index.counts, self.seq_len, self.max_segments)
         self._packing = Packing(self._index.keys, self._index.counts, layouts, self.seed)
         self.size = self._packing.rows
         self._pairs = int(self._index.keys @ self._index.counts)
-        self.fill = self._pairs / max(self.end * self.seq_len, 1)
 
     def plan(self, places: Places) -> Pieces:
         place, piece, pairs = self._packing.pieces(places.position, places.order_epoch)
         return self.side_by_side(places, place, self._index.values[piece], pairs)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        documents = query.documents[query.documents < self.documents]
-        which, starts, pairs = self._cutter.pieces(*self.source.documents.bounds(documents))
-        hits = Hits.in_every_epoch(epochs, self._index.rank(pairs, starts), documents[which])
+        which, starts, pairs = self._cutter.pieces(*self.source.documents.bounds(query.documents))
+        hits = Hits.in_every_epoch(epochs, self._index.rank(pairs, starts), query.documents[which])
         return hits._replace(position=self._packing.rows_of(hits.position, epochs[hits.turn]))
 
     def history(self, count: int) -> dict[str, Any]:
@@ -178,11 +182,10 @@ class Packed(TokenLayout):
         return self.described("packed", seed=self.seed, overlong=overlong, max_segments=self.max_segments)
 
     def census(self) -> Census:
-        verb = {"truncate": "truncated", "drop": "dropped"}.get(self.overlong)
-        lost = {f"documents {verb}": self.lost["documents"], "targets lost": self.lost["targets"]} if verb else {}
-        lost |= {"documents with no target": self._idle} if self._idle else {}
-        lengths = self._index.keys, self._index.counts
-        return Census("packed", self.end, self._pairs, self.end * self.seq_len, lost, lengths, [self.seq_len])
+        lost = for_census(self.lost, self.overlong)
+        lost |= {"documents with no target": self._targetless} if self._targetless else {}
+        slots, lengths = self.end * self.seq_len, (self._index.keys, self._index.counts)
+        return Census("packed", self.end, self._pairs, slots, lost, lengths, [self.seq_len], counted="pieces")
 
     def __repr__(self) -> str:
         lost = f", {self.lost['targets']:,} targets lost" if self.lost["targets"] else ""

@@ -26,7 +26,7 @@ from jaxstream.storage.pool import each
 from jaxstream.text.vocabulary import Vocabulary
 
 MAX_BLOCK = 2**16
-_SAMPLED = 16  # Blocks from which `fill` is estimated.
+_SAMPLED = 16  # Whole blocks from which `fill` is estimated.
 _MARGIN = 8  # Rows of tokens that are read before a block. Nearly always, its first document starts among them.
 
 log = logging.getLogger("jaxstream")
@@ -61,11 +61,13 @@ class PackedBlocks(TokenLayout):
     """Block b has the pieces that start in tokens [b, b + 1) x (block - 1) x seq_len. Each epoch has a new order
     of the blocks, and of the rows within each. The last block has only the rows that it needs, and stays last."""
 
+    cuts_documents = True
+
     def __init__(
         self, corpus: Corpus, seq_len: int, pad_id: int | None, subwords: Vocabulary | None, seed: int, block: int
     ) -> None:
         super().__init__(corpus, seq_len, pad_id, subwords)
-        self.seed, self.block = checks.random_seed(seed), checks.integer("block", block, 2, MAX_BLOCK)
+        self.seed, self.block = seed, checks.integer("block", block, 2, MAX_BLOCK)
         self._span, self._identity = (self.block - 1) * self.seq_len, uuid.uuid4().hex
         self._last = max(self.source.count - 2, 0) // self._span
         self._tail = len(self._blocks([self._last])[0].packed.firsts) - 1 if self.source.count > 1 else 0
@@ -79,7 +81,7 @@ class PackedBlocks(TokenLayout):
             )
 
     @property
-    def group_edges(self) -> range:
+    def block_starts(self) -> range:
         return range(0, self.end, self.block)
 
     def _extent(self, number: Any, margin: int) -> tuple[Any, Any]:
@@ -88,6 +90,7 @@ class PackedBlocks(TokenLayout):
         return np.maximum(first, 0), np.minimum(stop, self.source.count)
 
     def _made(self, number: int, starts: Array | None, hold: bool) -> _Block:
+        """Packs a block. Unless an index gave its documents' `starts`, they are found among its tokens."""
         source, first, stretch = self.source, number * self._span, None
         if starts is None or hold:
             stretch = Stretch.of(source, *self._extent(number, _MARGIN * (starts is None)))
@@ -102,6 +105,7 @@ class PackedBlocks(TokenLayout):
         return _Block(packed if number == self._last else spread_out(packed, self.block), stretch if hold else None)
 
     def _blocks(self, numbers: list[int], hold: bool = False) -> list[_Block]:
+        """With `hold`, they keep their tokens."""
         with _memo_lock:
             known = {number: _memos[hold].get((self._identity, number)) for number in numbers}
         if missing := [number for number in numbers if known[number] is None]:
@@ -142,7 +146,7 @@ class PackedBlocks(TokenLayout):
         return self.side_by_side(places, place, np.append(start, 0)[piece], np.append(pairs, 0)[piece], stock)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        documents = np.unique(query.documents[query.documents < self.documents])
+        documents = np.unique(query.documents)
         begin, end = self.source.documents.bounds(documents)
         first, last = begin // self._span, (end - 2) // self._span
         numbers = np.unique(spread(first, (last - first + 1) * (end > begin + 1))[1])
@@ -158,7 +162,7 @@ class PackedBlocks(TokenLayout):
 
     @cached_property
     def fill(self) -> float:
-        """Exact for up to 16 blocks, and beyond that an estimate from 16 that are evenly spaced."""
+        """From the last block, and from the others, or if those are many, from some that are evenly spaced."""
         numbers = sorted({self._last * sample // _SAMPLED for sample in range(_SAMPLED)} - {self._last})
         *whole, last = (
             (int(block.packed.pairs.sum()) for block in self._blocks([*numbers, self._last])) if self.end else [0]

@@ -13,10 +13,9 @@ from jaxstream.order.arrays import offsets_of
 from jaxstream.order.packing import Packing
 from jaxstream.order.pairs import kinds_of, pair_layouts
 from jaxstream.order.regrouping import Regrouping
-from jaxstream.pipeline.layouts.base import MAX_SEQ_LEN, Layout
-from jaxstream.pipeline.layouts.parts.sentences import Sentences, sides_of
+from jaxstream.pipeline.layouts.base import MAX_SEQ_LEN, Layout, joint_filler, joint_spec, without_none
+from jaxstream.pipeline.layouts.parts.sentences import Sentences, Side
 from jaxstream.pipeline.node import Census, Hits, Places, Query
-from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.fields import Spec
 
 _ENCODER = tuple((role, f"encoder_{role}") for role in ("inputs", "segment_ids", "positions"))
@@ -30,27 +29,25 @@ class PackedPairs(Layout):
 
     def __init__(
         self,
-        corpora: tuple[Corpus, Corpus],
-        lengths: tuple[int, int | None],
-        ids: tuple[int | None, int | None, int | None],
+        sides: tuple[Side, ...],
+        seq_len: int,
+        target_len: int | None,
         seed: int,
         overlong: str,
         max_segments: int | None,
     ) -> None:
-        """`lengths` are `seq_len` and `target_len`, and `ids` are `bos_id`, `eos_id` and `pad_id`."""
-        seq_len = checks.integer("seq_len", lengths[0], 1, MAX_SEQ_LEN)
-        target_len = seq_len if lengths[1] is None else checks.integer("target_len", lengths[1], 1, MAX_SEQ_LEN)
-        self._widths, self._seed = (seq_len, target_len), checks.random_seed(seed)
-        self._overlong = overlong
-        self._most = None if max_segments is None else checks.integer("max_segments", max_segments, 1)
-        self._sentences = sentences = Sentences(sides_of(*corpora, *ids), separate=True)
+        seq_len = checks.integer("seq_len", seq_len, 1, MAX_SEQ_LEN)
+        target_len = seq_len if target_len is None else checks.integer("target_len", target_len, 1, MAX_SEQ_LEN)
+        self._widths, self._seed, self._overlong, self._most = (seq_len, target_len), seed, overlong, max_segments
+        self.leaf_sources = [side.source for side in sides]
+        self._sentences = sentences = Sentences(sides, separate=True)
         self._canvases = [
             side.canvas(width, names)
-            for side, width, names in zip(sentences.sides, self._widths, (_ENCODER, _DECODER), strict=True)
+            for side, width, names in zip(sides, self._widths, (_ENCODER, _DECODER), strict=True)
         ]
         cut = np.minimum(sentences.lengths, np.array(self._widths)[:, None])
         over = (cut < sentences.lengths).any(axis=0)
-        self.lost = self._losses(over)
+        self.lost = self._count_lost(over)
         kept = ~over | (overlong == "truncate")
         rooms, kind = kinds_of(cut[:, kept])
         counts = np.bincount(kind, sentences.counts[kept]).astype(np.int64)
@@ -60,9 +57,8 @@ class PackedPairs(Layout):
         layouts = pair_layouts(rooms, counts, self._widths, self._most or LIMIT)
         self._packing = Packing(rooms[0] << 32 | rooms[1], counts, layouts, self._seed)
         self.size, self._tokens = self._packing.rows, (cut[:, kept] @ sentences.counts[kept]).tolist()
-        self.fill = sum(self._tokens) / max(self.end * sum(self._widths), 1)
 
-    def _losses(self, over: Array) -> dict[str, int]:
+    def _count_lost(self, over: Array) -> dict[str, int]:
         sentences, overlong = self._sentences, self._overlong
         count = int(sentences.counts[over].sum())
         if count and overlong in ("split", "error"):
@@ -72,25 +68,18 @@ class PackedPairs(Layout):
                 f"longest source needs {source} and the longest target {target}), and a pair is never split; "
                 "raise seq_len or target_len, or pass overlong='truncate' or 'drop'"
             )
-        losses = sentences.losses(over, self._widths if overlong == "truncate" else (0, 0))
+        cut = sentences.cut(over, self._widths if overlong == "truncate" else (0, 0))
         if count:
-            log.warning(
-                "overlong=%r affects %d pairs, and loses %s; raise seq_len or target_len", overlong, count, losses
-            )
-        return {"documents": count, "source tokens": losses.tokens[0], "targets": losses.tokens[1]}
-
-    @property
-    def documents(self) -> int:
-        return len(self._sentences)
+            log.warning("overlong=%r affects %d pairs, and loses %s; raise seq_len or target_len", overlong, count, cut)
+        return {"documents": count, "source tokens": cut.tokens[0], "targets": cut.tokens[1]}
 
     @property
     def specs(self) -> list[dict[str, Spec]]:
-        encoder, decoder = (canvas.spec(width) for canvas, width in zip(self._canvases, self._widths, strict=True))
-        return [encoder | decoder]
+        return [joint_spec(self._canvases, self._widths)]
 
     @property
     def filler(self) -> Mapping[str, Any]:
-        return self._canvases[0].filler | self._canvases[1].filler
+        return joint_filler(self._canvases)
 
     def plan(self, places: Places) -> Pieces:
         place, ranks, _ = self._packing.pieces(places.position, places.order_epoch)
@@ -104,9 +93,8 @@ class PackedPairs(Layout):
         return Pieces.join(tables)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        documents = query.documents[query.documents < self.documents]
-        ranks = self._ranking.ranks(self._sentences.places(documents))
-        hits = Hits.in_every_epoch(epochs, ranks[ranks < self._kept], documents[ranks < self._kept])
+        ranks = self._ranking.ranks(self._sentences.places(query.documents))
+        hits = Hits.in_every_epoch(epochs, ranks[ranks < self._kept], query.documents[ranks < self._kept])
         return hits._replace(position=self._packing.rows_of(hits.position, epochs[hits.turn]))
 
     def history(self, count: int) -> dict[str, Any]:
@@ -119,7 +107,7 @@ class PackedPairs(Layout):
             "overlong": self._overlong if self.lost["documents"] else None,
             "max_segments": self._most,
         }
-        return {name: value for name, value in history.items() if value is not None}
+        return without_none(history)
 
     def census(self) -> Census:
         count, *tokens = self.lost.values()

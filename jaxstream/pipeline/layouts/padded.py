@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ from jaxstream import checks
 from jaxstream.checks import MAX_ID, Array
 from jaxstream.gather.pieces import ROLES, Canvas, Pieces, Track, under
 from jaxstream.order.gaps import Gaps
-from jaxstream.pipeline.layouts.base import MAX_SEQ_LEN, Layout, MeasuredRows, padding_id
-from jaxstream.pipeline.layouts.parts.overlong import warn_of_lost_answers
-from jaxstream.pipeline.layouts.parts.sentences import check_parallel
+from jaxstream.pipeline.layouts.base import MAX_SEQ_LEN, Layout, MeasuredRows, joint_filler, joint_spec, padding_id
+from jaxstream.pipeline.layouts.parts.overlong import for_census, warn_of_lost_answers, warn_of_lost_targets
+from jaxstream.pipeline.layouts.parts.parallel import check_parallel
 from jaxstream.pipeline.node import Census, Hits, Places, Query
 from jaxstream.sources.corpus import Corpus, tokens_of
 from jaxstream.sources.fields import Spec
@@ -59,25 +60,26 @@ def padded(
 
 
 class Padded(Layout):
+    """A lone corpus comes as a dict too, under the empty name."""
+
     def __init__(
         self, corpora: Mapping[str, Corpus], length: int, side: str, overlong: str, pad_id: int | None
     ) -> None:
         self._sources = {name: tokens_of(corpus, name or "corpus") for name, corpus in corpora.items()}
-        self.leaf_sources, self._first = list(self._sources.values()), next(iter(self._sources.values()))
-        self.length, self.side = (
-            checks.integer("length", length, 1, MAX_SEQ_LEN),
-            checks.choice("side", side, ("right", "left")),
-        )
+        self.leaf_sources = list(self._sources.values())
+        self.length = checks.integer("length", length, 1, MAX_SEQ_LEN)
+        self.side = checks.choice("side", side, ("right", "left"))
         self.overlong = checks.choice("overlong", overlong, ("error", "truncate", "drop"))
         check_parallel({f"corpus {name!r}": source for name, source in self._sources.items()})
-        checks.integer("the number of documents", self.documents, 0, MAX_ID)
+        self._documents = checks.integer("the number of documents", len(self.corpora[0]), 0, MAX_ID)
         self._canvases: list[Canvas] = []
         for name, corpus in corpora.items():
-            names = (*((role, under(name, role)) for role in ROLES), *[("record", "index")] * (not self._canvases))
+            index_field = [] if self._canvases else [("record", "index")]  # The corpora share it.
+            names = (*((role, under(name, role)) for role in ROLES), *index_field)
             self._canvases.append(Canvas(self.length, padding_id(corpus, pad_id), names))
         key = " ".join(source.cache_key() for source in self._sources.values())
-        index = SortedIndex(f"padded {key} {self.length} {overlong}", self._overlong_rows, self._first.store)
-        self._tokens, targets, idle = index.tallies
+        index = SortedIndex(f"padded {key} {self.length} {overlong}", self._overlong_rows, self.corpora[0].store)
+        self._tokens, targets, targetless = index.tallies
         longer = index.values[np.arange(len(index.values))]
         if len(longer) and overlong == "error":
             raise ValueError(
@@ -85,15 +87,15 @@ class Padded(Layout):
                 "raise the length, or pass overlong='truncate' or 'drop'"
             )
         self.lost = {"documents": len(longer), "targets": targets}
-        if len(longer):
-            log.warning("overlong=%r affects %d documents and loses %d targets", overlong, len(longer), targets)
-        if idle:
-            log.warning("%d rows have a document of under two tokens, which has no target; select the others", idle)
+        warn_of_lost_targets(self.lost, overlong)
+        if targetless:
+            log.warning(
+                "%d rows have a document of under two tokens, which has no target; select the others", targetless
+            )
         for source in self._sources.values():
             warn_of_lost_answers(source, self.length, overlong, len(longer))
         self._dropped = Gaps(np.column_stack([longer, longer + 1]) if overlong == "drop" else ())
-        self.size = self.documents - self._dropped.count
-        self.fill = self._tokens / max(self.size * self.length * len(corpora), 1)
+        self.size = self._documents - self._dropped.count
 
     def _overlong_rows(self) -> Iterator[tuple[Array, Array, list[int]]]:
         """For an index: those rows, and the tokens kept, the targets lost and the rows that lack a target."""
@@ -106,16 +108,12 @@ class Padded(Layout):
             yield np.zeros_like(rows), rows, [int(kept.sum()), int(lost), int((lengths < 2).any(axis=0).sum())]
 
     @property
-    def documents(self) -> int:
-        return len(self._first)
-
-    @property
     def specs(self) -> list[dict[str, Spec]]:
-        return [{name: spec for canvas in self._canvases for name, spec in canvas.spec(self.length).items()}]
+        return [joint_spec(self._canvases, repeat(self.length))]
 
     @property
     def filler(self) -> Mapping[str, Any]:
-        return {name: value for canvas in self._canvases for name, value in canvas.filler.items()}
+        return joint_filler(self._canvases)
 
     def plan(self, places: Places) -> Pieces:
         documents, tables = self._dropped.original(places.position), []
@@ -130,15 +128,14 @@ class Padded(Layout):
         return Pieces.join(tables)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        documents = query.documents[query.documents < self.documents]
-        positions, kept = self._dropped.remaining(documents)
-        return Hits.in_every_epoch(epochs, positions[kept], documents[kept])
+        positions, kept = self._dropped.remaining(query.documents)
+        return Hits.in_every_epoch(epochs, positions[kept], query.documents[kept])
 
     def history(self, count: int) -> dict[str, Any]:
         return {
             "rows": "padded",
             "data": {name: source.fingerprint for name, source in self._sources.items()},
-            "documents": self.documents,
+            "documents": self._documents,
             "row length": self.length,
             "side": self.side,
             "pad_id": {name: canvas.pad_id for name, canvas in zip(self._sources, self._canvases, strict=True)},
@@ -146,8 +143,7 @@ class Padded(Layout):
         }
 
     def census(self) -> Census:
-        verb = {"truncate": "truncated", "drop": "dropped"}.get(self.overlong)
-        lost = {f"documents {verb}": self.lost["documents"], "targets lost": self.lost["targets"]} if verb else {}
+        lost = for_census(self.lost, self.overlong)
         return Census("padded", self.end, self._tokens, self.end * self.length * len(self._sources), lost)
 
     def __repr__(self) -> str:

@@ -73,11 +73,7 @@ class Records(Layout):
     """A record in each row."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self.size = source, len(source)
-
-    @property
-    def documents(self) -> int:
-        return self.end
+        self.source, self.leaf_sources, self.size = source, [source], len(source)
 
     @property
     def specs(self) -> list[dict[str, Spec]]:
@@ -97,8 +93,7 @@ class Records(Layout):
         return Census("records", self.end)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        present = query.documents[query.documents < self.end]
-        return Hits.in_every_epoch(epochs, present, present)
+        return Hits.in_every_epoch(epochs, query.documents, query.documents)
 
     def __repr__(self) -> str:
         return f"records(<{self.size:,} records>)"

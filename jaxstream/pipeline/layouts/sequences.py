@@ -27,7 +27,8 @@ from jaxstream.sources.arrays import Arrays
 from jaxstream.sources.fields import Spec, stack, unstack
 from jaxstream.sources.source import Source
 
-_AT_ONCE, _ONE_BY_ONE = 1 << 18, 64
+_AT_ONCE = 1 << 18  # Records that are listed, or read as columns, at a time.
+_ONE_BY_ONE = 64  # Fewer are read at a time where each is decoded whole.
 
 log = logging.getLogger("jaxstream")
 
@@ -88,6 +89,7 @@ class Sequences(Derived):
         super().__init__(rows, "sequences")
         if len(rows.specs) > 1:
             rows.check_shapes()
+        # Plain records can be read as columns, with no table of pieces.
         self._direct = rows.source if isinstance(rows, Records) else None
         keys = [self._key(name, given) for name, given in (("time", time), ("group", group))]
         found = () if time is None and group is None else breaks(self._chunks(keys), max_gap)
@@ -101,6 +103,7 @@ class Sequences(Derived):
             )
 
     def _key(self, name: str, given: Any) -> str | Array | None:
+        """Checks the argument `time` or `group`."""
         if given is None or (isinstance(given, str) and not self.parent.end):
             return None
         if isinstance(given, str):
@@ -114,6 +117,7 @@ class Sequences(Derived):
         return given
 
     def _chunks(self, keys: list[str | Array | None]) -> Iterator[Any]:
+        """The values of the keys for all the records, a part at a time. No part spans two groups of a file."""
         names, end = [key for key in keys if isinstance(key, str)], self.parent.end
         stacked = not names or (self._direct is not None and self._direct.columns(np.arange(0), names) is not None)
         edges = self.parent.group_edges if names else None
@@ -138,10 +142,10 @@ class Sequences(Derived):
     @property
     def group_edges(self) -> Array | None:
         edges = self.parent.group_edges
-        return None if edges is None else np.unique(self.runs.rows_before(np.asarray(edges)))
+        return None if edges is None else np.unique(self.runs.rows_before(edges))
 
     def plan(self, places: Places) -> Pieces:
-        source = _Stretches(self, self._direct, self.runs.firsts(places.position), places.epoch)
+        source = _Consecutive(self, self._direct, self.runs.firsts(places.position), places.epoch)
         numbers = np.arange(len(places))
         return Pieces.of(Track(source, inner=source.pieces), place=numbers, record=numbers)
 
@@ -162,7 +166,7 @@ class Sequences(Derived):
         return f"sequences({self.parent!r}, {self.runs.length}, stride={self.runs.stride}{unused})"
 
 
-class _Stretches(Computed):
+class _Consecutive(Computed):
     """A source whose record i is the row that starts at firsts[i]. A row's records are listed only when it is read."""
 
     def __init__(self, layout: Sequences, direct: Source | None, firsts: Array, epochs: Array) -> None:

@@ -1,5 +1,6 @@
 """`windows`: rows cut from the concatenated documents."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from jaxstream.pipeline.rows import Rows
 from jaxstream.samplers.blocks import deal
 from jaxstream.sources.corpus import Corpus
 from jaxstream.text.vocabulary import Vocabulary
+
+log = logging.getLogger("jaxstream")
 
 
 def windows(
@@ -68,6 +71,8 @@ def windows(
 
 
 class Windows(TokenLayout):
+    cuts_documents = True
+
     def __init__(
         self,
         corpus: Corpus,
@@ -86,14 +91,26 @@ class Windows(TokenLayout):
             raise ValueError("stride makes rows overlap, so it cannot go with offset_seed or lanes")
         self._targets = max(corpus.num_tokens - 1, 0)
         self._moves = self.offset_seed is not None and min(self.seq_len, self._targets) > 1
-        self._count = min(self._targets, 1) + -(-max(self._targets - self.seq_len, 0) // self.stride) + self._moves
-        self.size = self._count
+        self.size = min(self._targets, 1) + -(-max(self._targets - self.seq_len, 0) // self.stride) + self._moves
 
     def check_batch(self, sizes: Ramp) -> None:
         if self.lanes is not None and sizes.sizes.tolist() != [self.lanes]:
             raise ValueError(f"these windows have {self.lanes} lanes, so the batch size must be that, not {sizes}")
 
-    def _shift(self, epochs: Array) -> Array:
+    def retimed(self, sizes: Ramp, taken: Ramp) -> "Windows":
+        if self.lanes:
+            raise ValueError("seq_len cannot go with lanes: a row would not continue the one of the step before")
+        return self
+
+    def warn_if_moved(self, shifted: bool = False, scattered: bool = False) -> None:
+        if self.lanes and scattered:
+            log.warning(
+                "the rows of %r are shuffled or mixed, so a row no longer continues the one of the step before; "
+                "batch lanes as they are, and mix the batches",
+                self,
+            )
+
+    def _offset(self, epochs: Array) -> Array:
         """How far the cuts lie before the multiples of seq_len."""
         assert self.offset_seed is not None
         return 1 + below(keyed(self.offset_seed, "window offset", epochs), self.seq_len - 1)
@@ -103,12 +120,12 @@ class Windows(TokenLayout):
         if not self._moves:
             return windows * self.stride, np.minimum(windows * self.stride + self.seq_len, self._targets)
         # The offset costs one more row. It is never empty: the last cut leaves it at least one target.
-        start = windows * self.seq_len - self._shift(epochs)
-        last = np.where(windows == self._count - 1, self._targets, np.minimum(start + self.seq_len, self._targets - 1))
+        start = windows * self.seq_len - self._offset(epochs)
+        last = np.where(windows == self.end - 1, self._targets, np.minimum(start + self.seq_len, self._targets - 1))
         return np.clip(start, 0, self._targets - 1), last
 
     def plan(self, places: Places) -> Pieces:
-        windows = deal(places.position, self._count, self.lanes) if self.lanes else places.position
+        windows = deal(places.position, self.end, self.lanes) if self.lanes else places.position
         start, last = self._extent(windows, places.order_epoch)
         return Pieces.of(
             Track(self.source, self.canvas, continuous=True),
@@ -122,15 +139,15 @@ class Windows(TokenLayout):
         )
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        documents = query.documents[query.documents < self.documents]
+        documents = query.documents
         hits = Hits.in_every_epoch(epochs, np.arange(len(documents)), documents)
         begin, end = (edge[hits.position] for edge in self.source.documents.bounds(documents))
-        low = np.clip((begin - self.seq_len) // self.stride, 0, self._count)
-        high = np.minimum(end // self.stride + 3, self._count)
+        low = np.clip((begin - self.seq_len) // self.stride, 0, self.end)
+        high = np.minimum(end // self.stride + 3, self.end)
         which, windows = spread(low, (high - low) * (end > begin))
         first, last = self._extent(windows, epochs[hits.turn[which]])
         held = (first < end[which]) & (last >= begin[which])
-        positions = deal(windows[held], self._count, self.lanes, inverse=True) if self.lanes else windows[held]
+        positions = deal(windows[held], self.end, self.lanes, inverse=True) if self.lanes else windows[held]
         return hits.where(which[held])._replace(position=positions)
 
     def _options(self) -> dict[str, Any]:
@@ -141,7 +158,7 @@ class Windows(TokenLayout):
         return self.described("windows", **self._options())
 
     def census(self) -> Census:
-        return Census("windows", self._count, self._targets, self._count * self.seq_len)
+        return Census("windows", self.end, self._targets, self.end * self.seq_len)
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={value}" for name, value in self._options().items() if value is not None)

@@ -1,5 +1,6 @@
-"""What buckets of sentences and of records share: their shapes, and which record is in each row of a step."""
+"""What both layouts of `bucketed` share: their shapes, and which record is in each row of a step."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,8 +16,10 @@ from jaxstream.order.ramp import MAX_BATCH
 from jaxstream.order.shapes import MAX_SHAPES, first_fit, least_padded, tightened
 from jaxstream.pipeline.batch import chosen_rows
 from jaxstream.pipeline.layouts.base import MAX_SEQ_LEN
-from jaxstream.pipeline.node import Places
+from jaxstream.pipeline.node import Hits, Places
 from jaxstream.sources.fields import Spec
+
+log = logging.getLogger("jaxstream")
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class BucketOptions:
             )
         checks.flag("sort", self.sort)
 
-    def rows(self, width: int) -> int:
+    def size_for(self, width: int) -> int:
         """The batch size of a bucket that is so wide."""
         multiple_of = checks.integer("multiple_of", self.multiple_of, 1)
         if self.batch_size is not None:
@@ -103,20 +106,21 @@ class Buckets:
     """The shapes in use, as `widths` [buckets, fields], and the `order` of the records, which are ranked by bucket.
 
     `bucket` has an entry for each of the lengths: `len(widths)` if they are dropped. `over` says which are cut or
-    dropped. A token budget counts the widest of the first `budgeted` fields. `marks` bounds the candidate widths.
+    dropped. `tokens_per_batch` counts the widest of the first `budgeted` fields, and at most `candidates` widths are
+    tried as boundaries. `size` is the steps in an epoch, or None for endless draws.
     """
 
-    def __init__(self, options: BucketOptions, lengths: Lengths, budgeted: int, marks: int) -> None:
+    def __init__(self, options: BucketOptions, lengths: Lengths, budgeted: int, candidates: int) -> None:
         values, counts, overlong = lengths.values, lengths.counts, options.overlong
         if options.boundaries is None:
             most = checks.integer("num_buckets", options.num_buckets, 1, 1024 if len(values) == 1 else MAX_SHAPES)
-            shapes = least_padded(values, counts, lengths.weights, most, marks)
+            shapes = least_padded(values, counts, lengths.weights, most, candidates)
         else:
             shapes = _given_shapes(options.boundaries, lengths.fields)
         given = shapes.shape[1]
         bucket = first_fit(values[:given], shapes)
         self.over, self.lost = bucket == len(shapes), dict[str, int]()
-        self.last = _plain(shapes[-1:])
+        self._overlong, self._asked = overlong, _plain(shapes)
         if self.over.any():
             if overlong == "error":
                 raise _too_long(lengths, self.over, shapes)
@@ -127,14 +131,28 @@ class Buckets:
                 self.lost[f"records {'dropped' if overlong == 'drop' else 'truncated'}"] = int(counts[self.over].sum())
         shapes = np.maximum(np.hstack([shapes, tightened(values[given:], bucket, len(shapes))]), 1)
         held = np.bincount(bucket, counts, len(shapes) + 1).astype(np.int64)[:-1]
-        sizes, used = np.array([options.rows(max(shape[:budgeted])) for shape in shapes.tolist()], np.int64), held > 0
+        sizes, used = (
+            np.array([options.size_for(max(shape[:budgeted])) for shape in shapes.tolist()], np.int64),
+            held > 0,
+        )
         if options.replacement and not used.any():
             raise ValueError("cannot draw from no records")
         self.widths, self.bucket, self.sort = shapes[used], offsets_of(used)[bucket], bool(options.sort)
         self.boundaries = _plain(self.widths)
+        # A bucket's last few records may ride in the next one if that holds them, unless the user chose the widths.
         carry = (self.widths[:-1] <= self.widths[1:]).all(axis=1) & (options.boundaries is None)
         seed = None if options.seed is None else checks.random_seed(options.seed)
         self.order = BucketOrder(held[used], sizes[used], seed, carry, options.replacement)
+        self.size = None if options.replacement else self.order.steps
+
+    def warn_of_loss(self, what: object) -> None:
+        """`what` says what goes from the records that are cut or dropped."""
+        if self.lost:
+            log.warning(
+                "overlong=%r affects %d records longer than %s, and loses %s; raise the last boundary, or pass "
+                "overlong='keep'",
+                *(self._overlong, sum(self.lost.values()), self._asked[-1], what),
+            )
 
     def cut(self, lengths: Array) -> Array:
         """What is left of the lengths that these buckets were made for."""
@@ -151,10 +169,10 @@ class Buckets:
         places: Places,
         shapes: list[tuple[int, dict[str, Spec]]],
         filler: Mapping[str, Any],
-        look_up: Callable[[Array, Array], Sequence[Array]],
+        records: Callable[[Array, Array], Sequence[Array]],
     ) -> tuple[list[Frame], Array, Array, Sequence[Array]]:
         """The steps' frames, and for every chosen row that is not filler: its step, its number among the step's
-        chosen rows, and what `look_up(ranks, buckets)` says of it, beginning with the length that it is sorted by."""
+        chosen rows, and what `records(ranks, buckets)` says of it, beginning with the length that it is sorted by."""
         bucket, count, first = self.order.at(places.position, places.order_epoch)
         frames, step, chosen, row = chosen_rows(shapes, bucket, filler, places.choice)
         real = row < count[step]
@@ -162,11 +180,18 @@ class Buckets:
         # To sort a step's records, all of them are listed, whichever rows are chosen.
         which, within = spread(np.zeros_like(count), count) if self.sort else (step, row)
         bucket = bucket[which]
-        found = look_up(self.order.ranks(bucket, first[which], within, places.order_epoch[which]), bucket)
+        found = records(self.order.ranks(bucket, first[which], within, places.order_epoch[which]), bucket)
         if self.sort:
             listed = stable_order((which + 1) * (found[0].max() + 1) - 1 - found[0])[offsets_of(count)[step] + row]
             found = [column[listed] for column in found]
         return frames, step, chosen, found
+
+    def steps_with(self, ranks: Array, epochs: Array, start: int, stop: int) -> Array:
+        """[turns, steps]: the steps in [start, stop) of these epochs that hold any of the records."""
+        ranks = ranks[ranks < self.order.counts.sum()]  # The rest are dropped.
+        due = Hits.in_every_epoch(epochs, ranks, ranks)
+        due = due._replace(position=self.order.step_of(due.position, epochs[due.turn])).between(start, stop)
+        return np.unique(np.stack([due.turn, due.position]), axis=1)
 
     def history(self) -> dict[str, Any]:
         shapes = {"boundaries": self.boundaries, "batch sizes": self.order.sizes.tolist()}

@@ -1,4 +1,4 @@
-"""What a row's length does to documents that have prompts, counted so that the user can be told."""
+"""What a row's length does to the documents that do not fit it, counted so that the user can be told."""
 
 import logging
 from itertools import pairwise
@@ -11,9 +11,22 @@ from jaxstream.sources.tokens import Tokens
 from jaxstream.storage.indexcache import cached_integers
 
 _READ_WHOLE = 1 << 30  # The largest loss mask that is read for this. Corpora for fine-tuning are far smaller.
-_AT_ONCE = 1 << 22
+_AT_ONCE = 1 << 22  # Tokens whose loss mask is read at a time.
 
 log = logging.getLogger("jaxstream")
+
+
+def warn_of_lost_targets(lost: dict[str, int], overlong: str) -> None:
+    if lost["documents"]:
+        log.warning(
+            "overlong=%r affects %d documents and loses %d targets; to keep them, raise the length",
+            *(overlong, lost["documents"], lost["targets"]),
+        )
+
+
+def for_census(lost: dict[str, int], overlong: str) -> dict[str, int]:
+    verb = {"truncate": "truncated", "drop": "dropped"}.get(overlong)
+    return {f"documents {verb}": lost["documents"], "targets lost": lost["targets"]} if verb else {}
 
 
 def warn_of_lost_answers(source: Tokens, fits: int, overlong: str, longer: int) -> None:

@@ -1,4 +1,4 @@
-"""Documents as the sentences of an encoder and a decoder: their lengths, and the fields made from them."""
+"""Documents as the sentences of an encoder and a decoder, for buckets and for packed pairs."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -10,20 +10,17 @@ import numpy as np
 
 from jaxstream import checks
 from jaxstream.checks import Array
-from jaxstream.gather.pieces import Canvas, Extra, Pieces
+from jaxstream.gather.pieces import Canvas, Extra
 from jaxstream.order.arrays import offsets_of
 from jaxstream.order.regrouping import Regrouping
 from jaxstream.pipeline.layouts.base import padding_id
+from jaxstream.pipeline.layouts.parts.parallel import check_parallel
 from jaxstream.sources.corpus import Corpus, tokens_of
-from jaxstream.sources.fields import Spec
-from jaxstream.sources.selecting import check_selected_alike
 from jaxstream.sources.shard import Delimiter
 from jaxstream.sources.tokens import Tokens
 from jaxstream.storage.indexcache import SortedIndex
-from jaxstream.text.alignments import Alignments
-from jaxstream.text.vocabulary import Morphemes
 
-_COUNTED = 1 << 14
+_AT_ONCE = 1 << 14  # Overlong records that are measured at a time.
 
 log = logging.getLogger("jaxstream")
 
@@ -93,7 +90,7 @@ class _Entries:
             yield _key(needed, self.separate), entries, [sum(int(each.sum()) for each in needed)]
 
 
-class Losses(NamedTuple):
+class Cut(NamedTuple):
     """The tokens that each side loses, and the pairs whose cut leaves no target that its loss mask trains on."""
 
     tokens: list[int]
@@ -108,7 +105,8 @@ class Sentences:
     """The records of one or two sides, listed by length in a cached index of 8 bytes each.
 
     In that order, counts[i] records need lengths[:, i] slots: on each side if `separate`, or else on the longer one.
-    `count` is the slots that they need in all. A record's entry is its number times 4, and two bits.
+    `slots` is what they need in all. A record's entry in the index is its number times 4,
+    plus a bit for each side that ends with EOS.
     """
 
     def __init__(self, sides: tuple[Side, ...], separate: bool) -> None:
@@ -118,7 +116,7 @@ class Sentences:
             f"{'pairs' if separate else 'widths'} {key}", _Entries(sides, separate), sides[0].source.store
         )
         self.lengths = np.stack(np.divmod(index.keys, 1 << 32)) if separate else index.keys[None]
-        self.counts, self.count = index.counts, index.tallies[0]
+        self.counts, self.slots = index.counts, index.tallies[0]
 
     def __len__(self) -> int:
         return len(self.sides[0].source)
@@ -127,6 +125,7 @@ class Sentences:
         return self._index.values[places]
 
     def places(self, records: Array) -> Array:
+        """Where these records are in the index."""
         return self._index.rank(_key([side.lengths(records) + 1 for side in self.sides], self._separate), records << 2)
 
     def tokens(self, side: int, entries: Array, widths: Array | int) -> tuple[Array, Array]:
@@ -134,12 +133,12 @@ class Sentences:
         starts, stops = self.sides[side].bounds(entries >> 2)
         return starts, np.minimum(stops - starts - (entries >> side & 1), widths - 1)
 
-    def losses(self, over: Array, widths: Sequence[int]) -> Losses:
+    def cut(self, over: Array, widths: Sequence[int]) -> Cut:
         """What goes if the records of lengths[:, over] are cut to a width on each side. Widths of 0 drop them."""
         tokens, untrained = [0] * len(self.sides), 0
         ranking, total = Regrouping(self.counts, 1 - over), int(self.counts[over].sum())
-        for first in range(0, total, _COUNTED):
-            entries = self.entries(ranking.places(np.arange(first, min(first + _COUNTED, total))))
+        for first in range(0, total, _AT_ONCE):
+            entries = self.entries(ranking.places(np.arange(first, min(first + _AT_ONCE, total))))
             for number, (side, width) in enumerate(zip(self.sides, widths, strict=False)):
                 starts, counts = self.tokens(number, entries, checks.LIMIT)
                 tokens[number] += int(np.maximum(counts + 1 - width, 0).sum())
@@ -147,7 +146,7 @@ class Sentences:
                     kept = np.full((counts >= width).sum(), width - 1)
                     trained = offsets_of(side.source.trained(starts[counts >= width], kept))[offsets_of(kept)]
                     untrained += int((np.diff(trained) == 0).sum())
-        return Losses(tokens, untrained)
+        return Cut(tokens, untrained)
 
     def history(self) -> dict[str, Any]:
         pads = [side.pad_id for side in self.sides]
@@ -166,6 +165,8 @@ class Sentences:
 def sides_of(
     source: Corpus, target: Corpus | None, bos_id: int | None, eos_id: int | None, pad_id: Any
 ) -> tuple[Side, ...]:
+    """The source, and the target if there is one, each with the ids that were given or else its own."""
+
     def own(name: str, given: int | None, corpus: Corpus) -> int:
         value = checks.token_id(name, getattr(corpus, name) if given is None else given)
         if value is None:
@@ -189,47 +190,3 @@ def sides_of(
             sources,
         )
     return tuple(sides)
-
-
-def check_parallel(corpora: dict[str, Tokens]) -> None:
-    (first, model), *others = corpora.items()
-    for name, other in others:
-        counts = [(len(model), len(other))]
-        if model.documents.label and other.documents.label:  # Parts of unequal files may be equal by chance.
-            counts.append((model.documents.whole.count, other.documents.whole.count))
-        for one, two in counts:
-            if one != two:
-                raise ValueError(f"the {first} has {one} lines and the {name} {two}; they must pair up")
-    check_selected_alike(corpora)
-    for corpus in corpora.values() if others else ():
-        if corpus.notes["skipped_empty"]:
-            raise ValueError(f"{corpus!r} was prepared without its empty lines, which may shift the pairing")
-
-
-@dataclass(frozen=True, eq=False)
-class MorphemeFields:
-    morphemes: Morphemes
-    pad_id: int
-
-    def spec(self, width: int) -> dict[str, Spec]:
-        shape = width, self.morphemes.width
-        return {"morphemes": Spec(shape, np.dtype(np.int32)), "morpheme_weights": Spec(shape, np.dtype(np.float32))}
-
-    def __call__(self, pieces: Pieces, arrays: dict[str, Array]) -> dict[str, Array]:
-        ids, weights = self.morphemes.of(arrays["inputs"], arrays["segment_ids"] > 0, self.pad_id)
-        return {"morphemes": ids, "morpheme_weights": weights}
-
-
-@dataclass(frozen=True, eq=False)
-class AlignmentField:
-    """It is computed from the target's pieces. `source_lengths` are those that are left after any cut."""
-
-    alignments: Alignments
-    source_lengths: Array
-
-    def spec(self, width: int) -> dict[str, Spec]:
-        return {"alignments": Spec((width,), np.dtype(np.int32))}
-
-    def __call__(self, pieces: Pieces, arrays: dict[str, Array]) -> dict[str, Array]:
-        sources, width = self.source_lengths[pieces.record], arrays["inputs"].shape[1]
-        return {"alignments": self.alignments.rows(pieces.record, sources, pieces.count, width)}
