@@ -53,7 +53,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def choice(name: str, value: str, options: Collection[str]) -> str:
-    if value not in options:
+    if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} is {value!r}; use one of {', '.join(map(repr, options))}")
     return value
 

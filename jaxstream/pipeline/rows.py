@@ -139,6 +139,8 @@ class Rows(Definition):
             >>> len(train), list(held_out)
             (6, [6, 7])
         """
+        if not isinstance(weights, Iterable):
+            raise TypeError(f"split takes a weight for each part, such as [9, 1], not {weights!r}")
         spans = split_ranges(self._epoch_size("split"), weights)
         if sum(map(bool, spans)) > 1:
             warn_of_straddling(self._node)

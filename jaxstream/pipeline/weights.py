@@ -22,7 +22,7 @@ def mixture_weights(
 
     Args:
         sizes: A dict from each source's name to its size, all in one unit. A size is a number, a corpus (which counts
-            its tokens), or rows or batches (which count their length, before any endless `repeat`).
+            its tokens), or rows or batches (which count their length, or one epoch's if they end with `repeat()`).
         temperature: 1 follows the sizes, a higher one favours the small sources, and `math.inf` weighs all alike.
         max_epochs: The most times that any source may be seen in the run. It needs `budget`.
         budget: The length of the run, in the unit of the sizes. It needs `max_epochs`.

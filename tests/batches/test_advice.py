@@ -134,5 +134,11 @@ def test_arguments_of_the_wrong_form_are_named():
         batches.mask_documents(5, from_step=0)
     with pytest.raises(ValueError, match="source is 'web', but these batches are not a mixture"):
         batches.find(5, source="web")
+    with pytest.raises(TypeError, match="a weight for each part"):
+        numbers(8).split(0.9)
+    with pytest.raises(TypeError, match=r"a list of widths, such as \[8\]"):
+        js.bucketed(js.records({"x": np.ones((1, 2))}), lengths={"x": [2]}, batch_size=1, boundaries=8)
+    with pytest.raises(ValueError, match=r"format is \['tar'\]; use one of"):
+        js.records("a.tar", format=["tar"])
     with pytest.raises(TypeError, match="schedule must be a dict"):
         js.mix({"a": batches}, {"a": 1}, schedule=[(2, {"a": 1})])

@@ -1,7 +1,7 @@
 """What both layouts of `bucketed` share: their shapes, and which record is in each row of a step."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -76,6 +76,8 @@ class Lengths(NamedTuple):
 
 def _given_shapes(boundaries: Sequence[Any], fields: Sequence[str]) -> Array:
     """[shapes, fields], or [shapes, 1] if only the first field's widths are given."""
+    if not isinstance(boundaries, Iterable):
+        raise TypeError(f"boundaries must be a list of widths, such as [{boundaries}]; for a count, pass num_buckets")
     listed = list(boundaries)
     if len(fields) == 1 or not any(map(np.ndim, listed)):
         widths = [checks.integer("a boundary", width, 1, MAX_SEQ_LEN) for width in listed]
