@@ -123,7 +123,7 @@ class Node(ABC):
 
     @abstractmethod
     def plan(self, places: Places) -> Pieces:
-        """What these places hold. It costs no more at a late position than at an early one, and runs no user's code."""
+        """What these places hold. It costs no more at a late position than at an early one, and calls no `map`."""
 
     @property
     def parent(self) -> "Node":
