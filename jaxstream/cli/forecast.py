@@ -66,8 +66,7 @@ def _histogram(axes: Any, name: str, census: Census) -> None:
     axes.hist(lengths, np.arange(0, lengths.max() + step + 1, step) + 0.5, weights=counts)
     for boundary in census.boundaries:
         axes.axvline(boundary + 0.5, color="black", linestyle=":", linewidth=1)
-    what = "pieces" if census.kind == "packed" else "records"
-    axes.set(title=_label(f"{name or census.kind}: lengths and boundaries"), xlabel="tokens", ylabel=what)
+    axes.set(title=_label(f"{name or census.kind}: lengths and boundaries"), xlabel="tokens", ylabel=census.counted)
 
 
 def _shares(axes: Any, batches: Node, steps: int) -> None:
