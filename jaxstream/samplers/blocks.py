@@ -1,5 +1,6 @@
 """Shuffles that keep neighbouring records together, for storage that charges by the request."""
 
+from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,8 +40,9 @@ class _Streams(Sampler):
         self._set(streams=checks.integer("streams", self.streams, 1, 2**31))
         return self._source_size
 
+    @abstractmethod
     def _lined(self, values: Array, epochs: Array, inverse: bool) -> Array:
-        raise NotImplementedError
+        """The record at each of these places in the line, or with `inverse`, the place of each record."""
 
     def _dealt(self, values: Array, inverse: bool) -> Array:
         return deal(values, len(self), self.streams, inverse)
@@ -70,8 +72,11 @@ class BlockShuffle(_Streams):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class WholeBlockShuffle(_Streams):
-    """Blocks of equal size from row `first` on, which are fetched whole. So each stream reads whole blocks, and the
-    streams move on together. The rows that make no full round of blocks are dealt out last."""
+    """Blocks of equal size from row `first` on, which are fetched whole.
+
+    So each stream reads whole blocks, and the streams move on together. The rows that make no full round of blocks
+    are dealt out last.
+    """
 
     block: int
     first: int

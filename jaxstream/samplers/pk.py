@@ -17,15 +17,29 @@ from jaxstream.samplers.sampler import Sampler
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PKSampler(Sampler):
-    """Every class gives `num_per_class` (K) records in a row, new ones each epoch.
+    """Gives K records of each class in turn, so that a batch holds P classes of K records, as metric learning needs.
 
-    Records repeat only in a class with fewer than K. With `classes_per_batch` (P), each run of P x K
-    positions holds P different classes, across epoch ends too. `labels` has one integer or string for each
-    record. Over a child sampler it may instead have one for each of the child's positions.
+    An epoch visits every class once, so its length is the number of classes times K. Each epoch chooses each class's
+    records anew. A record repeats within an epoch only if its class has fewer than K. A batch may span two epochs, so
+    repeat before you batch: `rows.sample(sampler).repeat().batch(P * K)`. The labels are sorted once, and memory
+    grows with their number.
 
-    >>> labels = np.array(["a", "b", "a", "b", "b"])
-    >>> labels[PKSampler(5, labels=labels, num_per_class=2, shuffle=False).epoch(0)].tolist()
-    ['a', 'a', 'b', 'b']
+    Args:
+        source: The number of records, or another sampler, whose output this one then picks from.
+        labels: The class of each record, all integers or all strings. If `source` is a sampler, the labels follow the
+            records through it, and each epoch sorts its whole output by class. It must then give the same classes in
+            every epoch. If its length is not the number of records, there may instead be a label for each position.
+        num_per_class: K, the number of records that a class gives, one after another.
+        classes_per_batch: P. If given, each run of P x K positions holds P different classes, across epoch ends too.
+        shuffle: Whether the classes come in a new order in each epoch. If false they come in the order of their
+            labels. The records within a class are chosen at random either way.
+        seed: An integer from 0 to 2**64 - 1 that chooses the records and the order of the classes.
+        num_samples: The most indices that an epoch gives. With `classes_per_batch`, a cap must be a multiple of P x K.
+
+    Examples:
+        >>> labels = np.array(["a", "b", "a", "b", "b"])
+        >>> labels[js.PKSampler(5, labels=labels, num_per_class=2, shuffle=False).epoch(0)].tolist()
+        ['a', 'a', 'b', 'b']
     """
 
     labels: Any

@@ -16,10 +16,16 @@ from jaxstream.samplers.sampler import NoInverse, Sampler
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class SequentialSampler(Sampler):
-    """Records in order, from `start_index`.
+    """Gives the records in their own order, the same in every epoch.
 
-    >>> SequentialSampler(5, start_index=2).epoch(0).tolist()
-    [2, 3, 4]
+    Args:
+        source: The number of records, or another sampler, whose output this one then picks from.
+        start_index: The index at which every epoch starts. The records before it are left out.
+        num_samples: The most indices that an epoch gives. By default there is no cap.
+
+    Examples:
+        >>> js.SequentialSampler(5, start_index=2).epoch(0).tolist()
+        [2, 3, 4]
     """
 
     start_index: int = 0
@@ -38,10 +44,24 @@ class SequentialSampler(Sampler):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class RandomSampler(Sampler):
-    """A shuffle, or with `replacement`, independent uniform draws, which may outnumber the records.
+    """Gives every record once an epoch in a shuffled order, or draws records at random with replacement.
 
-    >>> sorted(RandomSampler(4, seed=0).epoch(7).tolist())
-    [0, 1, 2, 3]
+    The order is computed and never stored, so it takes no memory, even for 10**12 records. `rows.shuffle(seed)` is
+    short for this sampler.
+
+    Args:
+        source: The number of records, or another sampler, whose output this one then picks from.
+        seed: An integer from 0 to 2**64 - 1 that chooses the order.
+        replacement: If true, each position is an independent, uniform draw, so a record may come twice or not at all.
+        reshuffle_each_epoch: If false, every epoch repeats the order of epoch 0.
+        num_samples: The length of an epoch, by default the size of `source`. Without replacement it cannot exceed
+            that size: a larger number gives each record once.
+
+    Examples:
+        >>> sorted(js.RandomSampler(4, seed=0).epoch(7).tolist())
+        [0, 1, 2, 3]
+        >>> len(js.RandomSampler(4, replacement=True, num_samples=100))
+        100
     """
 
     seed: int = 0
@@ -95,10 +115,17 @@ class _Listed(Sampler):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class SubsetSampler(_Listed):
-    """The given `indices` in the given order, duplicates kept.
+    """Gives the listed records in the listed order, the same in every epoch.
 
-    >>> SubsetSampler(10, indices=[0, 9, 3, 2], num_samples=2).epoch(0).tolist()
-    [0, 9]
+    Args:
+        source: The number of records, or another sampler, whose output this one then picks from.
+        indices: A flat sequence of integers, each from 0 to the size of `source` less one. They are copied, at 8 bytes
+            each. One that is listed twice is given twice.
+        num_samples: If given, only the first so many of `indices` are used.
+
+    Examples:
+        >>> js.SubsetSampler(10, indices=[0, 9, 3, 2], num_samples=2).epoch(0).tolist()
+        [0, 9]
     """
 
     def _draw(self, positions: Array, epochs: Array) -> Array:
@@ -110,7 +137,20 @@ class SubsetSampler(_Listed):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class SubsetRandomSampler(_Listed):
-    """The given `indices`, shuffled anew each epoch and then capped at `num_samples`."""
+    """Gives the listed records in a shuffled order, which is new in each epoch.
+
+    Args:
+        source: The number of records, or another sampler, whose output this one then picks from.
+        indices: A flat sequence of integers, each from 0 to the size of `source` less one. They are copied, at 8 bytes
+            each. One that is listed twice is given twice.
+        seed: An integer from 0 to 2**64 - 1 that chooses the order.
+        num_samples: The most indices that an epoch gives. The shuffle comes first, so each epoch takes its own choice
+            from all of `indices`.
+
+    Examples:
+        >>> sorted(js.SubsetRandomSampler(10, indices=[7, 1, 4], seed=0).epoch(2).tolist())
+        [1, 4, 7]
+    """
 
     seed: int = 0
 
@@ -124,13 +164,27 @@ class SubsetRandomSampler(_Listed):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class DistributedSampler(Sampler):
-    """One of `num_shards` strided shards of a shared order, for loops that do their own sharding.
+    """Gives one shard of an order that all hosts share, for a loop that does its own sharding.
 
-    `shard_id` defaults to this JAX process. Shards wrap round to equal lengths. With `even_dist=False`, or
-    an `offset` (the shard that gets position 0), they cover the data exactly once instead.
+    The shards take the positions of the shared order in turn, as cards are dealt. A `Loader` shards by itself and does
+    not need this sampler. One whose devices span hosts refuses it, because sharding twice would lose data.
 
-    >>> DistributedSampler(5, num_shards=2, shard_id=1, shuffle=False).epoch(0).tolist()
-    [1, 3, 0]
+    Args:
+        source: The number of records, or another sampler, whose output this one then picks from.
+        num_shards: How many shards the order is dealt into, usually the number of hosts.
+        shard_id: Which shard this is, from 0. By default it is `jax.process_index()`, read when the sampler is made.
+        shuffle: Whether the shared order is shuffled, anew in each epoch.
+        seed: An integer from 0 to 2**64 - 1 that chooses the shuffle. Every shard needs the same one.
+        offset: The shard that gets the first position, if not shard 0. Giving it also turns `even_dist` off.
+        even_dist: If true, the shards have equal lengths: those that would be one short take an index from the start
+            of the order again. If false, every record is in exactly one shard, and lengths may differ by one.
+        num_samples: The most indices that this shard gives in an epoch. By default there is no cap.
+
+    Examples:
+        >>> js.DistributedSampler(5, num_shards=2, shard_id=1, shuffle=False).epoch(0).tolist()
+        [1, 3, 0]
+        >>> js.DistributedSampler(5, num_shards=2, shard_id=1, shuffle=False, even_dist=False).epoch(0).tolist()
+        [1, 3]
     """
 
     num_shards: int

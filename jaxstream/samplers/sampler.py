@@ -14,9 +14,11 @@ from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
 from jaxstream.order.hashing import keyed
+from jaxstream.order.memo import Memo
 
 JSON_VERSION = 1
 _CHUNK = 1 << 16
+_GRAIN_CHUNK = 256  # Grain asks for one index at a time, and a look-up costs little more for so many than for one.
 
 
 class NoInverse(Exception):
@@ -25,10 +27,23 @@ class NoInverse(Exception):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sampler(ABC):
-    """An order over records: a pure function of (seed, epoch, position).
+    """An order in which to visit records. This is the base class of all the samplers.
 
-    `source` is a size or a child sampler. The child runs first, and the parent indexes its output.
-    `num_samples` caps the epoch.
+    A sampler gives a list of record indices for each epoch. The index at a position depends only on the sampler's
+    arguments, the epoch and the position, so a sampler has no state, and any position can be looked up directly.
+    `len(sampler)` is the length of every epoch, and iterating gives epoch 0. Apply one with `rows.sample(sampler)`.
+
+    Samplers nest. When `source` is a sampler, it runs first, and the outer one picks from its output. Samplers cannot
+    be changed once they are made, and two are equal if their classes and arguments are.
+
+    Args:
+        source: The number of records, or another sampler, whose output this one then picks from.
+        num_samples: The most indices that an epoch gives. By default there is no cap.
+
+    Examples:
+        >>> first_three = js.SequentialSampler(js.SubsetSampler(10, indices=[0, 9, 3, 2]), num_samples=3)
+        >>> len(first_three), list(first_three), first_three.num_records
+        (3, [0, 9, 3], 10)
     """
 
     source: "int | Sampler"
@@ -78,28 +93,49 @@ class Sampler(ABC):
 
     @property
     def _per_host(self) -> bool:
-        """Whether this order is one host's shard of a larger one."""
         return isinstance(self.source, Sampler) and self.source._per_host
 
     @property
     def num_records(self) -> int:
-        """The size at the bottom of the nesting. Every index is below it."""
+        """The number of records that the innermost sampler was given. Every index is below it."""
         return self.source.num_records if isinstance(self.source, Sampler) else self.source
 
     def __len__(self) -> int:
+        """The number of indices in each epoch."""
         return self._length
 
     def __iter__(self) -> Iterator[int]:
-        """Epoch 0's indices."""
+        """Yields the indices of epoch 0. Use `epoch` for any other."""
         for start in range(0, len(self), _CHUNK):
             yield from self.at(range(start, min(start + _CHUNK, len(self)))).tolist()
 
     def epoch(self, epoch: int) -> Array:
-        """All of that epoch's indices."""
+        """Returns all the indices of one epoch, in order, as an int64 array of 8 bytes an index.
+
+        Args:
+            epoch: The epoch's number, from 0. The earlier epochs are not computed.
+        """
         return self.at(np.arange(len(self)), epoch)
 
     def at(self, positions: Any, epoch: int = 0) -> Array:
-        """The indices at these positions of an epoch, in their shape. Costs O(1) a position."""
+        """Returns the indices at some positions of an epoch, as an int64 array in the shape of `positions`.
+
+        For most samplers a position takes constant time, however many records there are. Three kinds work out a whole
+        epoch when it is first asked for, and remember the last two: a `WeightedRandomSampler` without replacement, a
+        `PKSampler` whose labels follow another sampler, and a wrapped sampler that has `set_epoch`.
+
+        Args:
+            positions: An integer, or a sequence or array of them, each from 0 to `len(sampler) - 1`.
+            epoch: The epoch's number, from 0.
+
+        Raises:
+            IndexError: A position is out of range. Negative positions do not count from the end.
+
+        Examples:
+            >>> sampler = js.RandomSampler(10**12, seed=0)
+            >>> sampler.at([0, 10**11], epoch=3).shape
+            (2,)
+        """
         places = checks.indices("positions", positions, len(self))
         epochs = np.broadcast_to(np.int64(checks.integer("epoch", epoch)), places.size)
         return self._at(places.reshape(-1), epochs).reshape(places.shape)
@@ -134,17 +170,34 @@ class Sampler(ABC):
 
     @cached_property
     def _summary(self) -> dict[str, Any]:
-        """Every argument, with a hash in place of each array."""
         return self._plain(False)
 
     def to_json(self) -> str:
-        """Every argument, seeds and children included, for `from_json`."""
+        """Returns JSON text from which `from_json` rebuilds this sampler, in this release or any later one.
+
+        The text holds every argument, so it grows with `indices`, `weights` and `labels`.
+
+        Raises:
+            TypeError: The sampler wraps another library's code, which JSON cannot hold.
+
+        Examples:
+            >>> sampler = js.RandomSampler(100, seed=7)
+            >>> js.Sampler.from_json(sampler.to_json()) == sampler
+            True
+        """
         saved = {"format": "jaxstream-sampler", "version": JSON_VERSION, "sampler": self._plain(True)}
         return json.dumps(saved)
 
     @staticmethod
     def from_json(text: str | bytes) -> "Sampler":
-        """The sampler that `to_json` saved."""
+        """Returns the sampler that `to_json` saved. Nothing in the text is run as code.
+
+        Args:
+            text: What `to_json` returned.
+
+        Raises:
+            ValueError: The text is not a saved sampler, is damaged, or comes from a newer release.
+        """
 
         def build(plain: dict[str, Any]) -> Sampler:
             options = dict(plain)
@@ -160,10 +213,28 @@ class Sampler(ABC):
 
     @staticmethod
     def wrap(order: Any, size: int, *, num_samples: int | None = None) -> "Sampler":
-        """A sequence of indices, a PyTorch-style sampler or a Grain sampler over `size` records, as ours.
+        """Turns a list of indices, a PyTorch sampler or a Grain sampler into a jaxstream sampler.
 
-        A sampler with `set_epoch` is asked anew for each epoch. Any other iterable is read once, now,
-        because a second pass could differ. An endless Grain sampler needs `num_samples`, the epoch length.
+        A sampler with `set_epoch`, such as PyTorch's `DistributedSampler`, is asked for each epoch's order, which must
+        depend only on the epoch and always have one length. Any other iterable is read once, now, because a second
+        pass could differ. So PyTorch's `RandomSampler` gives the same order in every epoch, and its generator needs
+        the same seed on every host and after a restart. Either kind takes 8 bytes an index. A Grain sampler is asked
+        for one index at a time, and a sharded one gives its own shard.
+
+        Args:
+            order: A sequence, array or other finite iterable of indices, a PyTorch sampler, or a Grain sampler. For a
+                PyTorch `BatchSampler`, give its `sampler`, and make the batches with `rows.batch`.
+            size: The number of records. Every index must be below it.
+            num_samples: The most indices that an epoch gives. An endless Grain sampler needs it, and is cut into
+                epochs of this length.
+
+        Raises:
+            TypeError: `order` is none of these kinds.
+            ValueError: An index is out of range, or `order` gives batches of indices.
+
+        Examples:
+            >>> js.Sampler.wrap([4, 4, 0], 5).epoch(0).tolist()
+            [4, 4, 0]
         """
         for kind in Sampler.__subclasses__():
             if (wrapped := kind._wrapping(order, size, num_samples)) is not None:
@@ -176,7 +247,12 @@ class Sampler(ABC):
         return None
 
     def to_grain(self, *, epochs: int | None = 1, seed: int = 0) -> "GrainOrder":
-        """A sampler for `grain.DataLoader`. `seed` keys the generators of Grain's random transforms."""
+        """Returns this order as an object that `grain.DataLoader` takes as its `sampler`.
+
+        Args:
+            epochs: How many epochs it runs through, one after another, or None for no end.
+            seed: The seed of the generators that Grain gives to its random transforms. It does not change the order.
+        """
         if epochs is None:
             return GrainOrder(self, sys.maxsize if len(self) else 0, checks.random_seed(seed))
         return GrainOrder(self, len(self) * checks.integer("epochs", epochs, 1), checks.random_seed(seed))
@@ -204,10 +280,12 @@ def positions_of(sampler: Sampler, indices: Array, epochs: Array) -> tuple[Array
 
 
 def summary_of(sampler: Sampler) -> dict[str, Any]:
+    """Every argument, with a hash in place of each array. Saved states hold this."""
     return sampler._summary
 
 
 def is_one_hosts(sampler: Sampler) -> bool:
+    """Whether the order is one host's shard of a larger one."""
     return sampler._per_host
 
 
@@ -218,22 +296,19 @@ class GrainOrder:
     sampler: Sampler
     length: int
     seed: int
-    _recent: dict[int, list[int]] = field(default_factory=dict, repr=False, compare=False)
+    _chunks: Memo = field(default_factory=lambda: Memo(8), repr=False, compare=False)
 
     def __len__(self) -> int:
         return self.length
 
+    def _keys(self, chunk: int) -> list[int]:
+        stream = np.arange(chunk * _GRAIN_CHUNK, min((chunk + 1) * _GRAIN_CHUNK, self.length))
+        epochs, positions = np.divmod(stream, len(self.sampler))
+        return drawn_at(self.sampler, positions, epochs).tolist()
+
     def __getitem__(self, index: int) -> Any:
         import grain
 
-        # Grain asks for one index at a time, and a look-up costs little more for 256 than for one.
-        chunk, place = divmod(checks.position("index", index, self.length), 256)
-        keys = self._recent.get(chunk)
-        if keys is None:
-            stream = np.arange(chunk * 256, min(chunk * 256 + 256, self.length))
-            keys = self.sampler._at(stream % len(self.sampler), stream // len(self.sampler)).tolist()
-            if len(self._recent) > 8:
-                self._recent.clear()
-            self._recent[chunk] = keys
+        chunk, place = divmod(checks.position("index", index, self.length), _GRAIN_CHUNK)
         rng = np.random.Generator(np.random.Philox(key=int(keyed(self.seed, "grain", index)[0])))
-        return grain.RecordMetadata(index=index, record_key=keys[place], rng=rng)
+        return grain.RecordMetadata(index=index, record_key=self._chunks.get(chunk, self._keys)[place], rng=rng)

@@ -17,13 +17,28 @@ _CHUNK = 1 << 15
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class WeightedRandomSampler(Sampler):
-    """Draws position i of the source in proportion to weights[i], anew each epoch.
+    """Draws records at random in proportion to their weights, anew in each epoch.
 
-    Fewer weights than records draws from that prefix. With replacement it keeps 16 bytes a weight, and a
-    draw is a binary search. Without, each epoch sorts all N weights once, in 24 more bytes a weight.
+    With replacement, the sampler keeps 16 bytes a weight, and a draw is a binary search. Without, each epoch sorts all
+    the weights once, on every host, which takes up to 44 bytes a weight with the last two orders, which are kept.
 
-    >>> WeightedRandomSampler(3, weights=[0, 1, 0], num_samples=4).epoch(0).tolist()
-    [1, 1, 1, 1]
+    Args:
+        source: The number of records, or another sampler, whose output this one then picks from.
+        weights: A finite number, 0 or more, for each position of `source`. They need not add up to 1. A position whose
+            weight is 0, or that lies past the last weight, is never drawn.
+        replacement: If true, the draws are independent, so a record may come many times. If false, each draw is made
+            among the records that this epoch has not drawn yet.
+        seed: An integer from 0 to 2**64 - 1 that chooses the draws.
+        num_samples: The number of draws in an epoch. By default it is the size of `source` with replacement, and the
+            number of positive weights without. Without replacement it is capped at the number of weights.
+
+    Raises:
+        ValueError: A weight is negative or not finite, none is positive, or there are more weights than records. Or,
+            without replacement, `num_samples` could only be met by drawing a record whose weight is 0.
+
+    Examples:
+        >>> js.WeightedRandomSampler(3, weights=[0, 1, 0], num_samples=4).epoch(0).tolist()
+        [1, 1, 1, 1]
     """
 
     weights: Any

@@ -14,8 +14,20 @@ from jaxstream.samplers.plain import SubsetSampler
 from jaxstream.samplers.sampler import Sampler
 
 
+def _listed(order: Any) -> list[Any]:
+    listed = list(order)
+    if listed and np.ndim(listed[0]):
+        raise ValueError(
+            f"the {type(order).__name__} gives batches of indices, and a sampler must give a flat sequence of them; "
+            "give the sampler inside it, or join its batches end to end, and then call rows.batch(size)"
+        )
+    return listed
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class _Foreign(Sampler):
+    """`Sampler.wrap` finds this among the subclasses, since it cannot import a module that imports its own."""
+
     order: Any
 
     @classmethod
@@ -23,7 +35,7 @@ class _Foreign(Sampler):
         if hasattr(order, "set_epoch"):
             return _ByEpoch(size, order=order, num_samples=num_samples)
         if hasattr(order, "__iter__"):
-            listed = order if hasattr(order, "__array__") else list(order)
+            listed = order if hasattr(order, "__array__") else _listed(order)
             return SubsetSampler(size, indices=listed, num_samples=num_samples)
         if hasattr(order, "__getitem__") and hasattr(order[0], "record_key"):
             return _ByIndex(size, order=order, num_samples=num_samples)
@@ -51,7 +63,7 @@ class _ByEpoch(_Foreign):
     def _list(self, epoch: int) -> Array:
         order = copy.copy(self.order)
         order.set_epoch(epoch)
-        return self._checked(list(order))
+        return self._checked(_listed(order))
 
     def _prepare(self) -> int:
         return self._capped(len(self._orders.get(0, self._list)))
