@@ -63,6 +63,7 @@ def test_known_cases(samplers, expected):
         (lambda: dist(5, 2, 0, offset=2), "offset is 2"),
         (lambda: js.PKSampler(4, labels=[0, 1], num_per_class=1), "2 labels for 4"),
         (lambda: js.PKSampler(2, labels=[0, 1], num_per_class=1, classes_per_batch=3), "classes_per_batch is 3"),
+        (lambda: js.Sampler.wrap([[0, 1], [2]], 3), "gives batches of indices"),
         (lambda: numbers(5).sample(js.RandomSampler(6)), "6 records, but there are 5"),
     ],
 )
