@@ -1,8 +1,11 @@
-"""Best-fit decreasing on a histogram of lengths: a packing whose size depends on the row length alone."""
+"""Packing on a histogram of lengths: the plan grows with the row length, and not with the number of pieces."""
 
 import bisect
+import math
 from collections import Counter
-from typing import Any
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,47 +14,60 @@ from jaxstream.order.arrays import offsets_of, spread
 from jaxstream.order.hashing import keyed
 from jaxstream.order.permutation import permute, shuffled
 
-# A layout is a linked list of runs, (earlier runs, kind, copies), so extending one copies nothing.
-Layout = tuple[Any, int, int] | None
+Pattern = tuple[Any, int, int] | None
+"""The lengths in one row, as a linked list of (earlier runs, kind, copies), so that extending one copies nothing."""
+
+Patterns = list[tuple[Pattern, int]]
+"""Each pattern, and how many rows have it."""
 
 
-def _best_fit(lengths: list[int], counts: list[int], width: int) -> list[tuple[Layout, int]]:
-    """(layout, rows that have it). Rows with equal layouts are filled together."""
-    by_room: dict[int, list[tuple[Layout, int]]] = {width: [(None, sum(counts))]}
+def _best_fit(lengths: list[int], counts: list[int], width: int) -> Patterns:
+    """Best-fit decreasing. Rows with equal patterns are filled together."""
+    by_room: dict[int, Patterns] = {width: [(None, sum(counts))]}
     rooms = [width]
 
-    def put(room: int, layout: Layout, rows: int) -> None:
+    def put(room: int, pattern: Pattern, rows: int) -> None:
         if rows:
             if room not in by_room:
                 bisect.insort(rooms, room)
-            by_room.setdefault(room, []).append((layout, rows))
+            by_room.setdefault(room, []).append((pattern, rows))
 
     for kind in reversed(range(len(lengths))):
         length, left = lengths[kind], counts[kind]
         while left:
             place = bisect.bisect_left(rooms, length)
             room = rooms[place]
-            layout, rows = by_room[room].pop()
+            pattern, rows = by_room[room].pop()
             if not by_room[room]:
                 del by_room[room], rooms[place]
             # The tightest row stays the tightest as it fills, so it takes as many copies as fit.
             copies = min(room // length, left)
             used = min(rows, left // copies)
-            put(room, layout, rows - used)
-            put(room - copies * length, (layout, kind, copies), used)
+            put(room, pattern, rows - used)
+            put(room - copies * length, (pattern, kind, copies), used)
             left -= used * copies
     return [entry for room in rooms for entry in by_room[room] if entry[0] is not None]
 
 
-def _paced(lengths: list[int], counts: list[int], width: int, most: int, eager: bool) -> list[tuple[Layout, int]]:
-    """As `_best_fit`, with at most `most` pieces in a row.
+class _Pace(NamedTuple):
+    """A setting of `_paced`."""
+
+    share: Callable[[Fraction], int]
+    """A row's number of pieces, from the average that full rows would now need."""
+    even: int = 0
+    """Where pieces of at most this length could fill a row, they share its room evenly."""
+    short: int = 0
+    """Elsewhere the short pieces are about this long. Above 0, it saves the shortest for gaps that need them."""
+
+
+def _paced(lengths: list[int], counts: list[int], width: int, most: int, pace: _Pace) -> Patterns:
+    """Rows of at most `most` pieces.
 
     Best fit would leave the short pieces for last, to sit `most` to a row with room to spare. So each row starts as
-    the longest piece and its share of the shortest, and then swaps those for the longest that fit. That share is
-    all that the bound allows if `eager`, and otherwise enough to keep pace with the rows that remain.
+    the longest piece and its share of short ones, and then swaps those for the longest that fit.
     """
     left, kinds = dict(zip(lengths, counts, strict=True)), {length: kind for kind, length in enumerate(lengths)}
-    stock, layouts = list(lengths), []
+    stock, patterns = list(lengths), []
     pieces, slots = sum(counts), sum(length * count for length, count in left.items())
 
     def add(length: int, count: int) -> int:
@@ -62,67 +78,102 @@ def _paced(lengths: list[int], counts: list[int], width: int, most: int, eager: 
             del stock[bisect.bisect_left(stock, length)]
         return length
 
+    def take(limit: int) -> int:
+        """The longest piece within the limit, or else the shortest."""
+        return add(stock[max(bisect.bisect_right(stock, limit) - 1, 0)], -1)
+
     while stock:
-        share = most if eager else min(most, -(-pieces * width // slots))
-        row, shortest = [add(stock[-1], -1)], list[int]()
+        share = min(pace.share(Fraction(pieces * width, slots)), most)
+        row, held = [take(width)], list[int]()
         room = width - row[0]
-        while stock and len(shortest) + 1 < share and stock[0] <= room:
-            shortest.append(add(stock[0], -1))
-            room -= shortest[-1]
-        while len(row) < most and (shortest or (stock and stock[0] <= room)):
-            room += add(shortest.pop(), 1) if shortest else 0
-            row.append(add(stock[bisect.bisect_right(stock, room) - 1], -1))
+        while stock and (wanted := share - 1 - len(held)) > 0 and stock[0] <= room:
+            held.append(take(room // wanted if room // wanted <= pace.even else pace.short))
+            room -= held[-1]
+        while len(row) < most and (held or (stock and stock[0] <= room)):
+            room += add(held.pop(), 1) if held else 0
+            row.append(take(room))
             room -= row[-1]
-        layout: Layout = None
+        pattern: Pattern = None
         copies = Counter(row)
         more = min(left[length] // count for length, count in copies.items())
         for length, count in copies.items():
-            layout = layout, kinds[length], count
+            pattern = pattern, kinds[length], count
             if more:
                 add(length, -more * count)
-        layouts.append((layout, more + 1))
+        patterns.append((pattern, more + 1))
         pieces, slots = pieces - (more + 1) * len(row), slots - (more + 1) * (width - room)
-    return layouts
+    return patterns
 
 
-def _segments(layout: Layout) -> int:
-    count = 0
-    while layout is not None:
-        layout, _, copies = layout
-        count += copies
-    return count
+def _runs(pattern: Pattern) -> Iterator[tuple[int, int]]:
+    """Each (kind, copies), the last to be added first."""
+    while pattern is not None:
+        pattern, kind, copies = pattern
+        yield kind, copies
 
 
-def row_layouts(lengths: Array, counts: Array, width: int, most: int | None) -> list[tuple[Layout, int]]:
-    """(layout, rows that have it) for rows of `width` slots, none of which has more than `most` pieces."""
-    layouts = _best_fit(lengths.tolist(), counts.tolist(), width)
-    if most is not None and any(_segments(layout) > most for layout, _ in layouts):
-        tries = (_paced(lengths.tolist(), counts.tolist(), width, most, eager) for eager in (False, True))
-        layouts = min(tries, key=lambda layouts: sum(rows for _, rows in layouts))
-    return layouts
+def _rows(patterns: Patterns) -> int:
+    return sum(rows for _, rows in patterns)
+
+
+def _fewest_rows(lengths: Array, counts: Array, width: int, most: int) -> int:
+    """A number of rows that no packing goes below. Some piece must be at most half a row long.
+
+    Take any such length. The pieces too long to sit beside it need a row each, and the others from that length up
+    need slots and segments in further rows.
+    """
+    pieces, slots = offsets_of(counts), offsets_of(counts * lengths)
+    low = np.flatnonzero(lengths <= width // 2)
+    high = lengths.searchsorted(width - lengths[low], "right")
+    shared = np.maximum(-((slots[low] - slots[high]) // width), -((pieces[low] - pieces[high]) // most))
+    return int((pieces[-1] - pieces[high] + shared).max())
+
+
+def _further_paces(lengths: Array, counts: Array) -> list[_Pace]:
+    """Up to 28 settings, from the lengths at each eighth of the pieces."""
+    eighths = np.unique(lengths[counts.cumsum().searchsorted(counts.sum() * np.arange(1, 8) // 8)])[::-1].tolist()
+    paces = [_Pace(share, length, length) for share in (round, math.floor, math.ceil) for length in eighths]
+    return paces + [_Pace(math.floor, length, length // 2) for length in eighths]
+
+
+def row_patterns(lengths: Array, counts: Array, width: int, most: int | None) -> tuple[Patterns, int]:
+    """Rows of `width` slots and at most `most` pieces, for counts[k] pieces of lengths[k], ascending.
+
+    Where slots and segments both run out, no one pace suits every histogram. So further ones are tried until the
+    rows are within 0.5% of the fewest. The second result says which of those was kept, from 1, or is 0 if none was.
+    Saved states hold it, because it decides the order.
+    """
+    histogram = lengths.tolist(), counts.tolist()
+    best, kept = _best_fit(*histogram, width), 0
+    if most is None or all(sum(copies for _, copies in _runs(pattern)) <= most for pattern, _ in best):
+        return best, kept
+    best = min((_paced(*histogram, width, most, _Pace(share)) for share in (math.ceil, lambda _: most)), key=_rows)
+    fewest = _fewest_rows(lengths, counts, width, most)
+    for number, pace in enumerate(_further_paces(lengths, counts), 1):
+        if 200 * _rows(best) <= 201 * fewest:
+            break
+        if _rows(patterns := _paced(*histogram, width, most, pace)) < _rows(best):
+            best, kept = patterns, number
+    return best, kept
 
 
 class Packing:
     """Row -> pieces, for counts[k] pieces of lengths[k], ascending. Pieces are numbered in that order.
 
-    A slot in a layout is "the n-th piece of length L". Each epoch, one permutation per length says which
+    A slot in a pattern is "the n-th piece of length L". Each epoch, one permutation per length says which
     piece that is, and one more orders the rows.
     """
 
-    def __init__(self, lengths: Array, counts: Array, layouts: list[tuple[Layout, int]], seed: int) -> None:
+    def __init__(self, lengths: Array, counts: Array, patterns: Patterns, seed: int) -> None:
         self._lengths, self._counts, self._seed = lengths, counts, seed
         self._first_piece = offsets_of(counts)
-        runs: list[tuple[int, int, int]] = []
-        for number, (layout, _) in enumerate(layouts):
-            while layout is not None:
-                layout, kind, copies = layout
-                runs.append((number, kind, copies))
-        self._layout, self._kind, self._copies = np.array(runs, np.int64).reshape(-1, 3).T.copy()
-        rows = np.array([rows for _, rows in layouts], np.int64)
+        runs = [(number, *run) for number, (pattern, _) in enumerate(patterns) for run in _runs(pattern)]
+        self._pattern, self._kind, self._copies = np.array(runs, np.int64).reshape(-1, 3).T.copy()
+        rows = np.array([rows for _, rows in patterns], np.int64)
         self._first_row = offsets_of(rows)
-        self._first_run = np.searchsorted(self._layout, np.arange(len(layouts) + 1))
+        self._first_run = np.searchsorted(self._pattern, np.arange(len(patterns) + 1))
         self._by_kind = np.argsort(self._kind, kind="stable")
-        self._slot_starts = offsets_of((self._copies * rows[self._layout])[self._by_kind])
+        self._slot_starts = offsets_of((self._copies * rows[self._pattern])[self._by_kind])
         self._first_slot = np.empty(len(runs), np.int64)
         self._first_slot[self._by_kind] = self._slot_starts[:-1]
         self.rows = int(self._first_row[-1])
@@ -134,10 +185,10 @@ class Packing:
     def pieces(self, rows: Array, epochs: Array) -> tuple[Array, Array, Array]:
         """(index into `rows`, piece, length) for every piece of these rows, row by row."""
         rows = shuffled(rows, self.rows, self._seed, "packed rows", epochs)
-        layout = np.searchsorted(self._first_row, rows, "right") - 1
-        row, run = spread(self._first_run[layout], self._first_run[layout + 1] - self._first_run[layout])
+        pattern = np.searchsorted(self._first_row, rows, "right") - 1
+        row, run = spread(self._first_run[pattern], self._first_run[pattern + 1] - self._first_run[pattern])
         copies = self._copies[run]
-        which, slots = spread(self._first_slot[run] + (rows - self._first_row[layout])[row] * copies, copies)
+        which, slots = spread(self._first_slot[run] + (rows - self._first_row[pattern])[row] * copies, copies)
         row, kind = row[which], self._kind[run[which]]
         return row, self._dealt(slots, kind, epochs[row], False), self._lengths[kind]
 
@@ -145,5 +196,5 @@ class Packing:
         """The row that holds each piece in its epoch."""
         slots = self._dealt(pieces, np.searchsorted(self._first_piece, pieces, "right") - 1, epochs, True)
         run = self._by_kind[np.searchsorted(self._slot_starts, slots, "right") - 1]
-        rows = self._first_row[self._layout[run]] + (slots - self._first_slot[run]) // self._copies[run]
+        rows = self._first_row[self._pattern[run]] + (slots - self._first_slot[run]) // self._copies[run]
         return shuffled(rows, self.rows, self._seed, "packed rows", epochs, inverse=True)

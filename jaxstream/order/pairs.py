@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxstream.checks import Array
-from jaxstream.order.packing import Layout
+from jaxstream.order.packing import Pattern, Patterns
 
 MAX_KINDS = 8192
 _POWERS_OF_TWO = 2 ** np.arange(32)
@@ -25,29 +25,30 @@ def kinds_of(lengths: Array) -> tuple[Array, Array]:
 
 
 def _rounded_up(values: Array, bits: int) -> Array:
+    """For each of these ascending values, the largest of them that has the same size and leading `bits`."""
     dropped = np.maximum(_POWERS_OF_TWO.searchsorted(values, "right") - bits, 0)
     coarse = values >> dropped << dropped
     return values[coarse.searchsorted(coarse, "right") - 1]
 
 
-def pair_layouts(lengths: Array, counts: Array, widths: tuple[int, int], most: int) -> list[tuple[Layout, int]]:
-    """(layout, rows that have it) for counts[k] pieces of lengths[:, k], ascending, at `most` so many to a row.
+def pair_patterns(lengths: Array, counts: Array, widths: tuple[int, int], most: int) -> Patterns:
+    """Rows for counts[k] pieces of lengths[:, k], ascending, with up to `most` in a row.
 
-    One row is filled, and repeated until one of its kinds runs out. So there are about as many layouts as kinds.
+    One row is filled, and repeated until one of its kinds runs out. So there are about as many patterns as kinds.
     """
     kinds, left = np.arange(len(counts)), counts.copy()
-    layouts = []
+    patterns = []
     while len(kinds):
         taken = _fill_row(lengths, left, widths, most)
         more = min(int(left[kind]) // copies for kind, copies in taken.items())
-        layout: Layout = None
+        pattern: Pattern = None
         for kind, copies in taken.items():
             left[kind] -= more * copies
-            layout = layout, int(kinds[kind]), copies
-        layouts.append((layout, more + 1))
+            pattern = pattern, int(kinds[kind]), copies
+        patterns.append((pattern, more + 1))
         live = np.flatnonzero(left)
         kinds, lengths, left = kinds[live], lengths.take(live, axis=1), left[live]
-    return layouts
+    return patterns
 
 
 def _fill_row(lengths: Array, left: Array, widths: tuple[int, int], most: int) -> dict[int, int]:
