@@ -54,7 +54,8 @@ class Gather:
             masks, data = pieces[pieces.masked > 0], (pieces.masked == 0) & ~np.isin(lines, lines[_unread(pieces)])
             self._masks = {place: masks[members] for place, members in groups(masks.place)}
             pieces, lines = pieces[data], lines[data]
-        self.vacant = lines[vacant := _vacant(pieces)]
+        vacant = _vacant(pieces)
+        self.vacant = lines[vacant]
         if len(self.vacant) and pieces.frames:  # In a batch they are filler. Alone, a row has to be given.
             pieces, lines = pieces[~vacant], lines[~vacant]
         self._real = np.zeros(firsts[-1], bool)
@@ -159,6 +160,7 @@ def filled(frame: Frame, name: str) -> Array:
 
 
 def _take_out(masks: Pieces, arrays: dict[str, Array], mask: str) -> None:
+    """Sets the weights of these entries' slots to 0, and marks a row as not real if all of it is masked."""
     named = {name for track in masks.tracks if track.canvas for role, name in track.canvas.names if role == "weights"}
     weights = [arrays[name] for name in {"weights", "subword_weights", *named} if name in arrays]
     for row, column, slots in zip(masks.row.tolist(), masks.column.tolist(), masks.slots.tolist(), strict=True):

@@ -35,7 +35,7 @@ class Origins:
 
 
 def origins_of(pieces: Pieces, names: Container[str] | None = None, outer: str = "") -> Iterator[Origins]:
-    """Of every source, or of those with these `names`."""
+    """What the pieces hold of every source, or of those with these `names`. `outer` names the enclosing mixture."""
     data = np.flatnonzero(pieces.masked == 0)
     for number, members in groups(pieces.track[data]):
         track, which = pieces.tracks[number], data[members]
@@ -76,9 +76,7 @@ def described(pieces: Pieces) -> str:
     for origins in origins_of(pieces):
         if len(origins.document):
             kind = "record" if origins.tokens is None else "the row that starts in document"
-            named, file = (
-                f" of source {origins.name!r}" if origins.name else "",
-                origins.source.file_of(origins.document.item(0)),
-            )
+            named = f" of source {origins.name!r}" if origins.name else ""
+            file = origins.source.file_of(origins.document.item(0))
             return f"{kind} {origins.number[0]}{named}" + (f" (in {file})" if file else "")
     return "an empty row"

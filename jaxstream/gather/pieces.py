@@ -1,7 +1,7 @@
 """The table that a definition makes of some steps: what goes where. It holds integers, and no data."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,7 +19,11 @@ ROLES = {
 }
 """What the gather can make of tokens, each [rows, width]. It can also give each row's `record` and `length`."""
 
-TAPE = WHOLE_ROW = -1
+TAPE = -1
+"""The `record` of a piece that is a stretch of the corpus's tokens, whose documents have not been looked up."""
+
+WHOLE_ROW = -1
+"""The `slots` of an entry that masks all of its row."""
 
 
 class Extra(Protocol):
@@ -62,15 +66,17 @@ class Track:
     """A source, and what becomes of its pieces. With no `canvas`, a piece is one whole record.
 
     `name` and `source_id` are the source's in a mixture. If `continuous`, documents start inside pieces too, and
-    each starts a segment. If the records are a function's results, record i was made from place i of `inner`. If
-    there is a `stock`, the tokens are read from that.
+    each starts a segment. If there is a `stock`, the tokens are read from that.
     """
 
     source: Source
     canvas: Canvas | None = None
     continuous: bool = False
     inner: "Pieces | Callable[[Array], Iterable[Pieces]] | None" = None
-    """Or a function that lists it for some records, where the whole table would be large."""
+    """If the records are a function's results, the table from whose place i record i was made.
+
+    Where that table would be large, this is a function that yields the parts of it for some records.
+    """
     shares_rows: bool = False
     """Whether a row holds other documents too, so that each is masked by its own slots."""
     stock: Stock | None = None
@@ -107,7 +113,7 @@ class Pieces:
     track: Array
     epoch: Array
     record: Array
-    """The record or document; `TAPE` for a stretch of tokens that stands for its documents until someone asks."""
+    """The record or document, or `TAPE`."""
     start: Array
     count: Array
     """The tokens are [start, start + count) of the source."""
@@ -161,7 +167,7 @@ class Pieces:
         return replace(self, frames=[changed[frame] for frame in self.frames]) if changed else self
 
 
-_COLUMNS = list(Pieces.__annotations__)[2:]
+_COLUMNS = [column.name for column in fields(Pieces) if column.name not in ("tracks", "frames")]
 
 
 def under(name: str, inner: str) -> str:

@@ -45,8 +45,19 @@ def _in_order(pieces: list[Array], *columns: list[Array]) -> list[Array]:
 
 def _joined(runs: list[Any], dtypes: Collection[np.dtype]) -> Array:
     if len(dtypes) == 1:
-        return np.frombuffer(b"".join(runs), next(iter(dtypes)))  # Half the cost a run of `concatenate`.
+        return np.frombuffer(
+            b"".join(runs), next(iter(dtypes))
+        )  # This takes half as long for each run as `concatenate`.
     return np.concatenate([np.empty(0, np.int64), *runs], dtype=np.int64, casting="unsafe")
+
+
+class _Edge(NamedTuple):
+    """How many of each come before a place."""
+
+    rows: int
+    pieces: int
+    runs: int
+    cuts: int
 
 
 class _Wanted(NamedTuple):
@@ -86,7 +97,8 @@ class TokenGroup:
         first_run, first_cut = self._locate(columns)
         self.lines, edges = lines[opens], np.append(columns.row, columns.row[-1] + 1)[first_pieces]
         self.edges: list[int] = edges.tolist()
-        self._firsts = np.column_stack([edges, first_pieces, first_run[first_pieces], first_cut[first_pieces]]).tolist()
+        before = edges, first_pieces, first_run[first_pieces], first_cut[first_pieces]
+        self._before = [_Edge(*counts) for counts in np.column_stack(before).tolist()]
         scalars = {"record": pieces.record, "length": pieces.slots}
         self._scalars = {role: values[opens].astype(np.int32) for role, values in scalars.items()}
 
@@ -121,9 +133,10 @@ class TokenGroup:
         return offsets_of(table.runs), offsets_of(table.cuts)
 
     def fetch(self, first: int, stop: int) -> None:
-        self._tokens.fetch(self._firsts[first][2], self._firsts[stop][2])
+        runs = self._before[first].runs, self._before[stop].runs
+        self._tokens.fetch(*runs)
         if self._masks is not None:
-            self._masks.fetch(self._firsts[first][2], self._firsts[stop][2])
+            self._masks.fetch(*runs)
 
     def read(self, place: int, spec: dict[str, Spec]) -> dict[str, Array]:
         if id(spec) not in self._wanted:  # The table's frames keep the spec alive.
@@ -137,25 +150,27 @@ class TokenGroup:
         return unstack({name: array[rows - rows[0]] for name, array in arrays.items()})
 
     def _read(self, first: int, stop: int, wanted: _Wanted) -> dict[str, Array]:
-        low, high = self._firsts[first], self._firsts[stop]
-        arrays, shape = dict(_UNWANTED), (high[0] - low[0], wanted.width)
+        low, high = self._before[first], self._before[stop]
+        arrays, shape = dict(_UNWANTED), (high.rows - low.rows, wanted.width)
         for role, dtype in wanted.roles:
             arrays[role] = new_array(shape, dtype)
         if wanted.roles:
             self._fill(low, high, wanted.width, *arrays.values())
         for role in wanted.scalars:
-            arrays[role] = self._scalars[role][low[0] : high[0]].copy()
+            arrays[role] = self._scalars[role][low.rows : high.rows].copy()
         out = {name: arrays[role] for role, name in wanted.names}
         for extra in wanted.extras:
-            pieces = replace(self._pieces[low[1] : high[1]], row=self._table[low[1] : high[1], 0] - low[0])
+            own = slice(low.pieces, high.pieces)
+            pieces = replace(self._pieces[own], row=self._table[own, 0] - low.rows)
             out.update((name, array) for name, array in extra(pieces, arrays).items() if name in wanted.spec)
         return out
 
-    def _fill(self, low: list[int], high: list[int], width: int, *arrays: Array) -> None:
+    def _fill(self, low: _Edge, high: _Edge, width: int, *arrays: Array) -> None:
         inputs, targets, weights, segment_ids, positions = arrays
         with_tokens = inputs.size or targets.size or (self._delimited and (segment_ids.size or positions.size))
         tokens, masks = self._tokens if with_tokens else None, self._masks if weights.size else None
-        table, cuts, runs = self._table[low[1] : high[1]], self._cuts[low[3] : high[3]], (low[2], high[2])
+        table, cuts = self._table[low.pieces : high.pieces], self._cuts[low.cuts : high.cuts]
+        runs = low.runs, high.runs
         rest: tuple[Any, ...] = (*self._ids, width, *arrays)
         self._watch.check(*runs)
         if self._compiled and (kernel := _kernel()):
@@ -171,6 +186,7 @@ class TokenGroup:
             self._refuse(*runs)
 
     def _refuse(self, first: int, stop: int) -> None:
+        """The gather only says that some id does not fit. This finds it, and its file."""
         for run, ids in enumerate(self._tokens.arrays(first, stop), first):
             if bad := [token for token in ids.tolist() if not 0 <= token <= MAX_ID]:
                 where = self._tokens.url(run)

@@ -36,7 +36,7 @@ def keyed(seed: int, purpose: str, *parts: Array | int) -> Array:
 
 
 def below(bits: Array, size: Array | int) -> Array:
-    """Uniform integers in [0, size), from hashes."""
+    """Integers in [0, size), from hashes. They are uniform to within a share of size / 2**64."""
     return (bits % np.asarray(size).astype(np.uint64)).astype(np.int64)
 
 

@@ -1,4 +1,4 @@
-"""A small memo for orders that are computed an epoch at a time."""
+"""A small memo for orders that are computed an epoch, or another large part, at a time."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar

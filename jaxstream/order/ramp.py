@@ -26,7 +26,7 @@ class Ramp:
             for step, n in given.items()
         )
         if not stages or stages[0][0]:
-            raise ValueError(f"the {what}s {size!r} must start at step 0")
+            raise ValueError(f"the {what}s {size!r} must start at step 0; add an entry for it")
         self.stages = [stage for i, stage in enumerate(stages) if i == 0 or stage[1] != stages[i - 1][1]]
         self.first_steps, self.sizes = np.array(self.stages).T
         self._first_positions = np.array([min(self.position(step), LIMIT) for step, _ in self.stages])

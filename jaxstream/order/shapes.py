@@ -52,10 +52,11 @@ def least_padded(lengths: Array, counts: Array, weights: Array, most: int, marks
     grid = _Grid(lengths, counts, weights, [_MAIN_MARKS if field == main else others for field in range(len(lengths))])
     corners = min((grid.improved(start, most) for start in (grid.strips(main, most), [])), key=grid.slots)
     shapes = np.array([[own[at] for own, at in zip(grid.marks, corner, strict=True)] for corner in corners])
-    while True:
+    while True:  # A tighter shape may change the order of sizes, and so which shape holds a record first.
         shapes = shapes[np.argsort(shapes @ weights, kind="stable")]
         used, bucket = np.unique(first_fit(lengths, shapes), return_inverse=True)
-        if np.array_equal(shapes, shapes := tightened(lengths, bucket, len(used))):
+        loose, shapes = shapes, tightened(lengths, bucket, len(used))
+        if np.array_equal(loose, shapes):
             return shapes
 
 
