@@ -37,7 +37,8 @@ def test_the_kernel_and_numpy_agree_bit_for_bit(tmp_path_factory, monkeypatch, d
 
 @pytest.mark.usefixtures("either_gather")
 @pytest.mark.parametrize(
-    ("dtype", "bad"), [("int8", -1), ("int16", -3), ("uint32", 2**31), ("int64", 2**32), ("uint64", 2**63)]
+    ("dtype", "bad"),
+    [("int8", -1), ("int16", -3), ("uint32", 2**31), ("int64", 2**31), ("int64", 2**32), ("uint64", 2**63)],
 )
 def test_an_id_that_would_wrap_is_refused(tmp_path, dtype, bad):
     np.save(tmp_path / "a.npy", np.array([1, 2, 3, 4, 5, bad, 6], dtype))
