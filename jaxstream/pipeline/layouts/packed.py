@@ -11,7 +11,7 @@ from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.gather.pieces import Pieces
 from jaxstream.order.arrays import spread
-from jaxstream.order.packing import Packing, row_layouts
+from jaxstream.order.packing import Packing, row_patterns
 from jaxstream.pipeline.layouts.base import MeasuredRows, TokenLayout
 from jaxstream.pipeline.layouts.packed_blocks import PackedBlocks
 from jaxstream.pipeline.layouts.packed_pairs import PackedPairs
@@ -163,8 +163,8 @@ class Packed(TokenLayout):
                 *(self._targetless, self.source),
             )
         warn_of_lost_answers(self.source, self.seq_len + 1, overlong, documents)
-        layouts = row_layouts(self._index.keys, self._index.counts, self.seq_len, self.max_segments)
-        self._packing = Packing(self._index.keys, self._index.counts, layouts, self.seed)
+        patterns, self._pace = row_patterns(self._index.keys, self._index.counts, self.seq_len, self.max_segments)
+        self._packing = Packing(self._index.keys, self._index.counts, patterns, self.seed)
         self.size = self._packing.rows
         self._pairs = int(self._index.keys @ self._index.counts)
 
@@ -179,7 +179,8 @@ class Packed(TokenLayout):
 
     def history(self, count: int) -> dict[str, Any]:
         overlong = self.overlong if self.lost["targets"] else None
-        return self.described("packed", seed=self.seed, overlong=overlong, max_segments=self.max_segments)
+        bound = {"max_segments": self.max_segments, "pace": self._pace or None}
+        return self.described("packed", seed=self.seed, overlong=overlong, **bound)
 
     def census(self) -> Census:
         lost = for_census(self.lost, self.overlong)

@@ -11,7 +11,7 @@ from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import Pieces, Track
 from jaxstream.order.arrays import offsets_of
 from jaxstream.order.packing import Packing
-from jaxstream.order.pairs import kinds_of, pair_layouts
+from jaxstream.order.pairs import kinds_of, pair_patterns
 from jaxstream.order.regrouping import Regrouping
 from jaxstream.pipeline.layouts.base import MAX_SEQ_LEN, Layout, joint_filler, joint_spec, without_none
 from jaxstream.pipeline.layouts.parts.sentences import Sentences, Side
@@ -54,8 +54,8 @@ class PackedPairs(Layout):
         labels = np.full(len(kept), len(counts))
         labels[kept] = kind
         self._ranking, self._kept = Regrouping(sentences.counts, labels), int(counts.sum())
-        layouts = pair_layouts(rooms, counts, self._widths, self._most or LIMIT)
-        self._packing = Packing(rooms[0] << 32 | rooms[1], counts, layouts, self._seed)
+        patterns = pair_patterns(rooms, counts, self._widths, self._most or LIMIT)
+        self._packing = Packing(rooms[0] << 32 | rooms[1], counts, patterns, self._seed)
         self.size, self._tokens = self._packing.rows, (cut[:, kept] @ sentences.counts[kept]).tolist()
 
     def _count_lost(self, over: Array) -> dict[str, int]:
