@@ -12,9 +12,9 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
+from jaxstream.storage.addresses import Paths, as_url
+from jaxstream.storage.client import Store
 from jaxstream.storage.folder import Folder
-from jaxstream.storage.listing import Paths, as_url
-from jaxstream.storage.remote import Store
 from jaxstream.text.inputs import TEXT, Fields, cut, formats_of, in_name_order, read_records, text_files, with_text
 from jaxstream.text.vocabfiles import NUMBERS, read_vocabulary
 
@@ -32,14 +32,29 @@ log = logging.getLogger("jaxstream")
 
 
 class Vocabulary:
-    """Whitespace-separated tokens <-> ids. `pad_id`, `bos_id`, `eos_id` and `unk_id` always exist.
+    """Gives an id to each token of a text that is already split at whitespace, into words or `@@` subwords.
 
-    `special` names the tokens for "pad", "bos", "eos" and "unk" where they are not among the usual names. Any
-    that is missing gets the next free id. A special token written in the text is unknown, not an instruction.
+    Make one from a dict, from text files with `build`, or from a saved file with `load`, and pass it to `prepare` as
+    the tokenizer. `len(vocabulary)` is the size of an embedding table, and `token in vocabulary` says whether a token
+    has an id of its own.
 
-    >>> vocabulary = Vocabulary({"a": 0, "-UNK-": 1})
-    >>> vocabulary.encode("a b"), vocabulary.decode([0, 1]), vocabulary.eos_id
-    ([0, 1], 'a -UNK-', 4)
+    There are always four special tokens. Each is found by its usual names, such as `<eos>`, `</s>` or `[EOS]`, in any
+    letter case, and one that is missing is added after the largest id.
+
+    Args:
+        ids: Each token's id, from 0 to `2**26`. The ids may have gaps, but no two tokens may share one.
+        special: The tokens for the roles `"pad"`, `"bos"`, `"eos"` and `"unk"`, where they have unusual names.
+
+    Attributes:
+        pad_id: The id that fills unused slots.
+        bos_id: The id that starts a sequence.
+        eos_id: The id that ends a sequence.
+        unk_id: The id of every token that the vocabulary lacks.
+
+    Examples:
+        >>> vocabulary = js.Vocabulary({"a": 0, "-UNK-": 1})
+        >>> vocabulary.encode("a b"), vocabulary.decode([0, 1]), vocabulary.eos_id
+        ([0, 1], 'a -UNK-', 4)
     """
 
     def __init__(self, ids: Mapping[str, int], *, special: Mapping[str, str] | None = None) -> None:
@@ -71,10 +86,29 @@ class Vocabulary:
         sort: bool = True,
         store: Store | None = None,
     ) -> "Vocabulary":
-        """Counts the tokens of these files in one pass, and orders them by falling count and then by text.
+        """Makes a vocabulary of the tokens in text files, in one pass that holds a count for each distinct token.
 
-        Tokens seen fewer than `min_count` times are left out, and `max_size` includes the four special tokens.
-        `fields` are those to count in, by default "text". The other arguments are as in `prepare`.
+        The ids 0 to 3 are `<pad>`, `<bos>`, `<eos>` and `<unk>`. The other tokens follow from the most frequent to the
+        least, with ties in the order of their text, so the same text always gives the same ids.
+
+        Args:
+            paths: A file, folder, glob or URL, or a list of them, of any kind that `prepare` reads.
+            min_count: Tokens that occur fewer times than this are left out.
+            max_size: The most ids to give, the four special tokens included. The rarest tokens are left out.
+            max_lines: Stops counting after this many lines or records.
+            format: How to read the files, as in `prepare`. By default each file's ending decides.
+            fields: The keys or columns whose text is counted, in files that have several. The default is `"text"`.
+            skip_missing: Passes over records that have no text, with a warning. Otherwise such a record is an error.
+            sort: Reads the files in the order of their names, and not as given. It matters only with `max_lines`.
+            store: How to reach remote files.
+
+        Raises:
+            DataError: A file cannot be read as text of its format. The message says where.
+
+        Examples:
+            >>> _ = (folder / "train.txt").write_text("the cat saw the dog")
+            >>> js.Vocabulary.build(folder / "train.txt", max_size=6).encode("the cat saw")
+            [4, 5, 3]
         """
         checks.integer("min_count", min_count)
         max_size = None if max_size is None else checks.integer("max_size", max_size, len(_SPECIAL))
@@ -109,16 +143,43 @@ class Vocabulary:
         numbers: str | None = None,
         store: Store | None = None,
     ) -> "Vocabulary":
-        """Reads a file of `token<TAB>id` lines, of one token a line (BERT), or of `token count` lines (fairseq).
+        """Reads a vocabulary file, and gives each token the id that the file's own tool gives it.
 
-        Tokens get the ids that the file's own tool gives them. `numbers` is "ids" or "counts", for a file in which
-        they are not what its separator suggests. `special` is as in the constructor, and `store` reaches a URL.
+        The first line decides which of three kinds the file is:
+
+        - Lines of `token<TAB>id`, as `save` writes them.
+        - One token a line, as in BERT's `vocab.txt`. The ids count the lines from 0, and `[CLS]` and `[SEP]` are BOS
+          and EOS.
+        - Lines of `token count`, as in fairseq's `dict.txt`. The ids 0 to 3 are `<s>`, `<pad>`, `</s>` and `<unk>`, and
+          the file's tokens follow in their order.
+
+        Args:
+            path: The file or its URL. It must be UTF-8, and may be compressed.
+            special: The tokens for the roles `"pad"`, `"bos"`, `"eos"` and `"unk"`, where they have unusual names.
+            numbers: Whether the file's numbers are `"ids"` or `"counts"`. By default they are ids after a tab, and
+                counts after a space.
+            store: How to reach a remote file.
+
+        Raises:
+            DataError: A line does not fit the file's kind, or repeats a token or an id. The message names the line.
+
+        Examples:
+            >>> _ = (folder / "dict.txt").write_text("the 900")
+            >>> js.Vocabulary.load(folder / "dict.txt").encode("the cat")
+            [4, 3]
         """
         ids, implied = read_vocabulary(path, numbers and checks.choice("numbers", numbers, NUMBERS), store)
         return cls(ids, special={**implied, **(special or {})})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes `token<TAB>id` lines. The file appears whole or not at all."""
+        """Writes the vocabulary as lines of `token<TAB>id`, for `load`. The file appears whole or not at all.
+
+        The file does not say which tokens are special. If `load` would not find them by their names, a warning gives
+        the `special` to pass to it.
+
+        Args:
+            path: The file or URL to write. A file that is there is replaced.
+        """
         folder, _, name = as_url(path).rpartition("/")
         Folder(folder, Store()).write(name, saved_form(self))
         loaded = Vocabulary(self._ids)
@@ -127,7 +188,7 @@ class Vocabulary:
             log.warning("%s does not say which tokens are special; load it with special=%r", name, unusual)
 
     def __len__(self) -> int:
-        """One more than the largest id: the size of an embedding table."""
+        """Returns one more than the largest id, which is the size of an embedding table."""
         return next(reversed(self._tokens)) + 1
 
     def __contains__(self, token: str) -> bool:
@@ -137,32 +198,70 @@ class Vocabulary:
         return isinstance(other, Vocabulary) and (self._ids, self._ordinary) == (other._ids, other._ordinary)
 
     def id_of(self, token: str) -> int:
-        """The id of one token, a special one too, or `unk_id` if the vocabulary lacks it.
+        """Returns the id of one token, or `unk_id` if the vocabulary lacks it.
 
-        >>> vocabulary = Vocabulary({"a": 0, "<unk>": 1})
-        >>> vocabulary.id_of("a"), vocabulary.id_of("b"), vocabulary.token_of(0)
-        (0, 1, 'a')
+        Args:
+            token: The token. Unlike in `encode`, a special token gives its own id.
+
+        Examples:
+            >>> vocabulary = js.Vocabulary({"a": 0, "<unk>": 1})
+            >>> vocabulary.id_of("a"), vocabulary.id_of("b"), vocabulary.token_of(0)
+            (0, 1, 'a')
         """
         if not isinstance(token, str):
             raise TypeError(f"token must be a string, not {token!r}")
         return self._ids.get(token, self.unk_id)
 
     def token_of(self, id: int) -> str:
-        """The token that has this id."""
+        """Returns the token that has an id.
+
+        Args:
+            id: The id.
+
+        Raises:
+            ValueError: No token has that id.
+        """
         return self.decode([checks.integer("id", id)])
 
     def encode(self, text: str) -> list[int]:
+        """Splits a text at whitespace, and returns the id of each token. Neither BOS nor EOS is added.
+
+        Args:
+            text: The text. A token that the vocabulary lacks becomes `unk_id`. So does a special token, so that a text
+                that mentions `<eos>` does not end its document there.
+        """
         known, unknown = self._ordinary, self.unk_id
         return [known.get(token, unknown) for token in text.split()]
 
     def decode(self, ids: Iterable[int]) -> str:
+        """Returns the tokens of some ids, special ones included, joined by spaces.
+
+        Args:
+            ids: The ids, as a list or a one-dimensional array.
+
+        Raises:
+            ValueError: No token has one of the ids.
+        """
         try:
             return " ".join(self._tokens[int(i)] for i in ids)
         except KeyError as error:
             raise ValueError(f"the vocabulary has no id {error}") from None
 
     def morphemes(self, separator: str) -> "Morphemes":
-        """Splits every token on `separator`, for `bucketed(..., morphemes=)`."""
+        """Splits every token into morphemes, for a model that embeds a word as the mean of its parts.
+
+        Args:
+            separator: The text that stands between a token's morphemes, such as `"|"` in `"walk|ed"`.
+
+        Returns:
+            What `bucketed` takes as `morphemes`. Its attribute `vocabulary` numbers the morphemes, and its `width` is
+                the most that any token has.
+
+        Examples:
+            >>> morphemes = js.Vocabulary({"walk|ed": 0, "walk|s": 1}).morphemes("|")
+            >>> morphemes.vocabulary.encode("walk ed s"), morphemes.width
+            ([4, 5, 6], 2)
+        """
         if not separator:
             raise ValueError("the separator must not be empty")
         parts = {i: [p for p in token.split(separator) if p] or [token] for token, i in self._ordinary.items()}
@@ -179,6 +278,7 @@ class Vocabulary:
 
 
 def saved_form(vocabulary: Vocabulary) -> bytes:
+    """What `save` writes."""
     return "".join(f"{token}\t{i}\n" for i, token in vocabulary._tokens.items()).encode()
 
 
@@ -191,13 +291,19 @@ def word_continues(vocabulary: Vocabulary) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Morphemes:
-    """`vocabulary` numbers the morphemes. Row i of `table` has token i's, then -1s."""
+    """The morphemes of each token of a vocabulary, as `Vocabulary.morphemes` finds them.
+
+    Attributes:
+        vocabulary: The morphemes' own vocabulary.
+        table: Row i has the ids of token i's morphemes, and then -1 in each unused place.
+    """
 
     vocabulary: Vocabulary
     table: Array
 
     @property
     def width(self) -> int:
+        """The most morphemes that any token has."""
         return self.table.shape[1]
 
     @cached_property
