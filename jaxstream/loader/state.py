@@ -1,6 +1,7 @@
 """The saved state: a step, and all that decided the steps before it."""
 
 import json
+import reprlib
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxstream import checks
+from jaxstream import checks, stored
 from jaxstream.loader import masks
 from jaxstream.order import ORDER_VERSION
 from jaxstream.order.arrays import digest
@@ -22,25 +23,38 @@ _FORMAT, _VERSION = "jaxstream-loader", 2
 _SHOWN = 6
 
 
-def _definition(batches: Node, steps: int, version: int, quick: bool = False) -> dict[str, Any]:
-    """The versions differ in how they word masks, and in nothing else."""
+def _definition(batches: Node, steps: int, version: int, quick: bool = False) -> tuple[int, dict[str, Any]]:
+    """A version, and what decides the first `steps` in its words. The versions differ only in how they word masks.
+
+    It is version 2 where version 1 would count for too long, or if `quick`, for any time that a save would notice.
+    """
 
     def worded(edits: EditHistory) -> Any:
         return masks.counted(edits, quick) if version == 1 else masks.summarised(edits)
 
-    # A state saved before the first batch still vouches for the data, so it describes one step.
-    return json.loads(json.dumps(batches.history(max(steps, 1)), default=worded))
+    try:
+        # A state saved before the first batch still vouches for the data, so it describes one step.
+        return version, json.loads(json.dumps(batches.history(max(steps, 1)), default=worded))
+    except TooManyEpochs:
+        if version == 2:
+            raise
+        return _definition(batches, steps, 2)
 
 
 def _seal(step: int, definition: Any) -> str:
     return digest(str(step), json.dumps(definition, sort_keys=True))[:12]
 
 
+def _is_sealed(state: Mapping[str, Any], step: int) -> bool:
+    try:
+        return bool(state.get("checksum") == _seal(step, state["definition"]))
+    except (KeyError, TypeError, ValueError, RecursionError):  # Its definition is not the JSON that was saved.
+        return False
+
+
 def state_at(batches: Node, step: int) -> dict[str, Any]:
-    try:  # Version 1 accepts more harmless changes, and every release restores it.
-        version, definition = 1, _definition(batches, step, 1, quick=True)
-    except TooManyEpochs:
-        version, definition = 2, _definition(batches, step, 2)
+    # Version 1 accepts more harmless changes, and every release restores it.
+    version, definition = _definition(batches, step, 1, quick=True)
     return {
         "format": _FORMAT,
         "version": version,
@@ -53,14 +67,15 @@ def state_at(batches: Node, step: int) -> dict[str, Any]:
 
 def step_from(batches: Node, state: Mapping[str, Any]) -> int:
     """The state's step, if these batches would have given the same steps before it."""
-    checks.stored_format("the state", state, _FORMAT, _VERSION)
+    stored.check_format("the state", state, _FORMAT, _VERSION)
     if state.get("order") != ORDER_VERSION:
-        raise ValueError(f"the state has data order {state.get('order')!r}, not {ORDER_VERSION}; upgrade jaxstream")
+        order = reprlib.repr(state.get("order"))
+        raise ValueError(f"the state has data order {order}, not {ORDER_VERSION}; upgrade jaxstream")
     step = checks.integer("the state's step", state.get("step"))
-    if state.get("checksum") != _seal(step, state.get("definition")):
+    if not _is_sealed(state, step):
         raise ValueError("the state is damaged or was edited; to start from a step of your choice, pass start_step")
     ended = batches.size is not None and batches.size < step
-    now = _definition(batches, min(batches.end, step), state["version"])
+    _, now = _definition(batches, min(batches.end, step), state["version"])
     changes = "" if now == state["definition"] else _described(state["definition"], now, "was", "is")
     if ended:
         changes = f"these batches end at step {batches.size}" + (f"; {changes}" if changes else "")
@@ -94,6 +109,8 @@ def _differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[tuple[st
 
 
 def _described(old: Any, new: Any, was: str, now: str) -> str:
+    """The first few differences, as in "seed `was` 0 and `now` 1". A key that is absent equals one that is None."""
+
     def shown(value: Any) -> str:
         return "none" if value is None else textwrap.shorten(json.dumps(value), 120, placeholder=" ...")
 
@@ -104,7 +121,8 @@ def _described(old: Any, new: Any, was: str, now: str) -> str:
 
 
 def check_hosts(batches: Node, step: int) -> None:
-    view = {"step": step, "num_steps": batches.size, "of": _definition(batches, batches.end, _VERSION)}
+    """Every host sends its whole definition, and not a hash, so that the error can say what differs."""
+    view = {"step": step, "num_steps": batches.size, "of": _definition(batches, batches.end, _VERSION)[1]}
     data = np.frombuffer(json.dumps({**view, "specs": repr(batches.specs)}, sort_keys=True).encode(), np.uint8)
     longest = int(multihost_utils.process_allgather(np.int32(len(data))).max())
     padded = np.pad(data, (0, longest - len(data)), constant_values=ord(" "))
