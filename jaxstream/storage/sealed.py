@@ -61,7 +61,7 @@ class Sealed:
         self._sound = np.zeros(_blocks(size // 8), bool)
         self.all_sound = not size
 
-    def blocks(self, places: Array | slice) -> Array:
+    def _blocks_at(self, places: Array | slice) -> Array:
         if isinstance(places, slice):
             start, stop, _ = places.indices(len(self.values))
             return np.arange(start // _PER_BLOCK, _blocks(stop))
@@ -69,7 +69,7 @@ class Sealed:
 
     def unsound(self, places: Array | slice) -> list[int]:
         """The blocks at these places that fail their checksums. A block that has passed is not checked again."""
-        blocks, failed = self.blocks(places), []
+        blocks, failed = self._blocks_at(places), []
         if self._sound[blocks].all():
             return []
         for block in np.unique(blocks[~self._sound[blocks]]).tolist():

@@ -8,7 +8,7 @@ from array import array
 from functools import cached_property
 from typing import Any, BinaryIO
 
-from jaxstream.checks import Array
+from jaxstream.checks import LIMIT, Array
 from jaxstream.sources.shard import Hints, Index, Shard, whole_column
 from jaxstream.storage.files import DataError, File
 from jaxstream.storage.indexcache import cached_integers
@@ -17,7 +17,14 @@ from jaxstream.storage.kinds import check_raw_tokens
 RANK, SUFFIXES, COMPANIONS = 2, (".bin", ".npy"), (".csv.gz",)
 
 
-class _Spans(Index):
+def _span(row: list[str], line: int) -> tuple[int, int]:
+    try:
+        return int(row[0]), int(row[1])
+    except (ValueError, IndexError):
+        raise ValueError(f"line {line} starts {','.join(row)[:40]!r}, not with a document's start and end") from None
+
+
+class _CsvIndex(Index):
     """The CSV can only be read from its start, so it is turned into a cached array on first use."""
 
     knows_count = False
@@ -36,10 +43,11 @@ class _Spans(Index):
             with self.file.open(8 << 20) as packed, gzip.open(packed) as raw:
                 lines = csv.reader(io.TextIOWrapper(raw, "utf-8-sig", "replace", newline=""))
                 for row in filter(None, lines):
-                    if int(row[0]) != offsets[-1] or int(row[1]) < offsets[-1]:
+                    start, stop = _span(row, lines.line_num)
+                    if not offsets[-1] == start <= stop <= LIMIT:
                         raise ValueError(f"line {lines.line_num} does not carry on from token {offsets[-1]}")
-                    offsets.append(int(row[1]))
-        except (ValueError, IndexError, OverflowError, EOFError, gzip.BadGzipFile, zlib.error, csv.Error) as error:
+                    offsets.append(stop)
+        except (ValueError, EOFError, gzip.BadGzipFile, zlib.error, csv.Error) as error:
             raise self.damaged(str(error)) from error
         out.write(offsets)
 
@@ -51,7 +59,7 @@ class _Spans(Index):
         return self._offsets[documents]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Spans, (self.file, self.tokens)
+        return _CsvIndex, (self.file, self.tokens)
 
 
 def open_shard(file: File, head: bytes, hints: Hints) -> Shard | None:
@@ -63,4 +71,4 @@ def open_shard(file: File, head: bytes, hints: Hints) -> Shard | None:
         )
     tokens = whole_column(file, 0, hints.dtype)
     spans = None if hints.delimiter else hints.beside(f"{file.url.rpartition('.')[0]}.csv.gz")
-    return Shard("headerless", tokens, _Spans(spans, tokens.count) if spans else None, hints.delimiter)
+    return Shard("headerless", tokens, _CsvIndex(spans, tokens.count) if spans else None, hints.delimiter)

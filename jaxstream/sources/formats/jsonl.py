@@ -36,6 +36,13 @@ def _parsed(line: bytes) -> Any:
         raise ValueError(f"it is not UTF-8 (byte {error.start + 1})") from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+    except ValueError:
+        raise ValueError("it has a number of thousands of digits") from None
+
+
+def _opens_an_array(line: bytes, records: int) -> bool:
+    """Whether a file with this first line is one JSON array of objects, on one line or on many."""
+    return bool(re.match(rb"(\xef\xbb\xbf)?\s*\[\s*(\{|$)", line)) and (records == 1 or b"]" not in line)
 
 
 def _member(value: Any, name: str) -> Any:
@@ -57,13 +64,13 @@ class JsonLines(Spans):
         if file.size:
             self.check_kind(file)
         edges, at, stop, number = array("q"), 0, 0, 0
-        ends: dict[str, tuple[int, int, int, bytes]] = {}
+        ends: dict[str, tuple[int, int, int, bytes]] = {}  # Each one's record, byte, line number and line.
         with file.open(_CHUNK) as stream:
             while line := stream.readline(_LONGEST + 1):
                 number += 1
                 if len(line) > _LONGEST:
                     raise self.broken(file, len(edges), at, f"line {number} is longer than {_LONGEST >> 20} MiB")
-                if line[0] == 0x7B or line.removeprefix(codecs.BOM_UTF8).strip():
+                if line[0] == 0x7B or line.removeprefix(codecs.BOM_UTF8).strip():  # A "{" is far quicker to see.
                     ends["last" if edges else "first"] = len(edges), at, number, line
                     edges.append(at)
                     stop = at + len(line)
@@ -71,11 +78,7 @@ class JsonLines(Spans):
                 if not number % 1024:
                     progress(at)
         for record, byte, number, line in ends.values():
-            if (
-                not record
-                and re.match(rb"(\xef\xbb\xbf)?\s*\[\s*(\{|$)", line)
-                and (len(edges) == 1 or b"]" not in line)
-            ):
+            if not record and _opens_an_array(line, len(edges)):
                 raise DataError(f"{file.url} is one JSON array, not JSON Lines; convert it, as with `jq -c '.[]'`")
             try:
                 _parsed(line)

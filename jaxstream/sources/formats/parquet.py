@@ -20,10 +20,10 @@ from jaxstream.sources.partitions import partitions
 from jaxstream.sources.source import Options, Source, check_kind
 from jaxstream.sources.tables import arrow, common_fields, located, values_at
 from jaxstream.storage import job
+from jaxstream.storage.client import Store
 from jaxstream.storage.files import DataError, File
 from jaxstream.storage.pool import Pending, Pool, each
 from jaxstream.storage.recording import recorded
-from jaxstream.storage.remote import Store
 
 NAMES, SUFFIX = re.compile(r"\.parquet(\?|$)", re.IGNORECASE), ".parquet"
 LISTED = True
@@ -40,14 +40,14 @@ def read_footer(file: File) -> Any:
     try:
         with file.open() as stream:
             return parquet.read_metadata(stream)
-    except DataError:
-        raise
-    except ValueError as error:
+    except (ValueError, OSError) as error:  # Arrow raises either for damage, and passes on the file's own errors.
+        if isinstance(error, DataError) or getattr(error, "errno", None) or file.url in str(error):
+            raise
         check_kind(file, "a Parquet file")
         raise DataError(f"{file.url} is not a whole Parquet file: {error}") from error
 
 
-def read_footers(files: list[File], store: Store) -> list[Any]:
+def _read_footers(files: list[File], store: Store) -> list[Any]:
     remote = any(file.remote for file in files)
     return recorded("footers", files, store, lambda _: each(read_footer, files, concurrent=remote))
 
@@ -67,7 +67,7 @@ class Parquet(Source):
 
     def __init__(self, files: list[File], options: Options) -> None:
         self._files, self._cache_bytes, self._options = files, max(options.cache_bytes, 1), options
-        self._footers = read_footers(files, options.store)
+        self._footers = _read_footers(files, options.store)
         self._partitions = partitions([file.url for file in files], options.root, options.columns or ())
         schemas, stored = [], set()
         for file, footer, folders in zip(files, self._footers, self._partitions, strict=True):
@@ -174,5 +174,5 @@ class Parquet(Source):
         """Folders' values count only if `columns` names them, since saved states hold it without them."""
         folders = sorted(self._only_folders & self._fields.keys())
         names = sorted(self._fields.keys() - (() if self._options.columns else folders))
-        values = [str(each.get(name)) for name in folders if name in names for each in self._partitions]
+        values = [str(known.get(name)) for name in folders if name in names for known in self._partitions]
         return digest(*sampled(self._files, self._options.store), *names, *values, *content_of(self._options.fills))

@@ -24,6 +24,11 @@ _BLOCK = 512
 _LONGEST_EXTENSION = _MOST_PADDING = 1 << 20
 _KEY = "__key__"
 
+# The kinds of header. Extensions describe the member after them, and folders and labels hold none of the user's data.
+_FILES, _LINKS, _FOLDERS_AND_LABELS = (b"0", b"\0", b"7"), (b"1", b"2", b"S"), (b"5", b"D", b"V")
+_PAX, _LONG_NAME = (b"x", b"X"), b"L"
+_EXTENSIONS = (*_PAX, _LONG_NAME, b"g", b"K")
+
 log = logging.getLogger("jaxstream")
 
 
@@ -66,8 +71,17 @@ def _extended(data: bytes, byte: int) -> dict[bytes, bytes]:
         if not digits.isdigit() or not len(digits) + 3 <= int(digits) <= len(data) - at:
             raise _Fault(byte, "a PAX header is malformed")
         key, _, value = data[at + len(digits) + 1 : (at := at + int(digits)) - 1].partition(b"=")
+        if key == b"size" and not (value.isdigit() and len(value) < 30):
+            raise _Fault(byte, f"a PAX header gives the size {value[:30]!r}")
         entries[key] = value
     return entries
+
+
+def _key_and_field(path: str) -> tuple[str, str]:
+    """Split at the first dot of the last part. WebDataset hides names that start with a dot or are like `__this__`."""
+    folder, slash, last = path.rpartition("/")
+    stem, _, field = last.partition(".")
+    return (path, "") if not stem or re.match("__[^/]*__(/|$)", path) else (folder + slash + stem, field.lower())
 
 
 def _members(read: Callable[[int, int], bytes], total: int, whole: bool) -> Iterator[_Member]:
@@ -77,6 +91,8 @@ def _members(read: Callable[[int, int], bytes], total: int, whole: bool) -> Iter
     while at < total:
         header = read(at, _BLOCK)
         if not header.strip(b"\0") and (len(header) == _BLOCK or zeros):
+            if extra:
+                raise _Fault(start, "a header for a long name or the like has no member after it")
             start, at, zeros = at + _BLOCK, at + _BLOCK, zeros + _BLOCK
             if zeros > _MOST_PADDING:
                 raise _Fault(at - zeros, "there is only a long run of zeros, as after an unfinished download")
@@ -86,9 +102,9 @@ def _members(read: Callable[[int, int], bytes], total: int, whole: bool) -> Iter
         kind, size = header[156:157], _number(header[124:136])
         if zeros == _BLOCK or size < 0 or _number(header[148:156]) != sum(header) - sum(header[148:156]) + 256:
             raise _Fault(at, "a tar header fails its checksum")
-        extension = kind in (b"x", b"g", b"L", b"K")
-        if not extension and extra.get(b"size", b"").isdigit():
-            size = int(extra[b"size"][:30])
+        extension = kind in _EXTENSIONS
+        if not extension and b"size" in extra:
+            size = int(extra[b"size"])
         data, zeros = at + _BLOCK, 0
         stop = data + (0 if kind == b"5" else -(-size // _BLOCK) * _BLOCK)
         name = header[:100].partition(b"\0")[0]
@@ -97,26 +113,16 @@ def _members(read: Callable[[int, int], bytes], total: int, whole: bool) -> Iter
         path = extra.get(b"path", name).decode(errors="surrogateescape")
         if stop > total or (extension and size > _LONGEST_EXTENSION):
             raise _Fault(at, f"the header of {path!r} claims {size} bytes, and {total - data} are left")
-        if kind == b"x":
+        if kind in _PAX:
             extra |= _extended(read(data, size), at)
-        elif kind == b"L":
-            extra[b"path"] = read(data, size).partition(b"\0")[0]
+        elif kind == _LONG_NAME:
+            extra[b"path"] = read(data, stop - data).partition(b"\0")[0]
         elif not extension:
-            if kind in (b"1", b"2", b"S") or b"GNU.sparse.major" in extra or b"GNU.sparse.size" in extra:
+            if kind in _LINKS or b"GNU.sparse.major" in extra or b"GNU.sparse.size" in extra:
                 remedy = "pack it with `tar --dereference --hard-dereference`, and without --sparse"
                 raise _Fault(at, f"{path!r} is a link or a sparse file, and has no plain bytes of its own; {remedy}")
-            if kind in (b"0", b"\0", b"7") and not path.endswith("/"):
-                folder, slash, last = path.rpartition("/")
-                stem, _, field = last.partition(".")
-                hidden = not stem or re.match("__[^/]*__(/|$)", path)
-                yield _Member(
-                    folder + slash + (last if hidden else stem),
-                    "" if hidden else field.lower(),
-                    start,
-                    data,
-                    size,
-                    stop,
-                )
+            if kind not in _FOLDERS_AND_LABELS and not path.endswith("/"):
+                yield _Member(*(_key_and_field(path) if kind in _FILES else (path, "")), start, data, size, stop)
             start, extra = stop, {}
         at = stop
     if whole and not zeros:
@@ -146,7 +152,7 @@ class Tar(Spans):
                 )
         if passed := [(file.url, about) for file, about in zip(files, self.about, strict=True) if about["passed"]]:
             log.warning(
-                "passed over %d member(s) that are hidden or have no extension, such as %r in %r",
+                "passed over %d member(s) that are hidden, have no extension or are not files, such as %r in %r",
                 *(sum(about["passed"] for _, about in passed), passed[0][1]["example"], passed[0][0]),
             )
 
