@@ -12,6 +12,7 @@ import numpy as np
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest, offsets_of, spread
 from jaxstream.sources.tokens import Tokens
+from jaxstream.storage.addresses import shown
 from jaxstream.storage.files import DataError
 from jaxstream.text.lines import numbered_lines
 
@@ -39,12 +40,14 @@ class Alignments:
     """
 
     def __init__(self, given: Any, source_lengths: Array, target_lengths: Array, corpus: Tokens) -> None:
-        from_file = isinstance(given, str | os.PathLike)
-        given = given if from_file else list(given)
-        lines = _lines_of_pairs(*(_count_lines(given) if from_file else (len(given), len(given))), corpus)
-        self._starts = offsets_of(target_lengths)
+        if isinstance(given, str | os.PathLike):
+            lines = _lines_of_pairs(*_count_lines(given), corpus, shown(os.fspath(given)))
+            entries = _parsed(given)
+        else:
+            listed = list(given)
+            lines, entries = _lines_of_pairs(len(listed), len(listed), corpus, "the list"), _listed(listed)
+        self._starts, read = offsets_of(target_lengths), 0
         self._values = np.full(self._starts[-1], -1, np.int32)
-        entries, read = _parsed(given) if from_file else _listed(given), 0
         for pair in np.argsort(lines, kind="stable").tolist():
             while read <= lines[pair]:
                 (where, links), read = next(entries), read + 1
@@ -82,10 +85,11 @@ def _count_lines(path: str | os.PathLike[str]) -> tuple[int, int]:
     return filled, total
 
 
-def _lines_of_pairs(fewest: int, most: int, corpus: Tokens) -> Array:
-    """Which line of the alignments is each pair's."""
+def _lines_of_pairs(fewest: int, most: int, corpus: Tokens, name: str) -> Array:
+    """Which line is each pair's, in alignments that have from `fewest` to `most` lines."""
     pairs, whole = np.arange(len(corpus)), len(corpus.whole)
     manifests = [manifest for _, manifest in corpus.notes["manifests"]]
+    # Where `prepare` stopped at `max_lines`, the alignments may go on as the text did.
     goes_on = bool(manifests) and "max_lines" in manifests[-1] and all("max_lines" not in m for m in manifests[:-1])
     own = fewest <= len(pairs) <= most
     if (goes_on or fewest <= whole) and whole <= most and (corpus.renumbered or not own):
@@ -93,7 +97,10 @@ def _lines_of_pairs(fewest: int, most: int, corpus: Tokens) -> Array:
     if not own:
         of_whole = f", or for the {whole} of their whole corpus" if whole != len(pairs) else ""
         count = fewest if fewest > len(pairs) else most
-        raise DataError(f"there are {count} lines of alignments for {len(pairs)} sentence pairs{of_whole}")
+        raise DataError(
+            f"there are {count} lines of alignments for {len(pairs)} sentence pairs{of_whole}; {name} needs one for "
+            "each pair, which is empty if the pair has no links"
+        )
     return pairs
 
 

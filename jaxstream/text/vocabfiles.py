@@ -6,10 +6,11 @@ import os
 import re
 
 from jaxstream.storage.addresses import shown
+from jaxstream.storage.client import Store
 from jaxstream.storage.files import DataError
-from jaxstream.storage.remote import Store
 from jaxstream.text.lines import numbered_lines
 
+MAX_VOCABULARY = 2**26
 NUMBERS = ("ids", "counts")
 
 _FAIRSEQ = ("<s>", "<pad>", "</s>", "<unk>")
@@ -17,6 +18,8 @@ _OVERWRITE = " #fairseq:overwrite"
 _BERT = {"bos": "[CLS]", "eos": "[SEP]"}
 
 Line = tuple[str, str]
+"""Where it stands, and its text."""
+
 Entry = tuple[str, str, int]
 """Where it stands, the token, and its number."""
 
@@ -31,7 +34,7 @@ def read_vocabulary(
     lines = [(where, line) for where, line in every if line.strip()]
     if not lines:
         raise DataError(f"{shown(os.fspath(path))} lists no tokens")
-    first = lines[0][1].strip()
+    first = lines[0][1].strip(" \t")  # Any other space, such as U+2028, may be the token.
     separator = "\t" if "\t" in first else " " if " " in first else None
     if separator is None and numbers is None:
         ids = _by_line(every)
@@ -84,8 +87,11 @@ def _as_ids(entries: list[Entry]) -> dict[str, int]:
             raise DataError(
                 f"{where} gives {token!r} the id of {owners[number]!r}; if these are counts, give numbers='counts'"
             )
-        if number >= 10**8:
-            raise DataError(f"{where} gives {token!r} the id {number}; if these are counts, give numbers='counts'")
+        if number > MAX_VOCABULARY:
+            raise DataError(
+                f"{where} gives {token!r} the id {number}, and the largest is {MAX_VOCABULARY}; if these are counts, "
+                "give numbers='counts'"
+            )
     return ids
 
 

@@ -16,9 +16,7 @@ from jaxstream.storage.addresses import Paths, as_url
 from jaxstream.storage.client import Store
 from jaxstream.storage.folder import Folder
 from jaxstream.text.inputs import TEXT, Fields, cut, formats_of, in_name_order, read_records, text_files, with_text
-from jaxstream.text.vocabfiles import NUMBERS, read_vocabulary
-
-MAX_VOCABULARY = 2**26
+from jaxstream.text.vocabfiles import MAX_VOCABULARY, NUMBERS, read_vocabulary
 
 # Our own name for each special token, then the names that other tools use, in any letter case.
 _SPECIAL = {
@@ -97,7 +95,8 @@ class Vocabulary:
             max_size: The most ids to give, the four special tokens included. The rarest tokens are left out.
             max_lines: Stops counting after this many lines or records.
             format: How to read the files, as in `prepare`. By default each file's ending decides.
-            fields: The keys or columns whose text is counted, in files that have several. The default is `"text"`.
+            fields: The keys or columns whose text is counted. The default is `"text"`, but a CSV or TSV file is read
+                as plain lines, with a warning, unless this or `format` is given.
             skip_missing: Passes over records that have no text, with a warning. Otherwise such a record is an error.
             sort: Reads the files in the order of their names, and not as given. It matters only with `max_lines`.
             store: How to reach remote files.
