@@ -1,0 +1,191 @@
+"""Files of records. An oracle lists a file's records, and each is then read alone, so one may fail and not the rest."""
+
+import functools
+import io
+import json
+import re
+import struct
+import tarfile
+
+import google_crc32c
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import jaxstream as js
+from tests.fuzz import damage
+from tests.fuzz.case import REFUSED, UNREADABLE, plainly
+from tests.fuzz.tokens import damage_cache, placed
+
+
+def _text(record):
+    """In which NaN equals itself."""
+    return ascii(dict(sorted(record.items())) if isinstance(record, dict) else record)
+
+
+def check_records(case, path, names, *readings, **options):
+    rows = case.attempt(lambda: js.records(path, **options), names)
+    if rows is not REFUSED:
+        case.expect(lambda: len(rows), names, *(plainly(len, reading) for reading in readings))
+        texts = rows.map(lambda record: {"text": _text(record)})
+        for index in range(len(rows)):
+            right = (plainly(lambda reading, index: reading[index], reading, index) for reading in readings)
+            right = [record if record is UNREADABLE else _text(record) for record in right]
+            case.expect(functools.partial(lambda index: str(texts[index]["text"]), index), names, *right)
+
+
+def check(case, name, sound, ways, oracle, **options):
+    data = case.damaged(sound, damage.anywhere, *ways)
+    path = f"{placed(case, {name: data})}/{name}"
+    check_records(case, path, [name], plainly(oracle, data), oracle(sound), **options)
+
+
+@functools.cache
+def _archive(format):
+    folder = "d" * 110  # Each format has its own way with a long name.
+    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w", format=format) as archive:
+        (member := tarfile.TarInfo("a")).type = tarfile.DIRTYPE
+        archive.addfile(member)
+        for number, key in enumerate(["a/0", f"{folder}/1", "a/\xe9"]):
+            for field, data in (("txt", b"text %d" % number * 40 * number), ("CLS", b"%d" % number)):
+                (member := tarfile.TarInfo(f"{key}.{field}")).size = len(data)
+                archive.addfile(member, io.BytesIO(data))
+        size = archive.offset + 1024
+    return out.getvalue()[:size]
+
+
+def _tar_header(random, data):
+    """Changes a field of a header, and gives it the right checksum, as a faulty writer would."""
+    if not (starts := [at for at in range(0, len(data) - 511, 512) if data[at + 257 : at + 262] == b"ustar"]):
+        return data
+    header = bytearray(data[(at := random.choice(starts)) : at + 512])
+    size = damage.boundary(random, int(re.match(b"[0-7]*", header[124:136])[0] or b"0", 8))
+    names = [b"", b".", b"/", b"a/", b"a/0.txt", b"a/.txt", b"a/0", b"a/0.", b"__a__/0.txt", b"\xff.txt", b"0.__key__"]
+    start, width, value = random.choice(
+        [
+            (124, 12, b"%011o" % size),
+            (124, 12, b"\x80" + (size % 2**88).to_bytes(11)),
+            (124, 12, random.choice([b"", b" ", b"8", b"0o1", b"1_0", b"\xff" * 12, b"1 1"])),
+            *[(156, 1, bytes([random.choice(b"\x0001234567xgXLKSVDMA")]))] * 2,
+            (0, 100, random.choice(names)),
+            (345, 155, random.choice(names)),
+        ]
+    )
+    header[start : start + width] = value[:width].ljust(width, b"\0")
+    header[148:156] = b"%06o\0 " % (sum(header) - sum(header[148:156]) + 256)
+    return data[:at] + header + data[at + 512 :]
+
+
+def _pax_entry(random, data):
+    if not (found := list(re.finditer(rb"\d+ path=[^\n]*\n", data))):
+        return data
+    start, stop = random.choice(found).span()
+    size = b"%d" % damage.boundary(random, 1)
+    key, value = random.choice([(b"size", size), (b"path", b""), (b"path", b"b.txt"), (b"GNU.sparse.size", size)])
+    first = b"%d %s=%s\n" % (max(len(key + value) + 5, 10), key, value.rjust(5 - len(key), b"0"))
+    rest = stop - start - len(first)
+    entries = first + (b"%d comment=" % rest).ljust(rest - 1, b".") + b"\n"
+    if rest < 12 or random.random() < 0.3:
+        entries = damage.number(random, data[start:stop]).ljust(stop - start)[: stop - start]
+    return data[:start] + entries + data[stop:]
+
+
+def _read_tar(data):
+    records = []
+    with tarfile.open(fileobj=io.BytesIO(data), mode="r:", ignore_zeros=True) as archive:
+        for member in archive:
+            named = re.fullmatch(r"((?:.*/)?[^./]+)\.([^/]+)", member.name, re.DOTALL)
+            if member.isreg() and named and not re.match("__[^/]*__(/|$)", member.name):
+                if not records or records[-1]["__key__"] != named[1]:
+                    records.append({"__key__": named[1]})
+                assert named[2].lower() not in records[-1]
+                records[-1][named[2].lower()] = archive.extractfile(member).read()
+    fields = {field: None for record in records for field in record}
+    return [{field: record.get(field, b"") for field in fields} for record in records]
+
+
+def tar(case):
+    sound = _archive(case.random.choice([tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]))
+    options = case.random.choice([{}, {"fill_nulls": {"txt": b"", "cls": b""}}])
+    check(case, "a.tar", sound, [_tar_header, _tar_header, _pax_entry], _read_tar, **options)
+
+
+def _summed(data):
+    crc = google_crc32c.value(data)
+    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+
+_TFRECORDS = [_summed(struct.pack("<Q", len(data))) + _summed(data) for data in (b"first", b"", b"x" * 300, b"last")]
+
+
+def _read_tfrecord(data):
+    records = []
+    while data:
+        (size,) = struct.unpack_from("<Q", data)
+        assert data[:12] == _summed(data[:8]) and len(data) >= size + 16
+        record, data = data[12 : size + 16], data[size + 16 :]
+        records.append({"data": record[:-4]} if record == _summed(record[:-4]) else UNREADABLE)
+    return records
+
+
+def tfrecord(case):
+    def length(random, data):
+        """With the right checksum, as a faulty writer would give it."""
+        number = random.randrange(len(_TFRECORDS))
+        at, size = sum(map(len, _TFRECORDS[:number])), damage.boundary(random, len(_TFRECORDS[number]) - 16)
+        return data[:at] + _summed(struct.pack("<Q", size % 2**64)) + data[at + 12 :]
+
+    check(case, "a.tfrecord", b"".join(_TFRECORDS), [length], _read_tfrecord)
+
+
+_JSONL = b"".join(b'{"text": "caf\xc3\xa9 %d", "meta": {"n": %d, "x": [1.5, null]}}\n' % (n, n) for n in range(4))
+
+
+def _read_jsonl(data, chosen=lambda record: record):
+    lines = [line.removeprefix(b"\xef\xbb\xbf") for line in data.split(b"\n")]
+    return [plainly(lambda line: chosen(json.loads(line.decode())), line) for line in lines if line.strip()]
+
+
+def jsonl(case):
+    def value(random, data):
+        lines = data.split(b"\n")
+        at = random.randrange(len(lines))
+        lines[at] = damage.json_value(random, lines[at])
+        return b"\n".join(lines)
+
+    if case.random.random() < 0.5:
+        check(case, "a.jsonl", _JSONL, [*damage.TEXT, value, value], _read_jsonl)
+    else:
+        oracle = functools.partial(_read_jsonl, chosen=lambda record: {"meta.n": record["meta"]["n"]})
+        check(case, "a.jsonl", _JSONL, [*damage.TEXT, value, value], oracle, columns=["meta.n"])
+
+
+def parquet(case):
+    """Arrow parses it, so this tests that its errors reach users with the file's name."""
+    table = pa.table({"n": [1, 2, 3], "text": ["a", "b", "c"]})
+    pq.write_table(table, out := io.BytesIO(), row_group_size=2, write_page_checksum=True, store_schema=False)
+    data = case.damaged(out.getvalue(), damage.anywhere, damage.integers((out.tell() - 8, 4)))
+    path = f"{placed(case, {'a.parquet': data})}/a.parquet"
+    right = plainly(lambda: pq.ParquetFile(io.BytesIO(data)).read(use_threads=False).to_pylist())
+
+    def read():
+        return [{name: np.asarray(cell).item() for name, cell in row.items()} for row in js.records(path)]
+
+    case.expect(read, [path], right, table.to_pylist())
+
+
+def record_cache(case):
+    name, data, oracle = case.random.choice(
+        [
+            ("a.tar", _archive(tarfile.PAX_FORMAT), _read_tar),
+            ("a.tfrecord", b"".join(_TFRECORDS), _read_tfrecord),
+            ("a.jsonl", _JSONL, _read_jsonl),
+        ]
+    )
+    case.write({name: data})
+    js.records(case.folder / name)
+    damage_cache(case)
+    check_records(case, case.folder / name, [], oracle(data))
+
+
+PARSERS = tar, tfrecord, jsonl, parquet, record_cache
