@@ -1,9 +1,10 @@
-"""Runs cases under limits on memory and time. Each line of input is `PARSER FIRST_SEED STOP`.
+"""Runs cases under limits on memory and time. A line of input is `MODULE PARSER FIRST_SEED STOP SECONDS`.
 
 It prints a line of JSON as a case starts and another as it ends, so whoever reads them knows which case killed it.
 """
 
 import faulthandler
+import importlib
 import json
 import logging
 import os
@@ -15,12 +16,9 @@ import traceback
 import warnings
 from pathlib import Path
 
-from tests.fuzz import records, saved, texts, tokens, unsound
 from tests.fuzz.case import Case, Finding
 
-PARSERS = {parser.__name__: parser for module in (tokens, records, saved, texts) for parser in module.PARSERS}
-MEMORY = 256 << 20
-PROCESSOR_SECONDS = float(os.environ.get("JAXSTREAM_FUZZ_SECONDS", 5))
+MEMORY = 256 << 20  # Beyond the addresses that are in use as the case starts.
 WALL_SECONDS = 120  # For a case that waits for ever. A busy machine must not reach it.
 
 
@@ -36,7 +34,7 @@ def outcome(parser, seed):
         return "refused" if case.refused else "read"
 
 
-def run(parser, seeds):
+def run(parser, seeds, seconds):
     """Seed 0 goes first, with no limits, since it imports libraries and compiles the kernel."""
     most = resource.getrlimit(resource.RLIMIT_AS)[1]
     resource.setrlimit(resource.RLIMIT_AS, (most, most))
@@ -45,7 +43,7 @@ def run(parser, seeds):
         if seed:
             in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
             resource.setrlimit(resource.RLIMIT_AS, (in_use + MEMORY, most))
-            signal.setitimer(signal.ITIMER_PROF, PROCESSOR_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, seconds)
             signal.alarm(WALL_SECONDS)
         result = outcome(parser, seed)
         signal.setitimer(signal.ITIMER_PROF, 0)
@@ -62,5 +60,5 @@ if __name__ == "__main__":
     logging.disable()
     warnings.simplefilter("error", RuntimeWarning)  # As NumPy reports an overflow.
     for request in sys.stdin:
-        name, first, stop = request.split()
-        run(PARSERS.get(name) or getattr(unsound, name), range(int(first), int(stop)))
+        module, name, first, stop, seconds = request.split()
+        run(getattr(importlib.import_module(module), name), range(int(first), int(stop)), float(seconds))

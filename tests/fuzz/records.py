@@ -68,7 +68,7 @@ def _tar_header(random, data):
             (124, 12, random.choice([b"", b" ", b"8", b"0o1", b"1_0", b"\xff" * 12, b"1 1"])),
             *[(156, 1, bytes([random.choice(b"\x0001234567xgXLKSVDMA")]))] * 2,
             (0, 100, random.choice(names)),
-            (345, 155, random.choice(names)),
+            (345, 155, random.choice(names) * (header[262] == 0)),  # GNU has no prefix, though `tarfile` reads one.
         ]
     )
     header[start : start + width] = value[:width].ljust(width, b"\0")
@@ -95,7 +95,7 @@ def _read_tar(data):
     with tarfile.open(fileobj=io.BytesIO(data), mode="r:", ignore_zeros=True) as archive:
         for member in archive:
             named = re.fullmatch(r"((?:.*/)?[^./]+)\.([^/]+)", member.name, re.DOTALL)
-            if member.isreg() and named and not re.match("__[^/]*__(/|$)", member.name):
+            if member.isreg() and named and named[2] != "__key__" and not re.match("__[^/]*__(/|$)", member.name):
                 if not records or records[-1]["__key__"] != named[1]:
                     records.append({"__key__": named[1]})
                 assert named[2].lower() not in records[-1]

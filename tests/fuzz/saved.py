@@ -96,7 +96,7 @@ def sampler(case):
     sound = case.random.choice(
         [
             js.SequentialSampler(js.RandomSampler(9, seed=1, replacement=True, num_samples=12), start_index=2),
-            js.DistributedSampler(js.SubsetRandomSampler(9, indices=[1, 8, 3], seed=2), num_shards=2, shard_id=1),
+            js.DistributedSampler(js.SubsetRandomSampler(9, indices=[1, 8, 3], seed=2), num_shards=2),
             js.WeightedRandomSampler(js.SubsetSampler(9, indices=[4, 2]), weights=[0.5, 2], replacement=False),
             js.PKSampler(4, labels=["a", "b", "a", "c"], num_per_class=2, classes_per_batch=2),
         ]

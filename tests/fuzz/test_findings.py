@@ -150,6 +150,9 @@ def tar_of(*members):
     [
         ([("pax", b"x", b"11 size=-1\n"), ("a.txt", b"0", b"a")], "gives the size b'-1'"),
         ([("a.txt", b"0", b"a"), ("b.txt", b"L", b"b")], "has no member after it"),
+        ([("long", b"L", b"a.txt"), ("a.txt", b"L", b"a"), ("b.txt", b"0", b"b")], "has no member after it"),
+        ([("a.txt", b"g", b"text"), ("b.txt", b"0", b"b")], "a PAX header is malformed"),
+        ([("a.txt", b"K", b"text"), ("b.txt", b"0", b"b")], "'b.txt' is a link"),
     ],
 )
 def test_a_tar_extension_that_cannot_apply_is_an_error(tmp_path, members, message):
@@ -170,6 +173,15 @@ def test_a_damaged_parquet_footer_is_named(tmp_path):
     (tmp_path / "a.parquet").write_bytes(out.getvalue()[:-40] + b"\xff" * 32 + out.getvalue()[-8:])
     with pytest.raises(js.DataError, match=r"a\.parquet is not a whole Parquet file"):
         js.records(tmp_path / "a.parquet")
+
+
+@pytest.mark.parametrize(("most", "message"), [(1, "its row groups have 77 rows"), (-1, "cannot read row group 0")])
+def test_a_parquet_footer_must_count_the_rows_that_there_are(tmp_path, most, message):
+    pq.write_table(pa.table({"n": [0] * 77}), out := io.BytesIO())
+    # Thrift writes a count of 77 as these bytes. The first is the file's, and the others are the row group's.
+    (tmp_path / "a.parquet").write_bytes(out.getvalue().replace(b"\x16\x9a\x01", b"\x16\x9c\x01", most))
+    with pytest.raises(js.DataError, match=message):
+        list(js.records(tmp_path / "a.parquet"))
 
 
 def test_an_arrow_file_cannot_claim_ids_past_its_buffer(tmp_path):

@@ -39,7 +39,11 @@ def read_footer(file: File) -> Any:
     parquet = checks.extra("pyarrow.parquet", "parquet")
     try:
         with file.open() as stream:
-            return parquet.read_metadata(stream)
+            footer = parquet.read_metadata(stream)
+        counts = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+        if min(counts, default=0) < 0 or footer.num_rows not in (0, sum(counts)):  # Some writers leave the total at 0.
+            raise ValueError(f"its row groups have {sum(counts)} rows, and its footer says {footer.num_rows}")
+        return footer
     except (ValueError, OSError) as error:  # Arrow raises either for damage, and passes on the file's own errors.
         if isinstance(error, DataError) or getattr(error, "errno", None) or file.url in str(error):
             raise
@@ -57,7 +61,10 @@ def read_group(file: File, footer: Any, group: int, columns: Sequence[str]) -> A
     try:
         with file.open(4096) as stream:
             reader = parquet.ParquetFile(stream, metadata=footer, pre_buffer=False, page_checksum_verification=True)
-            return reader.read_row_group(group, list(columns), use_threads=False)
+            table = reader.read_row_group(group, list(columns), use_threads=False)
+        if columns and len(table) != (listed := footer.row_group(group).num_rows):
+            raise ValueError(f"it has {len(table)} rows, and the footer says {listed}")
+        return table
     except (ValueError, OSError) as error:
         raise DataError(f"cannot read row group {group} of {file.url}: {error}") from error
 

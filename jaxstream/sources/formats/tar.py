@@ -26,8 +26,10 @@ _KEY = "__key__"
 
 # The kinds of header. Extensions describe the member after them, and folders and labels hold none of the user's data.
 _FILES, _LINKS, _FOLDERS_AND_LABELS = (b"0", b"\0", b"7"), (b"1", b"2", b"S"), (b"5", b"D", b"V")
-_PAX, _LONG_NAME = (b"x", b"X"), b"L"
-_EXTENSIONS = (*_PAX, _LONG_NAME, b"g", b"K")
+_PAX, _GLOBAL_PAX, _LONG_NAME, _LONG_LINK = (b"x", b"X"), b"g", b"L", b"K"
+_EXTENSIONS = (*_PAX, _GLOBAL_PAX, _LONG_NAME, _LONG_LINK)
+_NOT_PLAIN = {_LONG_LINK, b"GNU.sparse.major", b"GNU.sparse.size"}
+_NO_MEMBER = "a header for a long name or the like has no member after it"
 
 log = logging.getLogger("jaxstream")
 
@@ -81,7 +83,9 @@ def _key_and_field(path: str) -> tuple[str, str]:
     """Split at the first dot of the last part. WebDataset hides names that start with a dot or are like `__this__`."""
     folder, slash, last = path.rpartition("/")
     stem, _, field = last.partition(".")
-    return (path, "") if not stem or re.match("__[^/]*__(/|$)", path) else (folder + slash + stem, field.lower())
+    if not stem or field.lower() == _KEY or re.match("__[^/]*__(/|$)", path):
+        return path, ""
+    return folder + slash + stem, field.lower()
 
 
 def _members(read: Callable[[int, int], bytes], total: int, whole: bool) -> Iterator[_Member]:
@@ -92,7 +96,7 @@ def _members(read: Callable[[int, int], bytes], total: int, whole: bool) -> Iter
         header = read(at, _BLOCK)
         if not header.strip(b"\0") and (len(header) == _BLOCK or zeros):
             if extra:
-                raise _Fault(start, "a header for a long name or the like has no member after it")
+                raise _Fault(start, _NO_MEMBER)
             start, at, zeros = at + _BLOCK, at + _BLOCK, zeros + _BLOCK
             if zeros > _MOST_PADDING:
                 raise _Fault(at - zeros, "there is only a long run of zeros, as after an unfinished download")
@@ -116,9 +120,15 @@ def _members(read: Callable[[int, int], bytes], total: int, whole: bool) -> Iter
         if kind in _PAX:
             extra |= _extended(read(data, size), at)
         elif kind == _LONG_NAME:
-            extra[b"path"] = read(data, stop - data).partition(b"\0")[0]
-        elif not extension:
-            if kind in _LINKS or b"GNU.sparse.major" in extra or b"GNU.sparse.size" in extra:
+            if kind in extra:
+                raise _Fault(start, _NO_MEMBER)
+            extra[b"path"] = extra[kind] = read(data, stop - data).partition(b"\0")[0]
+        elif kind == _GLOBAL_PAX:
+            _extended(read(data, size), at)  # Writers keep only comments and owners there.
+        elif kind == _LONG_LINK:
+            extra[kind] = b""
+        else:
+            if kind in _LINKS or not _NOT_PLAIN.isdisjoint(extra):
                 remedy = "pack it with `tar --dereference --hard-dereference`, and without --sparse"
                 raise _Fault(at, f"{path!r} is a link or a sparse file, and has no plain bytes of its own; {remedy}")
             if kind not in _FOLDERS_AND_LABELS and not path.endswith("/"):
