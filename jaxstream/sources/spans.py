@@ -13,7 +13,7 @@ from jaxstream.sources.fetching import Fetched
 from jaxstream.sources.hashing import content_of, sampled
 from jaxstream.sources.scanning import Progress, key_of, scan_each, unwatched
 from jaxstream.sources.source import Options, Source, check_kind
-from jaxstream.storage.files import HEAD, DataError, File
+from jaxstream.storage.files import DataError, File
 from jaxstream.storage.indexcache import Integers, cached_bytes
 from jaxstream.storage.kinds import kind_of
 from jaxstream.storage.pool import each
@@ -117,7 +117,7 @@ class Spans(Source):
 
     def check_kind(self, file: File) -> None:
         """Refuses a file that is compressed as a whole, or is plainly something else."""
-        head = file.read(0, min(HEAD, file.size))
+        head = file.head()
         kind = "a zlib stream" if head[:2] in (b"x\x01", b"x\x9c", b"x\xda") else kind_of(head) or ""
         for name, command in _UNPACKERS.items():
             if name in kind.split():

@@ -120,9 +120,9 @@ def _members(read: Callable[[int, int], bytes], total: int, whole: bool) -> Iter
         if kind in _PAX:
             extra |= _extended(read(data, size), at)
         elif kind == _LONG_NAME:
-            if kind in extra:
+            if b"path" in extra:
                 raise _Fault(start, _NO_MEMBER)
-            extra[b"path"] = extra[kind] = read(data, stop - data).partition(b"\0")[0]
+            extra[b"path"] = read(data, stop - data).partition(b"\0")[0]
         elif kind == _GLOBAL_PAX:
             _extended(read(data, size), at)  # Writers keep only comments and owners there.
         elif kind == _LONG_LINK:
