@@ -2,9 +2,11 @@
 
 import contextlib
 import fcntl
+import functools
 import logging
 import os
 import tempfile
+import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -23,6 +25,7 @@ from jaxstream.storage.sharing import SharedCopy
 
 _VERSION = "index-2"
 _ALL, _NONE = slice(None), slice(0)
+_ABANDONED_SECONDS = 24 * 3600
 
 log = logging.getLogger("jaxstream")
 
@@ -34,6 +37,15 @@ def _folders(store: Store | None) -> tuple[Path, str | None]:
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxstream")
     named = [as_url(path) for path in (store and store.index_dir, os.environ.get("JAXSTREAM_CACHE"), default) if path]
     return Path(next(path for path in named if not is_remote(path))), named[0] if is_remote(named[0]) else None
+
+
+@functools.cache
+def _sweep(folder: Path) -> None:
+    """Removes what killed builds left, once a process. Only age shows that no other host is still writing it."""
+    for scratch in folder.glob("[0-9a-f]" * 24 + "*.tmp"):
+        with contextlib.suppress(OSError):
+            if scratch.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                scratch.unlink()
 
 
 def cached_integers(key: str, build: Builder, store: Store | None = None) -> Array:
@@ -125,6 +137,7 @@ class Integers:
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if sealed := self._stored(places, None):
                 return sealed
+            _sweep(path.parent)
             descriptor, scratch = tempfile.mkstemp(".tmp", path.stem, path.parent)
             stack.callback(Path(scratch).unlink, missing_ok=True)
             sealed = self._written(stack.enter_context(open(descriptor, "w+b")), scratch, places)
