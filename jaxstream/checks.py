@@ -2,7 +2,7 @@
 
 import importlib
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from types import ModuleType
 from typing import Any
 
@@ -91,14 +91,3 @@ def extra(module: str, name: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise missing_extra(module, name) from error
-
-
-def stored_format(what: str, saved: Any, name: str, version: int) -> None:
-    """Checks the `format` and `version` keys with which every stored JSON object starts."""
-    if not isinstance(saved, Mapping) or saved.get("format") != name:
-        raise ValueError(f"{what} is not in the {name} format")
-    if saved.get("version") not in range(1, version + 1):
-        raise ValueError(
-            f"{what} has {name} version {saved.get('version')!r}, and this release reads up to {version}; "
-            "upgrade jaxstream"
-        )

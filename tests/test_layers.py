@@ -10,8 +10,8 @@ import jaxstream as js
 from tests.support import ROOT, finish, start_python
 
 LAYERS = [
-    *("checks", "processes", "order", "samplers", "storage", "sources", "text", "gather", "pipeline", "loader"),
-    *("__init__", "cli", "__main__"),
+    *("checks", "stored", "processes", "order", "samplers", "storage", "sources", "text", "gather", "pipeline"),
+    *("loader", "__init__", "cli", "__main__"),
 ]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())

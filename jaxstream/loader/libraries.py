@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 
+from jaxstream import stored
+
 _FILE = "state.json"
 
 
@@ -33,7 +35,7 @@ class Checkpointable(ABC):
         """For Orbax, which calls it: restores what `save` wrote to `directory`, on any number of hosts."""
 
         async def read() -> None:
-            self.set_state(json.loads((directory / _FILE).read_text()))
+            self.set_state(stored.parse(str(directory / _FILE), (directory / _FILE).read_bytes()))
 
         return read()
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxstream import checks
+from jaxstream import checks, stored
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
 from jaxstream.order.hashing import keyed
@@ -199,17 +199,20 @@ class Sampler(ABC):
             ValueError: The text is not a saved sampler, is damaged, or comes from a newer release.
         """
 
-        def build(plain: dict[str, Any]) -> Sampler:
+        def build(plain: Any) -> Sampler:
+            stored.check_shape(what, plain, {"kind": tuple(Sampler._kinds), "source": (int, dict)})
             options = dict(plain)
             kind, source = Sampler._kinds[options.pop("kind")], options.pop("source")
-            return kind(build(source) if isinstance(source, dict) else source, **options)
+            source = build(source) if isinstance(source, dict) else source
+            try:
+                return kind(source, **options)
+            except (TypeError, ValueError, OverflowError) as error:
+                raise ValueError(stored.damaged(what, f"{kind.__name__} refuses its arguments ({error})")) from error
 
-        saved = json.loads(text)
-        checks.stored_format("the JSON", saved, "jaxstream-sampler", JSON_VERSION)
-        try:
-            return build(saved["sampler"])
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"the saved sampler is damaged: {error!r}") from error
+        what = "the saved sampler"
+        stored.check_format("the JSON", saved := stored.parse(what, text), "jaxstream-sampler", JSON_VERSION)
+        stored.check_shape(what, saved, {"sampler": dict})
+        return build(saved["sampler"])
 
     @staticmethod
     def wrap(order: Any, size: int, *, num_samples: int | None = None) -> "Sampler":

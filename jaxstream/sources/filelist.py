@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxstream import checks
+from jaxstream import checks, stored
 from jaxstream.order.arrays import digest
 from jaxstream.order.hashing import keyed
 from jaxstream.order.permutation import permute
@@ -272,16 +272,16 @@ class FileList:
         Raises:
             ValueError: The text is damaged, is not a file list, or comes from a newer release.
         """
-        saved = json.loads(text)
-        checks.stored_format("the JSON", saved, _FORMAT, _VERSION)
-        try:
-            names, classes = tuple(saved["names"]), tuple(saved["classes"])
-            labels = None if saved["labels"] is None else tuple(saved["labels"])
-            if labels is not None and (len(labels) != len(names) or not set(labels) <= set(classes)):
-                raise KeyError("labels")
-            return cls(saved["root"] if root is None else as_url(root), names, labels, classes)
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"the saved file list is damaged: {error!r}") from error
+        what, label = "the saved file list", (str, int, float, bool, None)
+        stored.check_format("the JSON", saved := stored.parse(what, text), _FORMAT, _VERSION)
+        stored.check_shape(what, saved, {"root": str, "names": [str], "labels": ([label], None), "classes": [label]})
+        names, classes = tuple(saved["names"]), tuple(saved["classes"])
+        labels = None if saved["labels"] is None else tuple(saved["labels"])
+        if len(set(classes)) < len(classes):
+            raise ValueError(stored.damaged(what, "its classes must all differ"))
+        if labels is not None and (len(labels) != len(names) or not set(labels) <= set(classes)):
+            raise ValueError(stored.damaged(what, "its labels must give one of its classes for each name"))
+        return cls(saved["root"] if root is None else as_url(root), names, labels, classes)
 
     def __repr__(self) -> str:
         classes = f", {len(self.classes)} classes" if self.classes else ""

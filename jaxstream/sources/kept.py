@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from jaxstream import checks
+from jaxstream import stored
 from jaxstream.checks import Array
 from jaxstream.sources.tokens import Tokens
 from jaxstream.storage.addresses import shown
@@ -83,24 +83,19 @@ class _Part(NamedTuple):
 
 
 def _parts(folder: Folder, manifest: dict[str, Any]) -> list[_Part]:
-    listed = manifest["kept"]
-    checks.stored_format("the manifest's kept fields", listed, FORMAT, VERSION)
+    listed, what = manifest["kept"], f"the list of kept fields in {shown(folder.path('manifest.json'))}"
+    stored.check_format(what, listed, FORMAT, VERSION)
     try:
-        parts = [
-            _Part(
-                folder,
-                checks.integer("documents", part["documents"]),
-                {field: (part["files"][field]["name"], part["files"][field]["sha256"]) for field in listed["fields"]},
-            )
-            for part in listed["parts"]
-        ]
-        if not all(map(PART_NAME.fullmatch, file_names(listed["parts"]))):
-            raise ValueError("a part has a name that we never write")
-        if sum(part.documents for part in parts) != manifest["documents"]:
-            raise ValueError(f"the parts do not add up to {manifest['documents']} documents")
-    except (KeyError, TypeError, ValueError) as error:
-        raise DataError(f"the manifest's kept fields are damaged: {error!r}") from error
-    return parts
+        files = {field: {"name": PART_NAME, "sha256": str} for field in listed.get("fields", ())}
+        stored.check_shape(what, listed, {"fields": list, "parts": [{"documents": stored.COUNT, "files": files}]})
+    except ValueError as error:
+        raise DataError(str(error)) from None
+    if sum(part["documents"] for part in listed["parts"]) != manifest["documents"]:
+        raise DataError(stored.damaged(what, f"its parts do not add up to {manifest['documents']} documents"))
+    return [
+        _Part(folder, part["documents"], {f: (part["files"][f]["name"], part["files"][f]["sha256"]) for f in files})
+        for part in listed["parts"]
+    ]
 
 
 class Kept(Mapping[str, Array]):

@@ -101,6 +101,7 @@ def _of_arrow(file: File, progress: Progress) -> RecordBatches:
 
     def batches() -> Iterator[Any]:
         for batch in listed:
+            batch.validate()  # Now, since a table made of it takes the buffers' sizes from its lengths, on trust.
             yield batch
             progress(traced.tell())
         # Arrow's reader would take a stream that was cut between two batches for a whole one.

@@ -1,10 +1,10 @@
 """The files behind a path or a Hugging Face data set."""
 
-import json
 import logging
 import re
 from typing import Any
 
+from jaxstream import stored
 from jaxstream.storage.addresses import Paths, split_query
 from jaxstream.storage.client import Store
 from jaxstream.storage.files import DataError, File
@@ -47,10 +47,12 @@ def _tables(root: str, files: list[File]) -> list[File]:
 def _saved(root: str, named: dict[str, File]) -> list[File] | None:
     """The files that `save_to_disk` lists. Those that `map` has left beside them are other data sets."""
     state = named["state.json"]
+    text = state.read(0, state.size)
     try:
-        names = [entry["filename"] for entry in json.loads(state.read(0, state.size))["_data_files"]]
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+        stored.check_shape(state.url, saved := stored.parse(state.url, text), {"_data_files": [{"filename": str}]})
+    except ValueError:
         return None  # Another program's.
+    names = [entry["filename"] for entry in saved["_data_files"]]
     if missing := [name for name in names if name not in named]:
         raise DataError(f"{root}/{missing[0]} is missing, though {state.url} lists it")
     return [named[name] for name in names]
