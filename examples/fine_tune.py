@@ -10,6 +10,8 @@ import argparse
 import itertools
 import json
 import random
+import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -71,21 +73,24 @@ def adamw(rate: float) -> optax.GradientTransformation:
 
 def base_model(workdir: Path | None) -> tuple[nnx.GraphDef, nnx.State]:
     if workdir is None:
-        return nnx.split(Transformer(258, 64, 2, nnx.Rngs(0)))
+        return nnx.split(Transformer(vocab_size=258, width=64, layers=2, rngs=nnx.Rngs(0)))
+    if not any(workdir.glob("checkpoints/*")):
+        sys.exit(f"{workdir} holds no checkpoint; give --base the --workdir of a run of train_lm.py")
     with ocp.CheckpointManager(workdir.resolve() / "checkpoints") as manager:
         restore = partial(manager.restore, manager.latest_step())
         sizes = restore(args=ocp.args.Composite(sizes=ocp.args.JsonRestore()))["sizes"]
         graph, params = nnx.split(Transformer(**sizes, rngs=nnx.Rngs(0)))
-        like = TrainState(params, adamw(0).init(params))
+        like = TrainState(params, adamw(0).init(params))  # The checkpoint holds such an optimizer's state too.
         saved = restore(args=ocp.args.Composite(model=ocp.args.StandardRestore(like)))["model"]
     return graph, jax.device_get(saved.params)
 
 
-def train(name: str, step, state: TrainState, batches: js.Batches, steps: int) -> nnx.State:
+def train(name: str, step: Callable, state: TrainState, batches: js.Batches, steps: int) -> nnx.State:
     step = jax.jit(step)
     with js.Loader(batches) as loader:
         for batch in itertools.islice(loader, steps):
             state, loss = step(state, batch)
+            loss.block_until_ready()  # Many queued steps can deadlock JAX's CPU devices.
             if loader.step in (1, steps) or loader.step % 20 == 0:
                 print(f"{name} step {loader.step:4d}  loss {float(loss):.4f}", flush=True)
     return state.params

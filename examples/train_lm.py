@@ -276,6 +276,7 @@ def main() -> None:
 
         while loader.step < args.steps:
             state, loss = step(state, next(loader))
+            loss.block_until_ready()  # Many queued steps can deadlock JAX's CPU devices.
             last = loader.step == args.steps
             if last or loader.step == 1 or loader.step % args.log_every == 0:
                 say(f"step {loader.step:4d}  loss {float(loss):#.9g}")  # Nine digits tell any two float32s apart.

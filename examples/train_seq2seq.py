@@ -164,6 +164,7 @@ def train(model: EncoderDecoder, loader: js.Loader, steps: int, replicated: Name
     step = compile_ahead(jax.jit(train_step, out_shardings=replicated), state, loader)
     for batch in islice(loader, steps):
         state, loss = step(state, batch)
+        loss.block_until_ready()  # Many queued steps can deadlock JAX's CPU devices.
         if loader.step in (1, steps) or loader.step % 50 == 0:
             print(f"step {loader.step:4d}  loss {float(loss):.4f}", flush=True)
     nnx.update(model, state[0])
