@@ -41,7 +41,7 @@ def standard_library(root: Path) -> list[Path]:
     for folder, folders, names in os.walk(root):
         folders[:] = set(folders) - skipped
         files += [Path(folder, name) for name in names]
-    return files
+    return sorted(files)
 
 
 def labelled_files(folder: Path | None, extensions: list[str], min_files: int) -> js.FileList:
@@ -51,13 +51,13 @@ def labelled_files(folder: Path | None, extensions: list[str], min_files: int) -
         return Path(path).relative_to(root).parts[0]
 
     found = js.FileList.find(root if folder else standard_library(root), root=root).with_extensions(*extensions)
-    paths = [path for path in found if os.path.getsize(path)]
+    files = found.where(lambda path: os.path.getsize(path) > 0)
     # Balancing cuts every class to the size of the smallest, so the small ones go first.
-    sizes = Counter(map(label, paths))
-    kept = [path for path in paths if sizes[label(path)] >= min_files]
-    if len(set(map(label, kept))) < 2:
+    sizes = Counter(map(label, files))
+    files = files.where(lambda path: sizes[label(path)] >= min_files).labelled(label)
+    if len(files.classes) < 2:
         sys.exit(f"{root} needs two subfolders with {min_files} files each; see --extensions and --min-files")
-    return js.FileList.find(kept, root=root).labelled(label)
+    return files
 
 
 @cache
