@@ -1,23 +1,30 @@
 """Runs the code of each page, top to bottom, in a folder that holds the files that the pages name.
 
 `python` blocks are run, or saved if they start with "# name.py". `pycon` blocks are doctests. In `console` blocks,
-each line after a command must be in its output, where "..." stands for anything.
+each line after a command must be in its output, where "..." stands for anything. `py` blocks have tests of their own.
 """
 
 import doctest
 import json
+import operator
 import re
+import runpy
 import shlex
+import shutil
 import sys
 
+import jax
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import jaxstream as js
-from tests.support import ROOT, command
+from docs.tools.pictures import pictures
+from jaxstream.cli import main
+from tests.support import ROOT, command, finish, start_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_CODE = [page for page in PAGES if re.search("```(python|pycon|console)", page.read_text())]
 WORDS = ["the", "river", "runs", "past", "a", "quiet", "town", "where", "people", "read", "old", "books"]
 SPIKE = 5536  # The document that the story of a loss spike finds.
 
@@ -57,7 +64,7 @@ def run_console(block):
             assert any(re.fullmatch(pattern, shown) for shown in output), "\n".join([wanted, "is not in", *output])
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```p" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     lay_out(tmp_path)
     monkeypatch.chdir(tmp_path)
@@ -85,6 +92,56 @@ def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())):
         target = page.parent / path if path else page
         assert target.exists(), path
-        if anchor:
+        if target.name == "reference.md" and anchor.startswith("jaxstream."):
+            operator.attrgetter(anchor.removeprefix("jaxstream."))(js)
+        elif target.name == "reference.md" and anchor.startswith("jaxstream-"):
+            assert anchor.removeprefix("jaxstream-") in main.commands
+        elif anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_quickstart_learns_and_resumes_exactly(tmp_path, monkeypatch, capsys):
+    program = ROOT / "examples/quickstart.py"
+    assert f"```py\n{program.read_text()}```" in (ROOT / "docs/quickstart.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [program.name, *map(str, PAGES[1:])])
+
+    def run():
+        with jax.set_mesh(None):  # Undoes the program's own mesh.
+            runpy.run_path(str(program), run_name="__main__")
+        return capsys.readouterr().out.splitlines()
+
+    first = run()
+    shutil.rmtree("runs/quickstart/checkpoints/150")
+    assert run() == first[2:] and first[2].startswith("step 150 ")
+    assert float(first[2].split()[-1]) < 3  # A guess among 257 tokens loses 5.5.
+
+
+def test_the_pictures_show_what_the_tutorial_gives():
+    drawn = {path.name: path.read_text() for path in (ROOT / "docs/pictures").iterdir()}
+    assert drawn == pictures(), "draw them again: python -m docs.tools.pictures"
+
+
+def test_a_format_and_a_layout_are_each_one_new_file(tmp_path):
+    page = (ROOT / "docs/contributing.md").read_text()
+    for folder in ("jaxstream", "tests"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    for name in ("conftest.py", "pyproject.toml"):
+        shutil.copy(ROOT / name, tmp_path)
+    for path, code in re.findall(r"```py\n# (\S+)\n(.*?)```", page, re.DOTALL):
+        with (tmp_path / path).open("x") as file:
+            file.write(code)
+    arguments = shlex.split(re.search(r"^.venv/bin/python (-m pytest .*)", page, re.MULTILINE)[1])
+    environment = {"PYTHONPATH": str(tmp_path), "JAXSTREAM_KERNEL": "0"}  # A copy would compile the kernel anew.
+    report = finish(start_python(*arguments, "-rp", cwd=tmp_path, env=environment))
+    for passed in ("formats.tok", "layouts.tails.tails", "test_restart_at_every_step[document_tails]"):
+        assert re.search(f"PASSED .*{re.escape(passed)}", report), report
+
+
+@pytest.mark.parametrize("page", ["contributing.md", "architecture.md"])
+def test_the_map_names_real_files(page):
+    named = set(re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / "docs" / page).read_text()))
+    assert (
+        named and [path for path in named if not any((top / path).exists() for top in (ROOT, ROOT / "jaxstream"))] == []
+    )

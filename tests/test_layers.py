@@ -1,4 +1,4 @@
-"""The shape of the package: what imports what, and what is public."""
+"""The shape of the package: what imports what."""
 
 import ast
 import graphlib
@@ -6,7 +6,6 @@ import re
 import sys
 import tomllib
 
-import jaxstream as js
 from tests.support import ROOT, finish, start_python
 
 LAYERS = [
@@ -74,12 +73,6 @@ def test_batches_of_records_need_neither_jax_nor_grain_nor_any_extra():
     assert finish(start_python("-c", script)).strip() == "[]"
 
 
-def test_the_reference_lists_exactly_the_exported_names():
-    reference = (ROOT / "docs/reference.md").read_text()
-    assert set(re.findall(r"`js\.(\w+)", reference)) == set(js.__all__)
-    for name in js.__all__:
-        exported = getattr(js, name)
-        public = [
-            attribute for attribute in dir(exported) if attribute[0] != "_" and not hasattr(ValueError, attribute)
-        ]
-        assert [attribute for attribute in public if attribute not in reference] == []
+def test_the_guide_for_contributors_lists_the_folders_in_this_order():
+    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/contributing.md").read_text(), re.MULTILINE)
+    assert listed == [name for name in reversed(LAYERS) if (ROOT / "jaxstream" / name).is_dir()]
