@@ -46,16 +46,16 @@ plugins:
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3
-            inherited_members: true
             line_length: 88
             members_order: source
-            merge_init_into_class: true
             separate_signature: true
             show_bases: false
             show_root_full_path: false
             show_root_heading: true
+            show_signature_annotations: true
             show_source: false
             show_symbol_type_heading: true
+            signature_crossrefs: true
 
 nav:
   - Home: index.md
