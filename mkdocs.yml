@@ -1,7 +1,7 @@
 site_name: jaxstream
 site_description: A data loader for JAX in which a batch is a pure function of its definition and its step
 site_dir: build/site
-use_directory_urls: false  # So that the site also works from a folder, with no server.
+use_directory_urls: false  # So that the site can be read from a folder. Only its search needs a server.
 strict: true
 validation:
   omitted_files: warn
@@ -17,7 +17,7 @@ theme:
   name: material
   font: false  # The default fetches fonts from another host.
   icon:
-    logo: material/view-sequential
+    logo: material/view-dashboard
   features: [content.code.copy, navigation.footer, navigation.sections, navigation.top, search.highlight, toc.follow]
   palette:
     - media: "(prefers-color-scheme: light)"
