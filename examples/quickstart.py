@@ -40,7 +40,7 @@ with CheckpointManager(folder) as manager, js.Loader(batches) as loader:
         nnx.update((model, optimizer), saved["state"])
         loader.set_state(saved["data"])
     while loader.step < 150:
-        loss = train_step(model, optimizer, next(loader))
+        loss = float(train_step(model, optimizer, next(loader)))
         if loader.step % 50 == 0:
             print(f"step {loader.step}  loss {loss:.7f}")
             state = args.StandardSave(nnx.state((model, optimizer)))
