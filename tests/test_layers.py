@@ -45,7 +45,7 @@ def test_no_module_reaches_into_anothers_private_names():
         own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
         own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
         own |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
-        own |= {"_replace", "_asdict", "_fields", "_exit"}  # Public in the standard library.
+        own |= {"_replace", "_asdict", "_fields", "_make", "_exit"}  # Public in the standard library.
         own |= {"_set_session"}  # fsspec's clients spell their coroutines with an underscore.
         for node in nodes:
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
