@@ -39,9 +39,9 @@ with CheckpointManager(folder) as manager, js.Loader(batches) as loader:
         saved = manager.restore(step, args=args.Composite(state=state, data=args.JsonRestore()))
         nnx.update((model, optimizer), saved["state"])
         loader.set_state(saved["data"])
-    while loader.step < 150:
+    while loader.step < 60:
         loss = float(train_step(model, optimizer, next(loader)))
-        if loader.step % 50 == 0:
+        if loader.step % 20 == 0:
             print(f"step {loader.step}  loss {loss:.7f}")
             state = args.StandardSave(nnx.state((model, optimizer)))
             data = args.JsonSave(loader.get_state())

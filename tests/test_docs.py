@@ -113,8 +113,8 @@ def test_the_quickstart_learns_and_resumes_exactly(tmp_path, monkeypatch, capsys
         return capsys.readouterr().out.splitlines()
 
     first = run()
-    shutil.rmtree("runs/quickstart/checkpoints/150")
-    assert run() == first[2:] and first[2].startswith("step 150 ")
+    shutil.rmtree("runs/quickstart/checkpoints/60")
+    assert run() == first[2:] and first[2].startswith("step 60 ")
     assert float(first[2].split()[-1]) < 3  # A guess among 257 tokens loses 5.5.
 
 
