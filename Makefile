@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint benchmark faults fuzz differential frameworks
+.PHONY: demo test lint docs benchmark faults fuzz differential frameworks
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples $(VENV)/.has-fast
@@ -16,6 +16,9 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build --strict
 
 benchmark: $(VENV)/.has-benchmark $(VENV)/tokenizers-1
 	JAXSTREAM_TOKENIZERS_1=$(VENV)/tokenizers-1 $(BIN)/python -m benchmarks $(ARGS)

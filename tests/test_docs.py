@@ -26,7 +26,6 @@ from tests.support import ROOT, command, finish, start_python
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_CODE = [page for page in PAGES if re.search("```(python|pycon|console)", page.read_text())]
 WORDS = ["the", "river", "runs", "past", "a", "quiet", "town", "where", "people", "read", "old", "books"]
-SPIKE = 5536  # The document that the story of a loss spike finds.
 
 # The TPU recipe runs on this machine's devices, and on a folder in place of its bucket.
 STAND_INS = {"jax.distributed.initialize()": "", "gs://my-bucket/web": "bucket"}
@@ -43,9 +42,7 @@ def lay_out(folder):
         **{f"photos/{label}/{i}.JPG": [""] for label in ("cats", "dogs") for i in range(9)},
         "train.en": sentences(200, 13),
         "train.de": sentences(200, 13, 1),
-        "web.txt": [
-            ("\x1b[0m=" * 99)[: len(text)] if i == SPIKE else text for i, text in enumerate(sentences(20_000, 61))
-        ],
+        "web.txt": sentences(20_000, 61),
         "chat.jsonl": [json.dumps({"prompt": "go on: ", "completion": text}) for text in sentences(3000, 17)],
     }
     for name, lines in files.items():
