@@ -24,10 +24,19 @@ log = logging.getLogger("jaxstream")
 
 @dataclass
 class Stats:
-    """Totals so far. If `wait_seconds` grows with `batches`, the loader is the bottleneck.
+    """What a loader has done so far on this host, as `loader.stats` gives it.
 
-    `failed_rows` counts this host's rows that `on_error="mask"` made filler, in the batches that have been consumed.
-    The other figures cover prefetched batches too. `bytes_read` counts the tokens and arrays that were asked for.
+    Attributes:
+        batches: How many batches the loop has taken.
+        wait_seconds: How long the loop has waited for them. If this keeps growing after the first few batches, the
+            loader is what limits the training.
+        read_seconds: The time spent reading rows and running `map` functions, or waiting for workers to do so. It
+            includes prefetched batches.
+        transfer_seconds: The time spent putting batches on the devices. It includes prefetched batches.
+        bytes_read: The bytes of tokens and records that were asked for, prefetched batches included. It is not the
+            traffic to a store, where neighbouring reads are merged or come from a cache.
+        failed_rows: How many of this host's rows `on_error="mask"` has turned into filler, in the batches that the
+            loop has taken.
     """
 
     batches: int = 0

@@ -21,7 +21,13 @@ class Checkpointable(ABC):
     def set_state(self, saved: Mapping[str, Any]) -> None: ...
 
     async def save(self, directory: Any) -> Awaitable[None]:
-        """For Orbax, which calls it: takes the state now, and writes it to `directory` later, on host 0 alone."""
+        """Lets Orbax save the loader as a part of a checkpoint. Orbax calls this; you do not need to.
+
+        The state is taken at once, and host 0 writes it in the background.
+
+        Args:
+            directory: The folder that Orbax is creating for the loader.
+        """
         text, writes = json.dumps(self.get_state()), jax.process_index() == 0
 
         async def write() -> None:
@@ -32,7 +38,11 @@ class Checkpointable(ABC):
         return write()
 
     async def load(self, directory: Any) -> Awaitable[None]:
-        """For Orbax, which calls it: restores what `save` wrote to `directory`, on any number of hosts."""
+        """Lets Orbax restore the loader from a checkpoint, on any number of hosts. Orbax calls this too.
+
+        Args:
+            directory: The folder that `save` wrote to.
+        """
 
         async def read() -> None:
             self.set_state(stored.parse(str(directory / _FILE), (directory / _FILE).read_bytes()))

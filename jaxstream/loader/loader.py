@@ -35,22 +35,51 @@ log = logging.getLogger("jaxstream")
 
 
 class Loader(Checkpointable):
-    """An iterator of dicts of `jax.Array`. Each host reads only the rows that its devices hold.
+    """An iterator that puts batches on the devices, ahead of the training loop.
 
-    `sharding` describes [batch, time, ...] and serves fields of every rank, or is a dict with one for each field; by
-    default the batch is split over the mesh in context, or all devices. `microbatches=M` gives [M, batch / M, ...]
-    arrays, where M may follow a schedule, {first step: M}. `time_major` gives [time, batch, ...]. `into(batch)` then
-    gives what the loop gets.
+    Each batch is a dict of global `jax.Array`s, and each host reads only the rows that its own devices hold. A field
+    that JAX cannot hold, such as text or dates, stays a NumPy array, with `None` (or `NaT`) in other hosts' rows. No
+    batch is read until the first `next` or `start_prefetch`. If a step fails, `next` raises its error and the loader
+    stays at that step, so the next call tries it again. Use the loader in a `with` block, or call `close`.
 
-    The first batch is that of `start_step`. With `rewind`, each `for` after the first starts again at step 0.
+    None of the options changes which rows a step holds, so a run may restart with other options, on other hosts.
 
-    Up to `prefetch` batches wait on the devices. `threads` run costly `map` functions, and `workers` processes run
-    those that hold the GIL, each with that many threads. A wait of `warn_after` seconds is logged. None of these
-    options changes which rows a step holds.
+    Args:
+        batches: What to load, such as the result of `rows.batch(size)` or `js.bucketed`.
+        sharding: Where the arrays go. One `NamedSharding` describes the axes `[batch, time, ...]`, and is fitted to
+            fields of every rank, and to `microbatches` and `time_major`. A dict gives each field its own sharding,
+            which is used as it is. By default, the batch is split over all axes of the mesh that `jax.set_mesh` has
+            set, or else over all devices.
+        start_step: The step of the first batch. Nothing before it is read. Unlike `set_state`, it does not check that
+            the data is that of an earlier run.
+        prefetch: How many batches a background thread keeps ready on the devices. With 0, each batch is read when it
+            is asked for.
+        workers: How many processes read the steps, in turn. They help when a `map` function holds the GIL. Each
+            imports your script, so put its work under `if __name__ == "__main__":`.
+        threads: How many threads run `map` functions, in this process or in each worker. They help when a function
+            releases the GIL, as image decoders do. With 0, the thread that reads the batch runs them.
+        microbatches: A number M, to get arrays of shape `[M, batch / M, ...]` for gradient accumulation. A dict
+            `{first step: M}` changes M during the run.
+        time_major: Whether to swap the batch axis with the one after it, which gives `[time, batch, ...]`.
+        rewind: Whether each `for` loop after the first starts again at step 0, as an evaluation wants. Otherwise a
+            new loop goes on from where the last one stopped.
+        into: A function from the dict of placed arrays to what the loop should get, such as a tuple. It runs on the
+            thread that calls `next`.
+        warn_after: After a wait of this many seconds for one batch, a warning says what the loader is waiting for.
 
-    >>> with Loader(js.records({"x": np.arange(64)}).batch(16), start_step=3) as loader:
-    ...     [int(batch["x"].min()) for batch in loader], loader.step
-    ([48], 4)
+    Raises:
+        ValueError: If a batch does not divide over the devices or into the microbatches. The message gives sizes
+            that would divide over the devices.
+
+    Examples:
+        >>> batches = js.records({"x": np.arange(64)}).batch(16)
+        >>> with js.Loader(batches) as loader:
+        ...     first, second = next(loader), next(loader)
+        ...     state = loader.get_state()
+        >>> with js.Loader(batches) as loader:
+        ...     loader.set_state(state)
+        ...     [int(batch["x"].min()) for batch in loader]
+        [32, 48]
     """
 
     def __init__(
@@ -110,20 +139,25 @@ class Loader(Checkpointable):
 
     @property
     def step(self) -> int:
-        """The step of the next batch, which is the number consumed. Prefetched batches do not count."""
+        """The step of the batch that `next` will give. Batches that have only been prefetched do not move it."""
         return self._cursor.step
 
     @property
     def specs(self) -> list[dict[str, Any]]:
-        """Every shape of batch, as `jax.ShapeDtypeStruct`s with their shardings, to compile ahead for each."""
+        """Every shape of batch that the loader can give, so that a step can be compiled ahead for each.
+
+        Each entry is a dict from field to `jax.ShapeDtypeStruct`, with its sharding, as it is before `into`. A field
+        that stays in NumPy has only a `shape` and a `dtype`.
+        """
         return self._schedule.specs
 
     @property
     def stats(self) -> Stats:
+        """A copy of this host's totals so far, which show whether the training loop waits for its data."""
         return replace(self._stats)
 
     def __len__(self) -> int:
-        """The steps of a whole pass, wherever the loader is in it."""
+        """The number of steps in a whole pass, wherever the loader is in it. Endless batches raise `TypeError`."""
         if self._batches.size is None:
             raise TypeError("these batches repeat without end, so the loader has no length")
         return self._batches.size
@@ -191,15 +225,21 @@ class Loader(Checkpointable):
         return cursor
 
     def start_prefetch(self) -> None:
-        """Starts to read now, and not at the first `next`, as while a model compiles."""
+        """Starts reading in the background and returns at once, so that batches load while the model compiles.
+
+        Call it after `set_state`, which drops whatever has been prefetched. With `prefetch=0`, it reads no batch.
+        """
         cursor = self._cursor
         with cursor.taking, contextlib.suppress(job.Cancelled):
             if cursor.step < self._end and not self._closed and cursor.process == os.getpid():
                 cursor.feed(self._start).start()
 
     def to_grain(self) -> Any:
-        """A `grain.IterDataset`, which Keras takes. Each of its iterators is a new loader like this one, from this
-        one's step, and leaves this one where it is. They add to its `stats`, and close with it."""
+        """Returns a `grain.IterDataset` of these batches, for libraries that take one, such as Keras.
+
+        Each of its iterators is a new loader with this one's options, which starts at this one's step and leaves this
+        one where it is. They add to this loader's `stats`, and close when it does.
+        """
         return grain_dataset(self._twin)
 
     def _twin(self) -> "Loader":
@@ -209,27 +249,45 @@ class Loader(Checkpointable):
         return twin
 
     def get_state(self) -> dict[str, Any]:
-        """A small, new JSON dict, equal on every host: the step, the definition, and the data's fingerprint."""
+        """Returns the loader's place in the run, to save with a checkpoint.
+
+        The state is a small, new dict of plain JSON values. It holds the step, a description of what decided the
+        steps before it, and the data's fingerprint. It is equal on every host, so one host can save it for all. The
+        first call may read samples of files that have no manifest, to fingerprint them.
+        """
         return state.state_at(self._batches, self.step)
 
     def set_state(self, saved: Mapping[str, Any]) -> None:
-        """Moves to a saved step. Refuses, saying what differs, if any step before it would not be the same.
+        """Moves to the step of a saved state, without reading the steps before it.
 
-        Any thread may call it. A `next` that is waiting then gives the batch of the saved step.
+        The hosts, the mesh and the loader's options may differ from those that saved the state. So may the batches,
+        from the saved step on. Any thread may call this, and a `next` that is waiting then gives the saved step's
+        batch.
+
+        Args:
+            saved: A dict from `get_state`, of this release or an earlier one.
+
+        Raises:
+            ValueError: If the state is damaged, or if these batches would not have given the same steps before the
+                saved one. The message says what differs, and the loader stays where it was.
         """
         step = state.step_from(self._batches, saved)
         self._schedule.check(step)
         self._move(step)
 
     def check_hosts(self) -> None:
-        """Raises on every host, naming the odd one, unless all have the same definition, data and step.
+        """Checks that all hosts have the same definition of the batches, the same data and the same step.
 
-        This is the only time hosts communicate, so all of them must call it, at the same point.
+        This is the only call in which loaders talk to each other, so every host must make it, at the same point in
+        the program.
+
+        Raises:
+            ValueError: On every host, if any of them differs. The message names the host and the difference.
         """
         state.check_hosts(self._batches, self.step)
 
     def close(self) -> None:
-        """Ends the loader's threads and processes. The step and the state can still be read."""
+        """Ends the loader's threads and processes. `step`, `stats` and `get_state` still work afterwards."""
         self._closed = True
         self._cursor.end()
         for twin in list(self._twins):
