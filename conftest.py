@@ -4,6 +4,7 @@ import os
 
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAXSTREAM_TEST_PLATFORM", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads would spin at the start of every process that a test makes.
 # Nothing here may look for a cloud's metadata address or a user's own credentials.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy")
 os.environ.update(GCSFS_NO_TELEMETRY="1", NO_GCE_CHECK="true", HF_HUB_DISABLE_TELEMETRY="1")

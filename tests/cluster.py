@@ -1,32 +1,29 @@
 """Real multi-process JAX on loopback."""
 
-import json
 import socket
-import sys
 
-from tests.support import start_python
+from tests.forks import Fork
 
 
-def launch(module, hosts, devices, settings):
-    """Starts `hosts` processes of a module that calls `join`, each with `devices` CPU devices."""
+def free_address():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    environment = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
-    return [
-        start_python("-m", module, address, hosts, host, json.dumps(settings), env=environment) for host in range(hosts)
-    ]
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def join():
-    """Joins the cluster that `launch` started, and returns its settings."""
+def launch(main, hosts, devices, *arguments):
+    """Starts `hosts` processes, each with `devices` CPU devices, which join up and then call `main(*arguments)`."""
+    address, config = free_address(), {"jax_platforms": "cpu", "jax_num_cpu_devices": devices}
+    return [Fork(_host, address, hosts, host, main, arguments, config=config) for host in range(hosts)]
+
+
+def _host(address, hosts, host, main, arguments):
     import jax
 
-    address, hosts, host, settings = sys.argv[1:]
     jax.distributed.initialize(
-        address, int(hosts), int(host), coordinator_bind_address=address, cluster_detection_method="deactivate"
+        address, hosts, host, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
-    return json.loads(settings)
+    main(*arguments)
 
 
 def local_pieces(array):

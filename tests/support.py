@@ -15,6 +15,7 @@ import jaxstream as js
 from jaxstream.cli import main
 
 ROOT = Path(__file__).parent.parent
+RELEASED = "ae763ff"
 
 
 def documents(count, longest, seed=0, eos=None, shortest=0):
@@ -73,6 +74,15 @@ def start_python(*arguments, **options):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **options.pop("env", {})}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **{**pipes, **options})
+
+
+def first_release(folder):
+    """Unpacks the first release's package into the folder, which it returns, or None if git does not have it."""
+    archive = subprocess.run(["git", "archive", RELEASED, "jaxstream"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        return None
+    subprocess.run(["tar", "x"], cwd=folder, input=archive.stdout, check=True)
+    return folder
 
 
 def finish(process, code=0):

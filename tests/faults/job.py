@@ -1,17 +1,22 @@
-"""One host of a job that the campaign kills. It reads every kind, and logs a hash of each shard that it gets."""
+"""One host of a job that the campaign kills. It prints a line of JSON for each batch, with a hash of each shard."""
 
 import itertools
 import json
 import os
+import signal
+import sys
+import threading
 import time
 import zlib
 from pathlib import Path
 
+import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxstream as js
-from tests.cluster import join, local_pieces
-from tests.faults.kinds import KINDS
+from tests.cluster import local_pieces
+from tests.faults.kinds import KINDS, Data
 
 
 def checksum(values):
@@ -19,37 +24,62 @@ def checksum(values):
     return zlib.crc32(np.ascontiguousarray(values, np.float64))
 
 
-def weights_of(batch):
-    return batch.get("weights", batch["mask"])
+def say(**entry):
+    os.write(sys.stdout.fileno(), f"{json.dumps(entry)}\n".encode())
 
 
-def main():
-    import jax
-    from jax.sharding import Mesh, NamedSharding, PartitionSpec
+def freeze_while_writing(folder, writes, delay):
+    """Stops this process `delay` seconds after it begins to open that many files for writing in the folder.
 
-    settings = join()
-    folder, host = Path(settings["folder"]), jax.process_index()
-    devices = np.array(jax.devices())[settings["order"]].reshape(settings["rows"], -1)
-    sharding = NamedSharding(Mesh(devices, ("a", "b")), PartitionSpec(*settings["spec"]))
+    An index or a page takes about a millisecond to write, so a kill from outside would seldom land in one.
+    """
+    count = itertools.count(1)
+
+    def freeze():
+        say(frozen=True)
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    def heard(event, arguments):
+        writing = event == "open" and arguments[2] & os.O_CREAT and str(arguments[0]).startswith(folder)
+        if writing and next(count) == writes:
+            threading.Timer(delay, freeze).start()
+
+    sys.addaudithook(heard)
+
+
+def save(path, state):
+    path.with_suffix(".saving").write_text(json.dumps(state))
+    path.with_suffix(".saving").replace(path)
+
+
+def main(life):
+    host, states, storage = jax.process_index(), Path(life["states"]), life["storage"]
+    disk = f"{storage['disks']}/{host if storage['a disk each'] else 0}"
+    os.environ.update(JAXSTREAM_CACHE=f"{disk}/indexes", JAXSTREAM_KERNEL=life["kernel"])
+    if life["freeze"]:
+        freeze_while_writing(storage["disks"], *life["freeze"])
+    say(joined=True)
+    store = js.Store(**storage["store"], cache_dir=f"{disk}/pages" if storage["page cache"] else None)
+    places = {"local": Data(life["folder"]), "store": Data(storage["url"], store)}
+    devices = np.array(jax.devices())[life["order"]].reshape(life["rows"], -1)
+    sharding = NamedSharding(Mesh(devices, ("a", "b")), PartitionSpec(*life["spec"]))
     loaders = {}
-    for kind, define in KINDS.items():
-        workers = settings["workers"].get(kind, 0)
-        loaders[kind] = loader = js.Loader(define(folder), sharding, prefetch=settings["prefetch"], workers=workers)
-        if (folder / f"{kind}.json").exists():
-            loader.set_state(json.loads((folder / f"{kind}.json").read_text()))
-    loaders[settings["checked"]].check_hosts()
-    total = jax.jit(lambda weights: weights.sum())
-    with open(folder / f"{settings['life']}-{host}.log", "w", buffering=1) as log:
-        for kind, loader in itertools.cycle(loaders.items()):
+    for kind, read in life["reads"].items():
+        batches = KINDS[kind].define(places[read["place"]])
+        loaders[kind] = loader = js.Loader(batches, sharding, **read["options"])
+        if read["state"]:
+            loader.set_state(read["state"])
+        if read["check hosts"]:
+            loader.check_hosts()
+        loader.start_prefetch()
+    total = jax.jit(lambda mask: mask.sum())
+    for turn in itertools.count():
+        for number, (kind, loader) in enumerate(loaders.items()):
             batch = next(loader)
             pieces = {name: [[at, checksum(data)] for at, data in local_pieces(array)] for name, array in batch.items()}
-            weight = float(total(weights_of(batch)))  # A collective, as in a training step, keeps the hosts together.
-            print(json.dumps({"kind": kind, "step": loader.step - 1, "weight": weight, "pieces": pieces}), file=log)
-            if host == 0 and loader.step % 3 == 0:
-                (folder / "saving").write_text(json.dumps(loader.get_state()))
-                os.replace(folder / "saving", folder / f"{kind}.json")
-            time.sleep(0.005)
-
-
-if __name__ == "__main__":
-    main()
+            # A collective, as in a training step, keeps the hosts together. One a turn needs few compiles.
+            rows = int(total(batch["mask"])) if number == 0 else None
+            say(kind=kind, step=loader.step - 1, rows=rows, pieces=pieces)
+            if host == 0 and turn % life["save every"] == 0:
+                save(states / f"{kind}.json", loader.get_state())
+        time.sleep(0.005)

@@ -1,71 +1,391 @@
-"""What the campaign reads. To add a kind, write a function of the data's folder, and mark it with `@kind`.
+"""What the campaign reads. To add a kind, write a function of a `Data`, and mark it with `@kind()`.
 
-Its batches must be endless, and the first two axes of each field must divide over four devices.
+Its batches must be endless and hold numbers. Their size must divide by 8, and each field's second axis by 4. Workers
+and the first release import this module, so it needs nothing but NumPy and jaxstream.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
 import jaxstream as js
-from tests.kinds.ragged import clips, cropped, decoded, series
-from tests.support import documents
 
 KINDS = {}
 
 
-def kind(define):
-    KINDS[define.__name__] = define
-    return define
+@dataclass(frozen=True)
+class Kind:
+    define: Callable
+    released: bool
+    remote: bool
 
 
-def write_data(folder):
-    js.write_tokens(folder / "web", documents(300, 60, 1, eos=2), eos_id=2, shard_tokens=2000)
-    js.write_tokens(folder / "chat", documents(300, 40, 2), eos_id=2, bos_id=1, shard_tokens=2000)
+def kind(*, released=False, remote=True):
+    """`released` says that the first release can define it too, and `remote` that it can be read from a store."""
+
+    def register(define):
+        KINDS[define.__name__] = Kind(define, released, remote)
+        return define
+
+    return register
 
 
-def corpora(folder):
-    return js.open_tokens(folder / "web"), js.open_tokens(folder / "chat")
+@dataclass(frozen=True)
+class Data:
+    """The files of `tests.faults.data`, in a folder or under a URL."""
+
+    root: str
+    store: js.Store | None = None
+
+    def tokens(self, name, **options):
+        return js.open_tokens(f"{self.root}/{name}", store=self.store, **options)
+
+    def records(self, name, **options):
+        return js.records(f"{self.root}/{name}", store=self.store, **options)
+
+    def pairs(self):
+        return self.tokens("web"), self.tokens("chat")
 
 
-@kind
-def mixture(folder):
-    web, chat = corpora(folder)
+def numbers(count, start=0):
+    return js.records({"x": np.arange(start, start + count)})
+
+
+def series():
+    record = np.arange(200)
+    return {"record": record, "time": record + 5 * (record // 13), "sensor": record // 25}
+
+
+def number_of(record):
+    text = record if isinstance(record, bytes) else record.get("txt") or record.get("data") or record["text"].encode()
+    return {"x": int(text.rpartition(b"<")[2].partition(b">")[0])}
+
+
+def jittered(row, rng):
+    return {**row, "noise": rng.integers(0, 255, 4, np.uint8)}
+
+
+def fussy(record):
+    if (row := number_of(record))["x"] % 5 == 3:
+        raise ValueError("this record is damaged")
+    return row
+
+
+def decoded(row):
+    audio = np.arange(row["frames"] * 2, dtype=np.float32).reshape(-1, 2) + np.float32(row["record"])
+    return {"record": row["record"], "audio": audio, "text": np.arange(row["letters"], dtype=np.int32) + 5}
+
+
+def cropped(row, rng):
+    return {**row, "audio": row["audio"][rng.integers(3) :]}
+
+
+def nested(row):
+    return {"x": row["x"], "views": (np.full(4, row["x"]), {"crop": np.full((4, 3), -row["x"])})}
+
+
+def counted(batch):
+    return {**batch, "count": (batch["weights"] > 0).sum(1, dtype=np.int32)}
+
+
+class Rotating:
+    """A sampler in PyTorch's style."""
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return ((3 * i + self.epoch) % 29 for i in range(29))
+
+
+# Windows
+
+
+@kind(released=True)
+def windows(data):
+    return js.windows(data.tokens("web"), 16).shuffle(1).repeat().batch(8)
+
+
+@kind(released=True)
+def strided_windows(data):
+    return js.windows(data.tokens("chat"), 16, stride=7, pad_id=7).batch(8).repeat()
+
+
+@kind(released=True)
+def offset_windows(data):
+    return js.windows(data.tokens("llm.c/*", bos_id=2), 16, offset_seed=3).shuffle(0).repeat().batch(8)
+
+
+@kind(released=True)
+def lanes(data):
+    return js.windows(data.tokens("npy/*", eos_id=2), 16, lanes=8).batch(8).repeat()
+
+
+@kind(released=True)
+def block_shuffle(data):
+    corpus = data.tokens("headerless/*", dtype="uint16", eos_id=2)
+    return js.windows(corpus, 16).shuffle_blocks(2, streams=4, block=5).repeat().batch(8)
+
+
+@kind(released=True)
+def subwords(data):
+    pieces = js.Vocabulary({f"w{i}{'@@' * (i % 3 > 0)}": i for i in range(4, 7000)}, special={"eos": "w6"})
+    return js.windows(data.tokens("chat"), 16, subwords=pieces).shuffle(0).repeat().batch(8)
+
+
+# Packing and padding
+
+
+@kind(released=True)
+def packed(data):
+    return js.packed(data.tokens("megatron/*"), 16, seed=5).repeat().batch(8)
+
+
+@kind(released=True)
+def packed_with_mask(data):
+    return js.packed(data.tokens("chat"), 16, overlong="truncate").shuffle(1).repeat().batch(8)
+
+
+@kind()
+def block_packed(data):
+    return js.packed(data.tokens("web"), 16, block=8).shuffle_blocks(1, streams=8).repeat().batch(8)
+
+
+@kind()
+def block_packed_delimiters(data):
+    return js.packed(data.tokens("headerless/*", dtype="uint16", eos_id=2), 16, block=4, seed=3).repeat().batch(8)
+
+
+@kind()
+def bounded_segments(data):
+    return js.packed(data.tokens("datatrove/*"), 64, max_segments=3).repeat().batch(8)
+
+
+@kind()
+def packed_pairs(data):
+    source, target = data.pairs()
+    return js.packed(source, 96, target=target, target_len=64).repeat().batch(8)
+
+
+@kind()
+def padded(data):
+    return js.padded(data.tokens("dolma/*", dtype="uint16"), 32, side="left", overlong="drop").repeat().batch(8)
+
+
+@kind()
+def preference_pairs(data):
+    corpora = dict(zip(("chosen", "rejected"), data.pairs(), strict=True))
+    return js.padded(corpora, 16, overlong="truncate").shuffle(2).batch(8).repeat()
+
+
+# Buckets
+
+
+@kind(released=True)
+def buckets(data):
+    return js.bucketed(*data.pairs(), tokens_per_batch=512, multiple_of=8, boundaries=[16, 32, 64], seed=1).repeat()
+
+
+@kind(released=True)
+def drawn_buckets(data):
+    options = {"boundaries": [16, 32], "overlong": "truncate", "replacement": True}
+    return js.bucketed(data.tokens("web"), batch_size=8, seed=2, **options)
+
+
+@kind(released=True)
+def annotated_buckets(data):
+    source, target = data.pairs()
+    links = [[0] * len(document) if i % 2 else [-1] * len(document) for i, document in enumerate(target)]
+    links = [own if len(document) > 1 else [-1] * len(own) for own, document in zip(links, source, strict=True)]
+    morphemes = js.Vocabulary({"|".join(str(i)): i for i in range(4, 10_000)}).morphemes("|")
+    options = {"alignments": links, "morphemes": morphemes, "boundaries": [32, 64]}
+    return js.bucketed(source, target, batch_size=8, seed=3, **options).repeat()
+
+
+@kind()
+def separate_buckets(data):
+    options = {"widths": "separate", "boundaries": [(32, 16), (64, 16), (64, 44)], "sort": False}
+    return js.bucketed(*data.pairs(), batch_size=8, seed=1, **options).repeat()
+
+
+@kind()
+def record_buckets(data):
+    lengths = {"audio": np.arange(100) ** 2 % 23, "text": np.arange(100) * 5 % 9}
+    rows = data.records("clips.jsonl").map(decoded).random_map(cropped, 1)
+    return js.bucketed(rows, lengths=lengths, batch_size=8, boundaries=[(12, 8), (24, 8)], seed=1).repeat()
+
+
+# Records and sequences
+
+
+@kind(released=True, remote=False)
+def arrays(data):
+    rows = js.records({"x": np.arange(50), "image": np.arange(600.0).reshape(50, 4, 3)})
+    return rows.shuffle(4).batch(8, drop_remainder=True).repeat()
+
+
+@kind(released=True, remote=False)
+def objects(data):
+    return js.records([{"x": i} for i in range(30)]).random_map(jittered, 9).shuffle(0).batch(8).repeat()
+
+
+@kind(released=True, remote=False)
+def array_records(data):
+    return data.records("a.array_record").shuffle(0).map(number_of).repeat().batch(8)
+
+
+@kind(released=True)
+def parquet(data):
+    return data.records("series.parquet").shuffle_blocks(1, streams=4).repeat().batch(8)
+
+
+@kind()
+def tar_shards(data):
+    return data.records("tar/*").shuffle_blocks(1, streams=4, block=3).map(number_of).repeat().batch(8)
+
+
+@kind()
+def tfrecords(data):
+    return data.records("tfrecord/*").shuffle(1).map(number_of).map(nested).batch(8).repeat()
+
+
+@kind()
+def json_lines(data):
+    return data.records("jsonl/*").shuffle(1).map(number_of).random_map(jittered, 2).repeat().batch(8)
+
+
+@kind()
+def whole_files(data):
+    files = js.FileList.find(f"{data.root}/files/*", store=data.store)
+    return js.records(files, read=True, store=data.store).shuffle(1).map(number_of).repeat().batch(8)
+
+
+@kind()
+def failing_map(data):
+    return data.records("tar/*").map(fussy, on_error="mask").shuffle(0).repeat().batch(8)
+
+
+@kind()
+def mapped_batches(data):
+    return js.packed(data.tokens("web"), 16).shuffle(0).batch(8).map(counted).repeat()
+
+
+@kind(remote=False)
+def sequences(data):
+    return js.sequences(series(), 4, stride=2, time="time", max_gap=1, group="sensor").shuffle(1).repeat().batch(8)
+
+
+@kind()
+def parquet_sequences(data):
+    rows = data.records("series.parquet").random_map(jittered, 4)
+    return js.sequences(rows, 4, group=series()["sensor"]).shuffle_blocks(1, streams=4).repeat().batch(8)
+
+
+# Columns of ids, views, and parts end to end
+
+
+@kind()
+def parquet_column(data):
+    return js.packed(data.tokens("ids.parquet", column="ids", labels="labels"), 16).shuffle(1).repeat().batch(8)
+
+
+@kind()
+def arrow_column(data):
+    return js.windows(data.tokens("ids.arrow", column="ids"), 16).shuffle(1).repeat().batch(8)
+
+
+@kind(released=True)
+def splits(data):
+    return js.packed(data.tokens("web").split([1, 2, 1])[1], 16).shuffle(3).split([1, 1])[1].repeat().batch(8)
+
+
+@kind()
+def selection(data):
+    corpus = data.tokens("chat")
+    return js.windows(corpus.select(corpus.lengths > 9).split([3, 1], seed=4)[0], 16).shuffle(0).repeat().batch(8)
+
+
+@kind()
+def joined_corpora(data):
+    web = data.tokens("web")
+    return js.packed(js.concat([web.split([1, 2])[1], web.select([5, 9, 200])]), 16).repeat().batch(8)
+
+
+@kind()
+def joined_rows(data):
+    parts = [js.windows(data.tokens("web"), 16).split([1, 9])[0], js.packed(data.tokens("chat"), 16).repeat(0.25)]
+    return js.concat(parts).shuffle(2).repeat().batch(8)
+
+
+# Samplers
+
+
+@kind(released=True, remote=False)
+def wrapped_sampler(data):
+    return numbers(29).sample(Rotating()).repeat().batch(8)
+
+
+@kind(released=True, remote=False)
+def nested_samplers(data):
+    subset = js.SubsetRandomSampler(js.SequentialSampler(90, start_index=3), indices=[1, *range(1, 80, 3)], seed=2)
+    return numbers(90).sample(js.RandomSampler(subset, seed=1, replacement=True)).repeat().batch(8)
+
+
+@kind(released=True)
+def weighted(data):
+    rows = js.windows(data.tokens("web"), 16)
+    return rows.sample(js.WeightedRandomSampler(len(rows), weights=range(len(rows)), seed=1)).repeat().batch(8)
+
+
+@kind(released=True)
+def pk(data):
+    sampler = js.PKSampler(200, labels=series()["sensor"], num_per_class=2, classes_per_batch=4)
+    return data.records("series.parquet").sample(sampler).repeat().batch(8)
+
+
+# Mixtures, schedules and edits
+
+
+@kind(released=True)
+def mixture(data):
+    web, chat = data.pairs()
     sources = {"web": js.windows(web, 16).shuffle(1).repeat(), "chat": js.packed(chat, 16).repeat()}
     return js.mix(sources, {"web": 2, "chat": 1}, seed=3, schedule={10: {"web": 1, "chat": 3}}, batch_size=8).batch(8)
 
 
-@kind
-def block_packed(folder):
-    return js.packed(corpora(folder)[0], 16, block=8).shuffle_blocks(1, streams=8).repeat().batch(8)
+@kind(released=True, remote=False)
+def exhausted_mixture(data):
+    inner = js.mix({"a": numbers(15), "b": numbers(47, 100).shuffle(0)}, {"a": 1, "b": 1})
+    return js.mix({"ab": inner, "c": numbers(9, 200).repeat(2)}, {"ab": 1, "c": 2}, stop="all").repeat().batch(8)
 
 
-@kind
-def padded(folder):
-    return js.padded(corpora(folder)[1], 16, side="left", overlong="drop").shuffle(1).repeat().batch(8)
+@kind(released=True)
+def mixed_batches(data):
+    web, chat = data.pairs()
+    forth = js.bucketed(web, chat, batch_size=8, seed=0, boundaries=[32, 64]).repeat()
+    back = js.bucketed(chat, web, batch_size=16, bos_id=1, seed=0, boundaries=[64]).repeat()
+    return js.mix({"forth": forth, "back": back}, {"forth": 2, "back": 1}, seed=0)
 
 
-@kind
-def packed_pairs(folder):
-    web, chat = corpora(folder)
-    return js.packed(web, 96, target=chat, target_len=64).repeat().batch(8)
+@kind(released=True)
+def ramp(data):
+    return js.windows(data.tokens("web"), 8).shuffle(0).repeat().batch({0: 8, 5: 16, 30: 24})
 
 
-@kind
-def buckets(folder):
-    options = {"tokens_per_batch": 512, "multiple_of": 4, "boundaries": [8, 16, 32, 64], "seed": 1}
-    return js.bucketed(*corpora(folder), **options).repeat()
+@kind(released=True)
+def stages(data):
+    web, chat = data.pairs()
+    return js.windows(web, 8).shuffle(0).repeat().batch(16).then(js.packed(chat, 16).repeat().batch(8), at=12)
 
 
-@kind
-def separate_buckets(folder):
-    options = {"widths": "separate", "boundaries": [(32, 16), (64, 16), (64, 44)], "sort": False}
-    return js.bucketed(*corpora(folder), batch_size=8, seed=1, **options).repeat()
+@kind()
+def length_schedule(data):
+    rows = js.windows(data.tokens("web"), 16).shuffle(0).repeat()
+    return rows.batch({0: 16, 20: 8}, seq_len={0: 4, 6: 8, 25: 16})
 
 
-@kind
-def record_buckets(folder):
-    rows, lengths = clips(100)
-    rows = rows.map(decoded).random_map(cropped, 1)
-    return js.bucketed(rows, lengths=lengths, batch_size=8, boundaries=[(12, 8), (24, 8)], seed=1).repeat()
-
-
-@kind
-def sequences(folder):
-    return js.sequences(series(200), 4, time="time", max_gap=1, group="sensor").shuffle(1).repeat().batch(8)
+@kind(released=True)
+def edited(data):
+    batches = mixture(data).skip([1, range(4, 7), 40]).mask_documents(range(0, 300, 25), from_step=2, source="web")
+    return batches.select("inputs", "weights", "source_id", "mask")

@@ -1,84 +1,209 @@
-"""Kills real multi-process jobs at random moments and restarts them in other shapes.
+"""Kills real multi-process jobs at random moments and restarts them in other shapes. A kill ends every host of a job.
 
-JAXSTREAM_KILLS sets the number of kills, and JAXSTREAM_SEED the seed.
+JAXSTREAM_KILLS sets the number of kills, JAXSTREAM_SEED the seed, and JAXSTREAM_JOBS how many jobs live side by side.
+Under 100 kills, each kind is read either locally or from a store, and from 100 on in both ways. With `pytest -s`, the
+test prints its progress and a summary.
 """
 
+import contextlib
 import json
 import os
 import random
-import signal
+import threading
 import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.cluster import launch
-from tests.faults.job import checksum, weights_of
-from tests.faults.kinds import KINDS, write_data
-from tests.support import eventually, finish
+from benchmarks.slowstore import SlowStore
+from tests.faults.data import write_data
+from tests.faults.job import checksum
+from tests.faults.kinds import KINDS, Data
+from tests.faults.lives import Job
+from tests.support import ROOT, finish, first_release, start_python, state_after
 
 KILLS = int(os.environ.get("JAXSTREAM_KILLS", "4"))
+SEED = int(os.environ.get("JAXSTREAM_SEED", "0"))
+SHORT = KILLS < 100
+JOBS = int(os.environ.get("JAXSTREAM_JOBS", "2" if SHORT else "4"))
 
 
-def entries(path):
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+def places(name):
+    both = ["local", "store"] if KINDS[name].remote else ["local"]
+    return [random.Random(f"{SEED} {name}").choice(both)] if SHORT else both
 
 
-def live_and_die(folder, life, rng):
-    """Runs one life of the job, and returns each host's log."""
-    hosts = rng.choice([1, 2, 2, 4])
-    settings = {
-        "folder": str(folder),
-        "life": life,
-        "checked": rng.choice(list(KINDS)),
-        "order": rng.sample(range(4), 4),
-        "rows": rng.choice([1, 2, 4]),
-        "spec": rng.choice([["a"], ["b"], ["a", "b"], [None, "a"], []]),
-        "prefetch": rng.choice([0, 1, 2, 8]),
-        # Workers for every kind would be too many processes, so one kind has them.
-        "workers": {rng.choice(list(KINDS)): rng.choice([0, 1, 1, 2]) if hosts < 4 else 0},
-    }
-    processes = launch("tests.faults.job", hosts, 4 // hosts, settings)
-    logs = [folder / f"{life}-{host}.log" for host in range(hosts)]
-    try:
-        # One life in ten ends during start-up, which may be while the indexes are being built.
-        if life > 1 and rng.random() < 0.1:
-            time.sleep(rng.uniform(0, 3))
-        else:
-            enough = 4 * len(KINDS)
-            eventually(lambda: len(entries(logs[0])) >= enough or any(p.poll() is not None for p in processes), 300)
-            time.sleep(rng.uniform(0, 0.4))
-    finally:
-        for process in rng.sample(processes, hosts):
-            process.kill()
-    for process in processes:
-        finish(process, -signal.SIGKILL)
-    return [entries(log) for log in logs]
+PAIRS = [(name, place) for name in KINDS for place in places(name)]
+
+# A server has connections open to hosts that are dead.
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 
 
-@pytest.mark.timeout(600 + 60 * KILLS)
-def test_a_killed_job_gives_the_unbroken_runs_batches(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAXSTREAM_CACHE", str(tmp_path / "cache"))
-    rng = random.Random(int(os.environ.get("JAXSTREAM_SEED", "0")))
-    write_data(tmp_path)
-    logged = {kind: [] for kind in KINDS}
-    for life in range(KILLS):
-        saved = {kind: tmp_path / f"{kind}.json" for kind in KINDS}
-        starts = {kind: json.loads(path.read_text())["step"] if path.exists() else 0 for kind, path in saved.items()}
-        if rng.random() < 0.2:
-            for index in (tmp_path / "cache").glob("*.index"):
-                index.unlink()
-        for log in live_and_die(tmp_path, life, rng):
-            for kind, start in starts.items():
-                own = [entry for entry in log if entry["kind"] == kind]
-                assert [entry["step"] for entry in own] == list(range(start, start + len(own)))
-                logged[kind] += own
-    for kind, log in logged.items():
-        steps = {entry["step"] for entry in log}
-        assert steps == set(range(len(steps))) and len(steps) > KILLS
-        unbroken = [batch for batch, _ in zip(KINDS[kind](tmp_path), steps, strict=False)]
-        for entry in log:
-            batch = unbroken[entry["step"]]
-            assert entry["weight"] == weights_of(batch).sum() and entry["pieces"].keys() == batch.keys()
-            for name, pieces in entry["pieces"].items():
-                assert all(checksum(batch[name][tuple(slice(*b) for b in at)]) == value for at, value in pieces)
-        print(f"{kind}: {len(steps)} steps, {len(log)} host batches checked")
+class Unbroken:
+    """A kind's batches, read in order from step 0, from local files, in this process."""
+
+    def __init__(self, batches):
+        self.batches, self._run, self._read = batches, iter(batches), []
+
+    def __getitem__(self, step):
+        while len(self._read) <= step:
+            self._read.append(next(self._run))
+        return self._read[step]
+
+    def check(self, entry, microbatches):
+        batch = self[entry["step"]]
+        assert entry["pieces"].keys() == batch.keys() and entry["rows"] in (None, batch["mask"].sum()), entry
+        for name, pieces in entry["pieces"].items():
+            whole = batch[name].reshape(microbatches, -1, *batch[name].shape[1:]) if microbatches else batch[name]
+            assert pieces and all(checksum(whole[tuple(slice(*b) for b in at)]) == crc for at, crc in pieces), entry
+
+
+class Campaign:
+    """Chooses what each life reads, checks what it logged, and keeps the score. Jobs take `turn` to do so."""
+
+    def __init__(self, unbroken, old_states):
+        self._unbroken, self._old_states, self._began = unbroken, old_states, time.monotonic()
+        self.turn, self.unstarted, self._booked = threading.Lock(), list(range(KILLS)), Counter()
+        self.lives, self.checked, self.starts, self.kills = Counter(), Counter(), Counter(), Counter()
+        self.shapes, self.faults, self.half_written = Counter(), Counter(), 0
+
+    def next_life(self, job):
+        """The life's number and settings. It goes on with some of the last life's kinds, and adds those read least."""
+        number = self.unstarted.pop(0)
+        rng, count = random.Random(f"{SEED} {number}"), 3
+        (death,) = rng.choices(["reading", "starting", "writing"], [8, 1, 1])
+        if SHORT:  # Only the first life ends early, and the others share out the kinds.
+            death = "writing" if number == 0 and self.unstarted else "reading"
+            unread = sum(not self._booked[pair] for pair in PAIRS)
+            count = max(count, -(-unread // (len(self.unstarted) + 1)) * (death == "reading"))
+        chosen = {}
+        if job.last and job.last["death"] != "reading":  # It meets whatever the last life left half written.
+            chosen = {kind: read["place"] for kind, read in job.last["reads"].items()}
+            count = count if SHORT else 0
+        elif job.last:
+            kind = rng.choice(list(job.last["reads"]))
+            chosen = {kind: rng.choice(places(kind))}
+        pairs = sorted(rng.sample(PAIRS, len(PAIRS)), key=lambda pair: self._booked[pair])
+        chosen |= [pair for pair in pairs if pair[0] not in chosen][:count]
+        if death == "reading":
+            self._booked.update(chosen.items())
+        reads = {kind: {"place": place, **self._start(job, kind, rng)} for kind, place in chosen.items()}
+        return number, job.plan(rng, reads, death)
+
+    def _start(self, job, kind, rng):
+        saved, chance = job.saved(kind), rng.random()
+        if kind in self._old_states and chance < (0.15 if saved else 0.7):
+            return {"start": "a state of the first release", "state": rng.choice(self._old_states[kind])}
+        if saved and chance < 0.95:  # Now and then a run starts afresh, to cross its schedule's changes again.
+            return {"start": "the job's last checkpoint", "state": saved}
+        return {"start": "step 0", "state": None}
+
+    def check(self, job, life, logs):
+        for kind, read in life["reads"].items():
+            first, unbroken = read["state"]["step"] if read["state"] else 0, self._unbroken[kind]
+            own = [[entry for entry in log if entry.get("kind") == kind] for log in logs]
+            for entries in own:
+                assert [entry["step"] for entry in entries] == list(range(first, first + len(entries))), kind
+                for entry in entries:
+                    unbroken.check(entry, read["options"]["microbatches"])
+                self.checked[kind] += len(entries)
+            if saved := job.saved(kind):
+                assert saved == state_after(unbroken.batches, saved["step"]), kind
+            if len(own[0]) > 1:
+                assert first < saved["step"] <= first + len(own[0]), kind
+            if all(own):
+                self.lives[kind, read["place"]] += 1
+                self.starts[read["start"]] += 1
+                self.shapes.update(name for name in ("workers", "threads", "microbatches") if read["options"][name])
+                if read["place"] == "store":
+                    cached = "with" if life["storage"]["page cache"] else "without"
+                    self.shapes[f"{life['storage']['protocol']} {cached} a disk cache"] += 1
+        said = {word for log in logs for entry in log for word in entry}
+        moment = "writing a cache" if "frozen" in said else "reading" if "kind" in said else "starting"
+        self.kills[moment, life["hosts"]] += 1
+        if self.kills.total() % 10 == 0:
+            print(self._progress(), flush=True)
+
+    def _progress(self):
+        seconds = time.monotonic() - self._began
+        return (
+            f"{self.kills.total()} of {KILLS} kills in {seconds:.0f} s, {self.checked.total():,} host batches checked"
+        )
+
+    def summary(self):
+        def listed(counts):
+            return f"{counts.total():,} ({', '.join(f'{name}: {counts[name]:,}' for name in sorted(counts, key=str))})"
+
+        def summed(counts, part):
+            return Counter(key[part] for key in counts.elements())
+
+        lines = [f"{'kind':24}{'local lives':>12}{'store lives':>12}{'host batches':>14}"]
+        for name in KINDS:
+            local, store = (self.lives[name, place] if place in places(name) else "-" for place in ("local", "store"))
+            lines.append(f"{name:24}{local:>12}{store:>12}{self.checked[name]:>14,}")
+        return "\n".join(
+            [
+                *lines,
+                f"seed {SEED}, {len(KINDS)} kinds: {self._progress()}",
+                f"kills, by moment: {listed(summed(self.kills, 0))}",
+                f"kills, by the number of hosts: {listed(summed(self.kills, 1))}",
+                f"indexes and pages left half written: {self.half_written}",
+                f"loaders that gave batches, by place: {listed(summed(self.lives, 1))}",
+                f"the same, by start: {listed(self.starts)}",
+                f"among them: {', '.join(f'{name}: {count:,}' for name, count in sorted(self.shapes.items()))}",
+                f"faults injected: {listed(self.faults)}",
+            ]
+        )
+
+    def run(self, job):
+        """Gives a job one life after another, until there are none left or one has failed."""
+        while True:
+            with self.turn:
+                if not self.unstarted:
+                    self.faults += job.faults
+                    return
+                number, life = self.next_life(job)
+            try:
+                before = job.half_written()
+                logs = job.live(life)
+                with self.turn:
+                    self.half_written += len(job.half_written() - before)
+                    self.check(job, life, logs)
+            except BaseException as error:
+                error.add_note(f"this was life {number} of seed {SEED}: {json.dumps(life)}")
+                self.unstarted.clear()
+                raise
+
+
+def old_states(process, package, unbroken):
+    """The states that the first release saved. The batch that it gave after each must be the unbroken run's."""
+    report = json.loads(finish(process))
+    assert report["package"].startswith(str(package))
+    for kind, saved in report["saved"].items():
+        for state, checksums in saved:
+            assert checksums == {name: checksum(array) for name, array in unbroken[kind][state["step"]].items()}, kind
+    return {kind: [state for state, _ in saved] for kind, saved in report["saved"].items()}
+
+
+@pytest.mark.timeout(600 + 20 * KILLS)
+def test_a_killed_job_gives_the_unbroken_runs_batches(tmp_path):
+    (data := tmp_path / "store" / "data").mkdir(parents=True)
+    write_data(data)
+    if package := first_release(tmp_path):  # A copy of the project without its history does without.
+        path = {"PYTHONPATH": f"{package}{os.pathsep}{ROOT}", "JAXSTREAM_CACHE": str(tmp_path / "old cache")}
+        old = start_python(ROOT / "tests/faults/released.py", data, env=path)
+    unbroken = {name: Unbroken(kind.define(Data(str(data)))) for name, kind in KINDS.items()}
+    campaign = Campaign(unbroken, old_states(old, package, unbroken) if package else {})
+    with SlowStore(data.parent) as s3, contextlib.ExitStack() as stack, ThreadPoolExecutor(JOBS) as pool:
+        port = int(s3.url.rpartition(":")[2])
+        jobs = [Job(tmp_path / f"job-{i}", data, port, f"{SEED} {i}") for i in range(JOBS)]
+        for job in jobs:
+            stack.callback(job.close)
+        try:
+            list(pool.map(campaign.run, jobs))
+        finally:
+            campaign.unstarted.clear()
+            print(f"\n{campaign.summary()}")
+    assert not [pair for pair in PAIRS if not campaign.lives[pair]], "these were never read"
+    assert campaign.faults and (campaign.starts["a state of the first release"] or not package)

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxstream as js
-from tests.cluster import join, local_pieces
+from tests.cluster import local_pieces
 
 
 class Source:
@@ -65,13 +65,13 @@ def warnings_of(batches, sharding):
     return [record.getMessage() for record in kept.buffer]
 
 
-def main():
-    settings, report = join(), {"layouts": {}}
+def main(state):
+    report = {"layouts": {}}
     for name, options in layouts().items():
         batches = define(source := Source())
         source.read.clear()
         with js.Loader(batches, **options) as loader:
-            loader.set_state(settings["state"])
+            loader.set_state(state)
             steps = [{field: local_pieces(array) for field, array in batch.items()} for batch in loader]
         report["layouts"][name] = {"read": source.read, "steps": steps}
     with js.Loader(define(Source())) as loader:
@@ -97,7 +97,3 @@ def main():
         "local mesh, own shard": warnings_of(js.records(range(32)).sample(shard).batch(4), local),
     }
     print("REPORT", json.dumps(report, default=lambda array: np.asarray(array).tolist()))
-
-
-if __name__ == "__main__":
-    main()

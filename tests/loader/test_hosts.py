@@ -5,12 +5,12 @@ import json
 import numpy as np
 
 from tests.cluster import launch
-from tests.loader.host import Source, define
+from tests.loader.host import Source, define, main
 from tests.support import finish, state_after
 
 
 def run(hosts, state):
-    processes = launch("tests.loader.host", hosts, 4 // hosts, {"state": state})
+    processes = launch(main, hosts, 4 // hosts, state)
     try:
         return [json.loads(finish(process).partition("REPORT")[2].splitlines()[0]) for process in processes]
     finally:
