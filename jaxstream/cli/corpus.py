@@ -13,6 +13,7 @@ from tqdm import tqdm
 import jaxstream as js
 from jaxstream import checks
 from jaxstream.cli import marking
+from jaxstream.cli.options import decoder_option, json_object, json_option, store_option
 from jaxstream.cli.terminal import say, table
 from jaxstream.sources.corpus import tokens_of
 from jaxstream.sources.documents import Scanned
@@ -25,29 +26,19 @@ from jaxstream.text.report import described
 from jaxstream.text.tokenizers import as_tokenizer, tokenizer_of
 from jaxstream.text.vocabfiles import NUMBERS
 
-_store_options = click.option(
-    "--store-options",
-    "store",
-    metavar="JSON",
-    default="{}",
-    callback=lambda context, option, text: js.Store(options=dict(json.loads(text))),
-    help="Options for the object store's fsspec client, such as endpoint_url.",
-)
-
-
 _paths = click.argument("paths", nargs=-1, required=True)
 
 
 def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The arguments of `open_tokens`."""
+    dtypes = click.Choice(["uint8", "uint16", "uint32", "int32", "int64"])
     for add in (
-        click.option(
-            "--dtype", type=click.Choice(["uint8", "uint16", "uint32", "int32", "int64"]), help="For headerless files."
-        ),
-        click.option("--column", help="The column of ids, in Parquet or Arrow files."),
-        click.option("--labels", help="The column that has -100 for each id that is not trained on."),
-        click.option("--eos-id", type=int, help="The token that ends a document, in files with no index."),
-        click.option("--bos-id", type=int, help="The token that starts a document, in files with no index."),
-        _store_options,
+        store_option,
+        click.option("--bos-id", type=int, help="The id that starts each document, in files with no index of them."),
+        click.option("--eos-id", type=int, help="The id that ends each document, in files with no index of them."),
+        click.option("--labels", help="With --column, the column that has -100 for each id that is not trained on."),
+        click.option("--column", help="The column that holds each document's ids, in Parquet or Arrow files."),
+        click.option("--dtype", type=dtypes, help="The type of the ids, in files that have no header to say it."),
     ):
         command = add(command)
     return command
@@ -55,52 +46,80 @@ def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.command()
 @click.argument("inputs", nargs=-1, required=True)
-@click.option("-o", "--output", required=True, help="The corpus folder or URL to write.")
+@click.option("-o", "--output", required=True, help="The folder or URL to write the corpus to.")
 @click.option("--tokenizer", help="'bytes' (the default), or a Hugging Face tokenizer's name, folder or file.")
-@click.option("--vocabulary", metavar="FILE", help="Split on whitespace, with this vocabulary.")
-@click.option("--vocabulary-numbers", type=click.Choice(NUMBERS), help="What the numbers in that file are.")
-@click.option("--build-vocabulary", metavar="FILE", help="Split on whitespace; build the vocabulary and save it here.")
-@click.option("--min-count", type=int, help="When building: rarer tokens become unknown.")
-@click.option("--max-size", type=int, help="When building: the most ids, special tokens included.")
+@click.option("--vocabulary", metavar="FILE", help="Split the text at whitespace, and take the ids from this file.")
 @click.option(
-    "--format", type=click.Choice(FORMATS), help="A document per line, file, JSON object or row. Default: by ending."
+    "--vocabulary-numbers",
+    type=click.Choice(NUMBERS),
+    help="What the numbers in the --vocabulary file are. By default, ids after a tab and counts after a space.",
 )
-@click.option("--field", help="The field or column with the text; a.b for a nested one. Default: text.")
-@click.option("--prompt-field", help="A field that goes before --field and is not trained on.")
-@click.option("--messages-field", help="In place of --field, one that holds a conversation.")
-@click.option("--chat-template", metavar="TEXT|FILE", help="Default: the tokenizer's own.")
+@click.option(
+    "--build-vocabulary",
+    metavar="FILE",
+    help="Split the text at whitespace, build a vocabulary from the inputs, and save it to this file.",
+)
+@click.option("--min-count", type=int, help="With --build-vocabulary, a token that occurs less often becomes unknown.")
+@click.option("--max-size", type=int, help="With --build-vocabulary, the most ids to have, special tokens included.")
+@click.option(
+    "--format",
+    type=click.Choice(FORMATS),
+    help="What makes a document: each line, each file, each JSON object or each row of a table. By default it goes by "
+    "each file's ending.",
+)
+@click.option("--field", help="The field or column that holds the text, by default 'text'. 'a.b' names a nested one.")
+@click.option("--prompt-field", help="A field whose text goes before that of --field, and is not trained on.")
+@click.option("--messages-field", help="In place of --field, the field that holds a conversation's messages.")
+@click.option(
+    "--chat-template",
+    metavar="TEXT|FILE",
+    help="The Jinja template that turns a conversation into text. By default it is the tokenizer's own.",
+)
 @click.option(
     "--template-variables",
     metavar="JSON",
-    callback=lambda context, option, text: text and json.loads(text),
-    help="An object of what else the template sees.",
+    callback=json_object,
+    help="""A JSON object of further variables for the chat template, such as '{"enable_thinking": false}'.""",
 )
-@click.option("--date", metavar="YYYY-MM-DD", help="The day that the template takes for today.")
+@click.option("--date", metavar="YYYY-MM-DD", help="The day that the chat template takes for today.")
 @click.option(
     "--train-on",
     type=click.Choice(TRAIN_ON),
     default="assistant",
-    help="Every answer (the default), the last, or every token.",
+    help="What counts in a conversation's loss: every answer (the default), the last answer, or every token.",
 )
-@click.option("--add-bos/--no-add-bos", default=None, help="Start each document with BOS. Default: no.")
-@click.option("--add-eos/--no-add-eos", default=True, help="End each text with EOS. Default: yes.")
-@click.option("--bos-id", type=int, help="The id that --add-bos adds. Default: the tokenizer's.")
-@click.option("--eos-id", type=int, help="The id that ends each document. Default: the tokenizer's.")
-@click.option("--keep", metavar="FIELD", multiple=True, help="Keep this field beside the tokens. May be repeated.")
+@click.option("--add-bos/--no-add-bos", default=None, help="Start each document with BOS. By default none is added.")
+@click.option(
+    "--add-eos/--no-add-eos",
+    default=True,
+    help="End each document with EOS (the default). A conversation always ends as its template ends it.",
+)
+@click.option("--bos-id", type=int, help="The id that --add-bos adds. By default it is the tokenizer's.")
+@click.option("--eos-id", type=int, help="The id that ends each document. By default it is the tokenizer's.")
+@click.option(
+    "--keep",
+    metavar="FIELD",
+    multiple=True,
+    help="Keep this field, such as an id or a URL, beside each document's tokens. The flag may be repeated.",
+)
 @click.option(
     "--skip-empty",
     is_flag=True,
-    help="Leave out empty lines, and conversations with no answer. Not for parallel files.",
+    help="Leave out empty texts, and conversations with no answer. It would put parallel files out of line.",
 )
-@click.option("--skip-missing", is_flag=True, help="Leave out, and count, records that have no text.")
+@click.option("--skip-missing", is_flag=True, help="Leave out records that have no text. Otherwise one stops the run.")
 @click.option("--sort/--no-sort", default=True, help="Read the files in sorted order (the default), or as given.")
-@click.option("--max-lines", type=int, help="Stop after this many lines or documents.")
-@click.option("--shard-bytes", type=int, help="Input bytes for each shard. Default: 16 MiB to 1 GiB, by the total.")
-@click.option("--workers", type=int, help="Processes. Default: one for each core.")
-@click.option("--dask", metavar="ADDRESS", help="Run on the cluster of this Dask scheduler.")
+@click.option("--max-lines", type=int, help="Stop after this many lines or records.")
+@click.option(
+    "--shard-bytes",
+    type=int,
+    help="How many bytes of input go into each shard. By default it is 16 MiB to 1 GiB, more for a larger input.",
+)
+@click.option("--workers", type=int, help="How many processes tokenize. By default there is one for each core.")
+@click.option("--dask", metavar="ADDRESS", help="Tokenize on the cluster of the Dask scheduler at this address.")
 @click.option("--overwrite", is_flag=True, help="Replace a corpus at the output, once the new one is complete.")
-@click.option("--progress/--no-progress", default=True, help="Show a progress bar.")
-@_store_options
+@click.option("--progress/--no-progress", default=True, help="Show a progress bar (the default).")
+@store_option
 def prepare(
     inputs: tuple[str, ...],
     output: str,
@@ -113,9 +132,10 @@ def prepare(
     dask: str | None,
     **options: Any,
 ) -> None:
-    """Tokenize text, JSON, CSV or Parquet INPUTS (files, folders or globs) into a corpus.
+    """Tokenize text or conversations into a corpus.
 
-    Run it again after an interruption, and it resumes. An output that is up to date is left as it is.
+    INPUTS are files, folders, globs or URLs of text, JSON, CSV or Parquet. Run the command again after an
+    interruption, and it resumes. An output that is up to date is left as it is.
     """
     if sum(choice is not None for choice in (tokenizer, vocabulary, build_vocabulary)) > 1:
         raise click.UsageError("give only one of --tokenizer, --vocabulary and --build-vocabulary")
@@ -181,9 +201,12 @@ def _describe(corpus: js.Corpus) -> None:
 @click.command()
 @_paths
 @_corpus_options
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def info(paths: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Describe the corpus at PATHS."""
+    """Describe a corpus: its size, its tokenizer and its fingerprint.
+
+    PATHS are a corpus's folder, or token files, globs or URLs, as `open_tokens` takes them.
+    """
     corpus = js.open_tokens(paths, **options)
     if as_json:
         figures = {name: _manifest(corpus).get(name) for name in ("trained_tokens", "length_percentiles")}
@@ -195,10 +218,13 @@ def info(paths: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @click.command()
 @click.argument("path", metavar="CORPUS")
 @click.argument("document", metavar="[N]", type=int, default=0)
-@click.option("--tokenizer", help="To decode a corpus that does not keep its own.")
+@decoder_option
 @_corpus_options
 def show(path: str, document: int, tokenizer: str | None, **options: Any) -> None:
-    """Print document N of CORPUS (by default 0), with the tokens that are trained on marked."""
+    """Print a document, and mark the tokens that are trained on.
+
+    CORPUS is a corpus's folder, or a token file, glob or URL. N is the document's number, by default 0.
+    """
     corpus = js.open_tokens(path, **options)
     tokens, trained = corpus[document], corpus.loss_mask(document)
     how = "in colour" if marking.in_colour() else f"between {marking.OPEN} and {marking.CLOSE}"
@@ -214,7 +240,11 @@ def show(path: str, document: int, tokenizer: str | None, **options: Any) -> Non
 @_paths
 @_corpus_options
 def verify(paths: tuple[str, ...], **options: Any) -> None:
-    """Read all of the corpus at PATHS, check every checksum and offset, and name what is damaged."""
+    """Check a whole corpus, and name the files that are damaged.
+
+    PATHS are a corpus's folder, or token files, globs or URLs. Every file is read, and its size, checksum and offsets
+    are checked. In a format with no checksums, the range of the ids is checked instead. Damage gives exit status 1.
+    """
     tokens = open_unchecked(paths, **options)
     found = [problem for shard in tqdm(tokens.shards, unit="shard", disable=None) for problem in problems(shard)]
     kept = Kept(tokens)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxstream import checks
+from jaxstream.cli.terminal import printable
 from jaxstream.pipeline.batch import Batched
 from jaxstream.pipeline.node import Census, Node
 
@@ -56,7 +57,7 @@ def draw(batches: Node, steps: int, path: str) -> None:
 
 
 def _label(name: str) -> str:
-    return "".join(c if c.isprintable() else "?" for c in name).replace("$", r"\$")
+    return printable(name).replace("$", r"\$")  # Matplotlib would take what is between two for a formula.
 
 
 def _histogram(axes: Any, name: str, census: Census) -> None:

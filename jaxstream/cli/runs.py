@@ -14,6 +14,7 @@ import numpy as np
 import jaxstream as js
 from jaxstream.cli import marking
 from jaxstream.cli.forecast import draw, forecast
+from jaxstream.cli.options import decoder_option, json_option
 from jaxstream.cli.terminal import say, table
 from jaxstream.pipeline.definition import node_of
 from jaxstream.pipeline.provenance import Span
@@ -37,22 +38,32 @@ def _load(context: click.Context, option: click.Parameter, reference: str) -> js
 
 
 _batches = click.argument("batches", metavar="MODULE:NAME", callback=_load)
-_as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_NAMING = (
+    "MODULE:NAME says where the batches are defined, as in train:batches or path/train.py:batches. NAME may also be a "
+    "function with no arguments that returns them. The module is run, so keep its training under a main guard."
+)
 
 
-@click.command()
+@click.command(epilog=_NAMING)
 @_batches
-@click.option("--step", type=int, required=True)
-@click.option("--row", "only", type=int, multiple=True, help="Show only this row. May be repeated.")
-@click.option("--tokenizer", help="To decode a corpus that does not keep its own.")
-@click.option("--chars", type=click.IntRange(0), default=200, show_default=True, help="Of each span's text; 0 for all.")
-@_as_json
+@click.option("--step", type=int, required=True, help="The step to show. The first is 0.")
+@click.option("--row", "only", type=int, multiple=True, help="Show only this row. The flag may be repeated.")
+@decoder_option
+@click.option(
+    "--chars",
+    type=click.IntRange(0),
+    default=200,
+    show_default=True,
+    help="How many characters to show of each document's part in a row. 0 shows all of them.",
+)
+@json_option
 def explain(
     batches: js.Batches, step: int, only: tuple[int, ...], tokenizer: str | None, chars: int, as_json: bool
 ) -> None:
-    """Show what a step holds: each row's source, epoch, documents, token spans, files, kept fields and text.
+    """Show what the batch of one step holds.
 
-    In a corpus with a loss mask, the tokens that are trained on are marked.
+    Each row is listed with its source, epoch, documents, files, kept fields and text. In a corpus with a loss mask,
+    the tokens that are trained on are marked.
     """
     given = None if tokenizer is None else as_tokenizer(tokenizer)
     own, kept = functools.cache(tokenizer_of), functools.cache(Kept)
@@ -94,13 +105,13 @@ def explain(
                 click.echo(f"    {text}")
 
 
-@click.command()
+@click.command(epilog=_NAMING)
 @_batches
 @click.option("--document", type=int, required=True, help="The document's or record's number in its source.")
-@click.option("--source", help="Its source's name, in a mixture.")
-@click.option("--from-step", type=int, default=0)
-@click.option("--steps", type=int, help="Look before this step. Endless batches need it.")
-@_as_json
+@click.option("--source", help="In a mixture, the name of the source that the document is in.")
+@click.option("--from-step", type=int, default=0, show_default=True, help="The first step to look at.")
+@click.option("--steps", type=int, help="Stop before this step. By default it is the end, so endless batches need it.")
+@json_option
 def find(
     batches: js.Batches, document: int, source: str | None, from_step: int, steps: int | None, as_json: bool
 ) -> None:
@@ -120,14 +131,32 @@ def _steps(batches: js.Batches, steps: int | None) -> int:
     return len(batches) if steps is None else steps
 
 
-@click.command()
+@click.command(epilog=_NAMING)
 @_batches
-@click.option("--steps", type=click.IntRange(1), help="The length of the run. Endless batches need it.")
-@click.option("--max-epochs", type=float, default=4, show_default=True, help="Warn of a source that repeats more.")
-@click.option("--plot", metavar="FILE", help="Draw the lengths and the mixture over time to this image.")
-@_as_json
+@click.option(
+    "--steps",
+    type=click.IntRange(1),
+    help="How many steps the run has. By default it is all of them, so endless batches need it.",
+)
+@click.option(
+    "--max-epochs",
+    type=float,
+    default=4,
+    show_default=True,
+    help="Warn of each source that the run goes through more times than this.",
+)
+@click.option(
+    "--plot",
+    metavar="FILE",
+    help="Draw the documents' lengths and each source's share by step to this image. It needs the extra 'plot'.",
+)
+@json_option
 def plan(batches: js.Batches, steps: int | None, max_epochs: float, plot: str | None, as_json: bool) -> None:
-    """Say what a run will see, without reading its tokens."""
+    """Say what a run will see, without reading its batches.
+
+    It gives the shapes, and each source's tokens, epochs and fill, and what is cut or left out. It warns if the data
+    ends too soon or repeats too often.
+    """
     report = forecast(node_of(batches), _steps(batches, steps), max_epochs)
     if plot is not None:
         draw(node_of(batches), report["steps"], plot)
