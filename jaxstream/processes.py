@@ -22,7 +22,7 @@ from typing import Any
 import cloudpickle
 
 _SERVE = "import sys; from jaxstream.processes import serve; serve(int(sys.argv[1]))"
-_LARGE = 1 << 16
+_LARGE = 1 << 16  # An array of this many bytes is sent beside its reply's pickle, not copied into it.
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -134,6 +134,7 @@ def _reply(error: bytes | None, result: Any) -> list[Any]:
 
 
 def serve(descriptor: int) -> None:
+    """A worker's life. Threads do its reading and writing, so that it notices its parent's death even in a call."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     parent = socket.socket(fileno=descriptor)
     parent.set_inheritable(False)

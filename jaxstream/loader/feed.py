@@ -17,7 +17,8 @@ from jaxstream.storage import job
 
 _IDLE = 1.0  # A thread with nothing to do for this long ends, so a loop that breaks out leaves none behind.
 _POLL = 0.002  # The thread looks for room by itself: waking it would cost the training loop time at every step.
-_PATIENCE = 2.0
+_PATIENCE = 2.0  # How many seconds `close` waits for the thread.
+_READING = "its rows to be read"
 
 log = logging.getLogger("jaxstream")
 
@@ -66,7 +67,7 @@ class Feed:
         self._next, self.end = steps.start, steps.stop
         self._reader = Reader(batches, placement.rows.__getitem__, ahead=self._depth > 0)
         self._workers = Workers(batches, placement.rows, steps, effort.workers, warned) if effort.workers else None
-        self._job, self._doing = job.Job(bytes_read=stats.bytes_read, threads=effort.threads), "its rows to be read"
+        self._job, self._doing, self._bytes_counted = job.Job(threads=effort.threads), _READING, 0
         self._ready: deque[Any] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
@@ -74,7 +75,7 @@ class Feed:
     def _make(self, step: int) -> tuple[dict[str, Any], int]:
         """The batch, and how many of its rows failed."""
         began, self._job.failed_rows = time.perf_counter(), 0
-        self._doing = "its rows to be read"
+        self._doing = _READING
         with jax.profiler.TraceAnnotation("jaxstream read", step=step):
             size, rows = (self._workers or self._reader).read(step)
         read = time.perf_counter()
@@ -90,7 +91,9 @@ class Feed:
             raise
         self._stats.read_seconds += read - began
         self._stats.transfer_seconds += time.perf_counter() - read
-        self._stats.bytes_read = self._job.bytes_read
+        # Other feeds add to the same stats, and reads that run ahead add to the job at any time.
+        before, self._bytes_counted = self._bytes_counted, self._job.bytes_read
+        self._stats.bytes_read += self._bytes_counted - before
         return batch, self._job.failed_rows
 
     def _has_work(self) -> bool:
@@ -139,7 +142,7 @@ class Feed:
             finally:
                 job.current.reset(outer)
             if (waited := time.perf_counter() - began) > warn_after:
-                self._warn(step, waited, "its rows to be read, with no prefetch")
+                self._warn(step, waited, f"{_READING}, with no prefetch")
             return made
         with self._changed:
             if not self._ready:

@@ -63,8 +63,8 @@ class Placement:
 
     def check(self, specs: list[dict[str, Spec]]) -> None:
         """Refuses if batches of one of these shapes cannot be placed."""
-        for field in (field for listed in specs for field in listed.items() if field in self.refusals):
-            raise ValueError(self.refusals[field])
+        if refused := [field for listed in specs for field in listed.items() if field in self.refusals]:
+            raise ValueError(self.refusals[refused[0]])
 
     def after_fork(self) -> None:
         """JAX's threads are not in a forked process. A CPU can do without them, and an accelerator cannot."""

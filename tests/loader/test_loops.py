@@ -133,3 +133,10 @@ def test_each_iterator_of_a_grain_dataset_starts_at_the_loaders_step():
         assert loader.step == 37 and loader.stats.batches == 7
     with pytest.raises(ValueError, match="closed"):
         next(held)
+
+
+def test_grain_iterators_that_run_side_by_side_all_add_to_the_bytes_read():
+    with js.Loader(numbers(40).batch(4), prefetch=0) as loader:
+        dataset = loader.to_grain()
+        assert len(list(zip(dataset, dataset, strict=True))) == 10
+        assert loader.stats.bytes_read == 2 * 40 * 8
