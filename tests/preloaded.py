@@ -14,7 +14,7 @@ os.environ["JE_ARROW_MALLOC_CONF"] = "background_thread:false"  # Or importing p
 
 for _name in (
     *("flax.nnx", "optax", "orbax.checkpoint", "grain", "pyarrow.parquet", "fsspec.implementations.http", "s3fs"),
-    *("obstore.store", "jaxstream.loader.loader", "tests.forks"),
+    *("obstore.store", "pandas", "pyarrow.compute", "jaxstream.loader.loader", "tests.forks"),
 ):
     importlib.import_module(_name)
 

@@ -82,4 +82,4 @@ def main(life):
             say(kind=kind, step=loader.step - 1, rows=rows, pieces=pieces)
             if host == 0 and turn % life["save every"] == 0:
                 save(states / f"{kind}.json", loader.get_state())
-        time.sleep(0.005)
+        time.sleep(0.03)  # The loaders prefetch meanwhile.

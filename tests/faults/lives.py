@@ -86,7 +86,7 @@ class Job:
         return self.last
 
     def _storage(self, rng, death):
-        protocol = rng.choice(["http", "http", "s3"])
+        protocol = rng.choice(["http", "http", "http", "s3"])  # S3's client takes as long to set up as a host.
         server, indexes = self._servers[protocol], [None, None, str(self._disks / "shared")]
         store = {"concurrency": rng.choice([2, 16, 128]), "timeout": 3, "attempts": 30}
         if protocol == "s3":
@@ -112,6 +112,7 @@ class Job:
         hosts = launch(job.main, life["hosts"], 4 // life["hosts"], life)
 
         def is_time():
+            time.sleep(0.02)  # The hosts need the processor more.
             logs = [host.output() for host in hosts]
             if life["death"] == "starting":
                 return not life["after joining"] or "joined" in logs[0]

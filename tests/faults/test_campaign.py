@@ -82,8 +82,8 @@ class Campaign:
             chosen = {kind: read["place"] for kind, read in job.last["reads"].items()}
             count = count if SHORT else 0
         elif job.last:
-            kind = rng.choice(list(job.last["reads"]))
-            chosen = {kind: rng.choice(places(kind))}
+            last = list(job.last["reads"])
+            chosen = {kind: rng.choice(places(kind)) for kind in rng.sample(last, 1 + len(last) // 5)}
         pairs = sorted(rng.sample(PAIRS, len(PAIRS)), key=lambda pair: self._booked[pair])
         chosen |= [pair for pair in pairs if pair[0] not in chosen][:count]
         if death == "reading":
