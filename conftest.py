@@ -1,10 +1,12 @@
 """Settings for the tests and for the docstring examples."""
 
+import gc
 import os
 
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAXSTREAM_TEST_PLATFORM", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads would spin at the start of every process that a test makes.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each of those processes would compile the package again.
 # Nothing here may look for a cloud's metadata address or a user's own credentials.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy")
 os.environ.update(GCSFS_NO_TELEMETRY="1", NO_GCE_CHECK="true", HF_HUB_DISABLE_TELEMETRY="1")
@@ -25,6 +27,10 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=600)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The tests import millions of objects, which every full collection would otherwise go through.
 
 
 @pytest.fixture(scope="session", autouse=True)

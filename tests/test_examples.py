@@ -1,41 +1,45 @@
-"""The examples, run as a user runs them."""
+"""The examples, each run as a script in a process of its own."""
 
 import contextlib
 import math
+import os
 import re
 import signal
-import socket
 import subprocess
-import sys
-from pathlib import Path
 
+import jax
 import pytest
 
 import jaxstream as js
-
-EXAMPLES = Path(__file__).parents[1] / "examples"
-DEADLINE = 400
+from tests.cluster import free_address
+from tests.forks import Fork, script
+from tests.support import ROOT, eventually, finish, start_python
 
 SMALL_LM = "--steps 40 --seq-len 32 --batch-size 8 --width 32 --layers 1 --log-every 1 --save-every 10".split()  # noqa: SIM905
 
 
-def command(example, *flags):
-    return [sys.executable, str(EXAMPLES / f"{example}.py"), *map(str, flags)]
-
-
-def run(example, *flags, status=0):
-    result = subprocess.run(command(example, *flags), capture_output=True, text=True, timeout=DEADLINE)
-    assert result.returncode == status, result.stdout + result.stderr
-    return result
-
-
 @contextlib.contextmanager
-def started(example, *flags):
-    with subprocess.Popen(command(example, *flags), stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+def started(example, *flags, **config):
+    """Compiling is most of a short run's time, so XLA does it in the quickest way, and the runs share the results."""
+    config |= {
+        "jax_compilation_cache_dir": os.path.join(os.environ["JAXSTREAM_CACHE"], "xla"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_disable_most_optimizations": True,
+    }
+    # XLA stops at a flag that it does not know, so this one is kept to the version that it was tried with.
+    quick = {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"} if jax.__version_info__[:2] == (0, 10) else {}
+    process = Fork(script, ROOT / "examples" / f"{example}.py", *flags, env=quick, config=config)
+    try:
+        yield process
+    finally:
+        process.kill()
+
+
+def run(example, *flags, status=0, **config):
+    with started(example, *flags, **config) as process:
+        out, err = process.communicate()
+    assert process.returncode == status, out + err
+    return subprocess.CompletedProcess(flags, status, out, err)
 
 
 def found(pattern, output):
@@ -71,8 +75,8 @@ def test_lm_killed_and_run_again_gives_the_same_losses(unbroken, tmp_path):
     _, expected = unbroken
     with started("train_lm", *SMALL_LM, "--workdir", tmp_path) as process:
         # Step 20 is printed just before it is saved, so the kill tends to land inside that save.
-        assert any(20 in losses(line) for line in process.stdout)
-    assert process.returncode == -signal.SIGKILL
+        eventually(lambda: 20 in losses(process.output()) or process.returncode is not None, 400)
+    finish(process, -signal.SIGKILL)
 
     output = run("train_lm", *SMALL_LM, "--workdir", tmp_path).stdout
     resumed = int(found(r"resuming from step (\d+)", output))
@@ -95,16 +99,13 @@ def test_lm_refuses_other_text_and_then_still_knows_that_it_finished(unbroken, t
 
 def test_lm_on_two_processes_matches_one(unbroken, tmp_path):
     _, expected = unbroken
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = free_address()
     flags = *SMALL_LM, "--workdir", tmp_path, "--cpu-devices", 2, "--coordinator", address, "--num-processes", 2
     with (
         started("train_lm", *flags, "--process-id", 0) as first,
         started("train_lm", *flags, "--process-id", 1) as second,
     ):
-        output, _ = (process.communicate(timeout=DEADLINE)[0] for process in (first, second))
-    assert (first.returncode, second.returncode) == (0, 0)
+        output, _ = finish(first), finish(second)
     assert "4 cpu devices in 2 process" in output
     # The batches are the same, but sums across processes round differently.
     assert losses(output) == pytest.approx(losses(expected), abs=5e-3)
@@ -125,7 +126,8 @@ def test_embedding_learns_from_pk_batches_of_a_balanced_split(tmp_path):
 
 
 def test_mixture_changes_at_a_restart(tmp_path):
-    output = run("change_mixture", "--steps", 50, "--batch-size", 80, "--workdir", tmp_path).stdout
+    flags = "--steps", 50, "--batch-size", 80, "--workdir", tmp_path
+    output = finish(start_python(ROOT / "examples/change_mixture.py", *flags))  # With nothing imported beforehand.
     assert "steps 0 to 49: web 80.0%, code 20.0%" in output
     assert "steps 50 to 99: web 30.0%, code 50.0%, maths 20.0%" in output
     counts = dict(re.findall(r"(\w+): (\S+) rows in its own order", output))
@@ -133,10 +135,9 @@ def test_mixture_changes_at_a_restart(tmp_path):
     assert "was 0.8 and is 0.3" in found("refused: (.*)", output)
 
 
-def test_seq2seq_compiles_once_a_shape_and_scores_every_held_out_token(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_LOG_COMPILES", "1")
+def test_seq2seq_compiles_once_a_shape_and_scores_every_held_out_token(tmp_path):
     flags = "--steps", 60, "--num-buckets", 2, "--width", 32, "--vocab-size", 300, "--workdir", tmp_path
-    result = run("train_seq2seq", *flags)
+    result = run("train_seq2seq", *flags, jax_log_compiles=True)
     for name in "train_step", "eval_step":
         assert f"compiled {name} 2 times" in result.stdout
         assert result.stderr.count(f"Finished XLA compilation of jit({name})") == 2

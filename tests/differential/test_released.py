@@ -2,14 +2,13 @@
 
 import json
 import os
-import subprocess
 
 import pytest
 
 from tests.differential.observe import digests, observe
-from tests.support import ROOT, finish, start_python
+from tests.forks import Fork, script
+from tests.support import RELEASED, ROOT, finish, first_release, start_python
 
-RELEASED = "ae763ff"
 COUNT = int(os.environ.get("JAXSTREAM_DEFINITIONS", "20"))
 GOLDEN = json.loads((ROOT / "tests/golden/definitions.json").read_text())
 
@@ -22,15 +21,14 @@ def test_a_definition_gives_what_it_gave_in_the_first_release(seed, tmp_path):
 
 @pytest.mark.timeout(600 + COUNT)
 def test_the_releases_agree_and_restore_each_others_states(tmp_path):
-    archive = subprocess.run(["git", "archive", RELEASED, "jaxstream"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
+    if not first_release(tmp_path):
         pytest.skip(f"this copy of the project has no commit {RELEASED}")
-    subprocess.run(["tar", "x"], cwd=tmp_path, input=archive.stdout, check=True)
 
     def run(package, first, stop, name, *other):
         files = [tmp_path / f"{each}.json" for each in (name, *other)]
+        call = ROOT / "tests/differential/observe.py", first, stop, *files
         path = {"PYTHONPATH": f"{package}{os.pathsep}{ROOT}"}
-        finish(start_python(ROOT / "tests/differential/observe.py", first, stop, *files, env=path))
+        finish(Fork(script, *call) if package == ROOT else start_python(*call, env=path))
         result = json.loads(files[0].read_text())
         assert result["package"].startswith(str(package))
         return result["seeds"]
