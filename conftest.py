@@ -29,8 +29,13 @@ settings.register_profile("thorough", settings.get_profile("quick"), max_example
 settings.load_profile("quick")
 
 
+def pytest_configure():
+    """The tests import millions of objects. So full garbage collections are made rare, and later pass over those."""
+    gc.set_threshold(*gc.get_threshold()[:2], 500)
+
+
 def pytest_collection_finish():
-    gc.freeze()  # The tests import millions of objects, which every full collection would otherwise go through.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,20 +1,31 @@
 """Real multi-process JAX on loopback."""
 
+import contextlib
 import socket
 
 from tests.forks import Fork
 
 
-def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+@contextlib.contextmanager
+def reserved_address():
+    """An address for a coordinator. While this socket holds the port, the kernel offers it to nobody else."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # gRPC sets it too, and so may listen there.
+        yield f"127.0.0.1:{holder.getsockname()[1]}"
 
 
-def launch(main, hosts, devices, *arguments):
-    """Starts `hosts` processes, each with `devices` CPU devices, which join up and then call `main(*arguments)`."""
-    address, config = free_address(), {"jax_platforms": "cpu", "jax_num_cpu_devices": devices}
-    return [Fork(_host, address, hosts, host, main, arguments, config=config) for host in range(hosts)]
+@contextlib.contextmanager
+def launched(main, hosts, devices, *arguments):
+    """`hosts` processes, each with `devices` CPU devices, which join up and then call `main(*arguments)`."""
+    config = {"jax_platforms": "cpu", "jax_num_cpu_devices": devices}
+    with reserved_address() as address:
+        processes = [Fork(_host, address, hosts, host, main, arguments, config=config) for host in range(hosts)]
+        try:
+            yield processes
+        finally:
+            for process in processes:
+                process.kill()
 
 
 def _host(address, hosts, host, main, arguments):

@@ -11,7 +11,7 @@ import jax
 import pytest
 
 import jaxstream as js
-from tests.cluster import free_address
+from tests.cluster import reserved_address
 from tests.forks import Fork, script
 from tests.support import ROOT, eventually, finish, start_python
 
@@ -99,11 +99,11 @@ def test_lm_refuses_other_text_and_then_still_knows_that_it_finished(unbroken, t
 
 def test_lm_on_two_processes_matches_one(unbroken, tmp_path):
     _, expected = unbroken
-    address = free_address()
-    flags = *SMALL_LM, "--workdir", tmp_path, "--cpu-devices", 2, "--coordinator", address, "--num-processes", 2
+    flags = *SMALL_LM, "--workdir", tmp_path, "--cpu-devices", 2, "--num-processes", 2
     with (
-        started("train_lm", *flags, "--process-id", 0) as first,
-        started("train_lm", *flags, "--process-id", 1) as second,
+        reserved_address() as address,
+        started("train_lm", *flags, "--coordinator", address, "--process-id", 0) as first,
+        started("train_lm", *flags, "--coordinator", address, "--process-id", 1) as second,
     ):
         output, _ = finish(first), finish(second)
     assert "4 cpu devices in 2 process" in output

@@ -7,10 +7,9 @@ import shutil
 import time
 from collections import Counter
 
-from tests.cluster import launch
+from tests.cluster import launched
 from tests.faults import job
 from tests.storage.servers import Server, answer, s3_options
-from tests.support import eventually
 
 _FAULTS = {500: 8, 503: 8, 429: 4, "cut": 8, "short": 4, "reset": 8, "hang": 1}
 _TURNS = 2  # A host saves after it logs, so by its second batch of a kind it has saved the first.
@@ -109,32 +108,38 @@ class Job:
         server = self._servers[life["storage"]["protocol"]]
         server.delay, self._rate = life["delay"], life["fault rate"]
         server.log.clear()
-        hosts = launch(job.main, life["hosts"], 4 // life["hosts"], life)
-
-        def is_time():
-            time.sleep(0.02)  # The hosts need the processor more.
-            logs = [host.output() for host in hosts]
-            if life["death"] == "starting":
-                return not life["after joining"] or "joined" in logs[0]
-            read = all(log.count('"kind"') >= _TURNS * len(life["reads"]) for log in logs)
-            return read or any("frozen" in log for log in logs)
-
-        trouble = "the hosts hung"
-        try:
-            with contextlib.suppress(AssertionError):
-                eventually(lambda: is_time() or any(host.returncode is not None for host in hosts), 180)
-                time.sleep(life["linger"])
-                # Asked before the kills, because the first of them can make the other hosts fail.
-                codes = [host.returncode for host in hosts]
-                trouble = f"the hosts' exit codes were {codes}" if set(codes) != {None} else None
-        finally:
+        with launched(job.main, life["hosts"], 4 // life["hosts"], life) as hosts:
+            trouble = _wait_for_the_moment(life, hosts)
             for number in life["kill order"]:
                 hosts[number].kill()
-            printed = [host.communicate() for host in hosts]
+        printed = [host.communicate() for host in hosts]
         assert not trouble, "\n".join([trouble, *(f"host {i}: {error}" for i, (_, error) in enumerate(printed))])
         return [[json.loads(line) for line in out.split("\n")[:-1] if line.startswith("{")] for out, _ in printed]
 
     def half_written(self):
         """The indexes and pages that kills have left unfinished on the disks."""
-        pages = [page for page in self._disks.glob("*/pages/*/*/*") if page.stat().st_size == 0]
-        return {*self._disks.rglob("*.tmp"), *pages}
+        found = set(self._disks.rglob("*.tmp"))
+        for page in self._disks.glob("*/pages/*/*/*"):
+            with contextlib.suppress(FileNotFoundError):  # A dead host's worker may outlive it for a moment.
+                if not page.stat().st_size:
+                    found.add(page)
+        return found
+
+
+def _wait_for_the_moment(life, hosts):
+    """Returns when the hosts are to be killed, with what has gone wrong, if anything has."""
+    deadline = time.monotonic() + 180
+    while not _is_time(life, [host.output() for host in hosts]) and all(host.returncode is None for host in hosts):
+        if time.monotonic() > deadline:
+            return "the hosts hung"
+        time.sleep(0.03)
+    time.sleep(life["linger"])
+    codes = [host.returncode for host in hosts]  # Before the kills, because the first can make the other hosts fail.
+    return None if set(codes) == {None} else f"the hosts' exit codes were {codes}"
+
+
+def _is_time(life, logs):
+    if life["death"] == "starting":
+        return not life["after joining"] or "joined" in logs[0]
+    read = all(log.count('"kind"') >= _TURNS * len(life["reads"]) for log in logs)
+    return read or any("frozen" in log for log in logs)

@@ -4,18 +4,14 @@ import json
 
 import numpy as np
 
-from tests.cluster import launch
+from tests.cluster import launched
 from tests.loader.host import Source, define, main
 from tests.support import finish, state_after
 
 
 def run(hosts, state):
-    processes = launch(main, hosts, 4 // hosts, state)
-    try:
+    with launched(main, hosts, 4 // hosts, state) as processes:
         return [json.loads(finish(process).partition("REPORT")[2].splitlines()[0]) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
 
 
 def check_layout(name, report, expected):
