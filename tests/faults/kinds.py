@@ -230,6 +230,11 @@ def objects(data):
     return js.records([{"x": i} for i in range(30)]).random_map(jittered, 9).shuffle(0).batch(8).repeat()
 
 
+@kind(remote=False)
+def own_mask(data):
+    return js.records({"x": np.arange(18), "mask": np.arange(1, 19)}).shuffle(0).batch(8, mask_field="real").repeat()
+
+
 @kind(released=True, remote=False)
 def array_records(data):
     return data.records("a.array_record").shuffle(0).map(number_of).repeat().batch(8)
@@ -358,6 +363,14 @@ def mixture(data):
 def exhausted_mixture(data):
     inner = js.mix({"a": numbers(15), "b": numbers(47, 100).shuffle(0)}, {"a": 1, "b": 1})
     return js.mix({"ab": inner, "c": numbers(9, 200).repeat(2)}, {"ab": 1, "c": 2}, stop="all").repeat().batch(8)
+
+
+@kind()
+def mixed_pairs(data):
+    web, chat = data.pairs()
+    forth = js.packed(web, 64, target=chat, overlong="drop", max_segments=2).repeat()
+    back = js.packed(chat, 64, target=web, bos_id=1, overlong="truncate").repeat()
+    return js.mix({"forth": forth, "back": back}, {"forth": 2, "back": 1}).batch(8)
 
 
 @kind(released=True)
