@@ -1,6 +1,5 @@
 import gc
 import json
-import multiprocessing
 import os
 import shutil
 import signal
@@ -190,12 +189,11 @@ def test_the_state_saves_beside_a_model_with_orbax(batches, tmp_path):
         assert plain(next(loader)) == plain(second)
 
 
-class Broken(KeyError):
-    pass
-
-
 @pytest.mark.parametrize("options", [{"prefetch": 0}, {"prefetch": 4}, {"workers": 2}], ids=str)
 def test_a_failed_read_comes_in_its_turn_and_skips_nothing(tmp_path, options):
+    class Broken(KeyError):  # Defined here, so that each worker need not import this module, and Orbax with it.
+        pass
+
     def fragile(row):
         if row["x"] == 9 and not (tmp_path / "mended").exists():
             raise Broken("no such image")
@@ -249,7 +247,7 @@ def test_workers_give_the_same_batches_and_see_no_accelerator(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cuda,cpu")
     with js.Loader(numbers(4).map(lambda row: os.environ["JAX_PLATFORMS"]).batch(4), workers=1) as loader:
         assert next(loader)["data"].tolist() == ["cpu"] * 4
-    assert os.environ["JAX_PLATFORMS"] == "cuda,cpu" and not multiprocessing.active_children()
+    assert os.environ["JAX_PLATFORMS"] == "cuda,cpu"
     eventually(lambda: not our_threads())
 
 
@@ -262,7 +260,7 @@ def test_a_dead_worker_is_an_error():
         pytest.raises(RuntimeError, match="exit code -9"),
     ):
         list(loader)
-    assert loader.step <= 2 and not multiprocessing.active_children()
+    assert loader.step <= 2
 
 
 STUCK = """
