@@ -1,20 +1,19 @@
-"""Rows that tell which of them were asked for, and a run of a loader over them. As a program, it is one host."""
+"""Rows that tell which of them were asked for, and a run of a loader over them. `main` is one host."""
 
 import contextlib
 import itertools
 import re
-import sys
 import tempfile
 import time
 import types
 from pathlib import Path
 from unittest import mock
 
+import jax
 import numpy as np
 
 import jaxstream as js
 from jaxstream.storage import maps
-from tests.cluster import join
 from tests.storage.servers import Server
 from tests.support import eventually
 
@@ -102,14 +101,10 @@ def check_run(loader, asked, steps):
     assert step == len(steps) - 1 and sorted(asked) == sorted(itertools.chain(*steps))
 
 
-def main():
-    start, host = join()["start_step"], int(sys.argv[3])
+def main(start):
+    host = jax.process_index()
     for kind in KINDS:
         with tempfile.TemporaryDirectory() as folder, kind(Path(folder), asked := []) as rows:
             with js.Loader(rows.shuffle(0).batch(BATCH), prefetch=1, start_step=start) as loader:
                 check_run(loader, asked, order(slice(2 * host, 2 * host + 2))[start:])
             print(kind.__name__, "asked for", len(asked))
-
-
-if __name__ == "__main__":
-    main()

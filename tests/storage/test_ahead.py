@@ -3,8 +3,8 @@
 import pytest
 
 import jaxstream as js
-from tests.cluster import launch
-from tests.storage.ahead import BATCH, KINDS, check_run, from_a_source, order
+from tests.cluster import launched
+from tests.storage.ahead import BATCH, KINDS, check_run, from_a_source, main, order
 from tests.support import finish, state_after
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
@@ -47,11 +47,7 @@ def test_a_source_is_told_in_order_and_anew_when_a_running_loader_goes_back(tmp_
 
 
 def test_each_host_asks_for_its_own_rows_alone():
-    hosts = launch("tests.storage.ahead", 2, 1, {"start_step": 5})
-    try:
+    with launched(main, 2, 1, 5) as hosts:
         reports = [finish(host) for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
     for report, count in zip(reports, (30, 28), strict=True):  # The last batch has two rows.
         assert all(f"{kind.__name__} asked for {count}\n" in report for kind in KINDS)
