@@ -45,9 +45,7 @@ def _in_order(pieces: list[Array], *columns: list[Array]) -> list[Array]:
 
 def _joined(runs: list[Any], dtypes: Collection[np.dtype]) -> Array:
     if len(dtypes) == 1:
-        return np.frombuffer(
-            b"".join(runs), next(iter(dtypes))
-        )  # This takes half as long for each run as `concatenate`.
+        return np.frombuffer(b"".join(runs), next(iter(dtypes)))  # Twice as quick as `concatenate` for short runs.
     return np.concatenate([np.empty(0, np.int64), *runs], dtype=np.int64, casting="unsafe")
 
 

@@ -133,10 +133,8 @@ class Buckets:
                 self.lost[f"records {'dropped' if overlong == 'drop' else 'truncated'}"] = int(counts[self.over].sum())
         shapes = np.maximum(np.hstack([shapes, tightened(values[given:], bucket, len(shapes))]), 1)
         held = np.bincount(bucket, counts, len(shapes) + 1).astype(np.int64)[:-1]
-        sizes, used = (
-            np.array([options.size_for(max(shape[:budgeted])) for shape in shapes.tolist()], np.int64),
-            held > 0,
-        )
+        sizes = np.array([options.size_for(max(shape[:budgeted])) for shape in shapes.tolist()], np.int64)
+        used = held > 0
         if options.replacement and not used.any():
             raise ValueError("cannot draw from no records")
         self.widths, self.bucket, self.sort = shapes[used], offsets_of(used)[bucket], bool(options.sort)
