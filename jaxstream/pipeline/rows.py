@@ -72,7 +72,7 @@ class Rows(Definition):
         Args:
             seed: Decides the order.
             streams: How many blocks are being read at any time. If it is the global batch size, each row of a batch
-                comes from another block, and a host fetches only its own blocks.
+                nearly always comes from another block, so that a host fetches little but its own blocks.
             block: The number of neighbouring rows in a block. By default a block is a row group of a Parquet file
                 (which is then shuffled inside too), a block of `packed(block=)`, or otherwise 256 rows.
 

@@ -25,6 +25,8 @@ _ONE_REQUEST = 1 << 30
 class WholeFiles(Source):
     """The fields of `Files`, and `data`. Files are fetched on the store's threads, local ones too."""
 
+    fetches_by_plan = True
+
     def __init__(self, files: FileList, store: Store) -> None:
         self._files, self._store, self.named = files, store, Files(files)
 

@@ -18,6 +18,8 @@ from jaxstream.storage.kinds import kind_of
 class Source(ABC):
     group_edges: Array | None = None
     """Where the groups of records that are decoded together start, if there are such groups."""
+    fetches_by_plan = False
+    """Whether what is fetched ahead is held by one plan, and so is of no use to another."""
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -27,6 +27,7 @@ class Spans(Source):
 
     KIND: str
     """What such a file is, in the words of `kind_of`."""
+    fetches_by_plan = True
 
     def __init__(self, files: list[File], options: Options) -> None:
         self.files, self.options = files, options

@@ -45,6 +45,8 @@ class Tokens(Source):
     led to a view.
     """
 
+    fetches_by_plan = True
+
     def __init__(
         self,
         name: str,

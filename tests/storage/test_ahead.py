@@ -1,10 +1,12 @@
 """A loader asks for the coming steps' rows before it reads them, and for no others."""
 
+import numpy as np
 import pytest
 
 import jaxstream as js
 from tests.cluster import launched
 from tests.storage.ahead import BATCH, KINDS, check_run, from_a_source, main, order
+from tests.storage.servers import Server
 from tests.support import finish, state_after
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
@@ -51,3 +53,12 @@ def test_each_host_asks_for_its_own_rows_alone():
         reports = [finish(host) for host in hosts]
     for report, count in zip(reports, (30, 28), strict=True):  # The last batch has two rows.
         assert all(f"{kind.__name__} asked for {count}\n" in report for kind in KINDS)
+
+
+def test_sequences_fetch_each_remote_record_once(tmp_path):
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"x": {i}}}\n' for i in range(100, 400)))
+    with Server(tmp_path) as server:
+        batches = js.sequences(f"{server.url}/a.jsonl", 3, stride=3).shuffle(0).batch(BATCH)
+        before = server.sent
+        assert sorted(np.concatenate([batch["x"] for batch in batches]).ravel()) == list(range(100, 400))
+        assert server.sent - before == (tmp_path / "a.jsonl").stat().st_size

@@ -91,6 +91,8 @@ class Sequences(Derived):
             rows.check_shapes()
         # Plain records can be read as columns, with no table of pieces.
         self._direct = rows.source if isinstance(rows, Records) else None
+        # A row's records are planned anew when it is read, so what another plan fetched would be fetched again.
+        self.fetches_ahead = not any(each.fetches_by_plan for leaf in rows.leaves() for each in leaf.leaf_sources)
         keys = [self._key(name, given) for name, given in (("time", time), ("group", group))]
         found = () if time is None and group is None else breaks(self._chunks(keys), max_gap)
         self.runs = runs = Runs(found, rows.end, length, stride)
@@ -208,7 +210,7 @@ class _Consecutive(Computed):
         return pieces, len(distinct), which.reshape(len(indices), self._length)
 
     def prefetch(self, indices: Array) -> None:
-        if self._views is None:
+        if self._views is None and self._layout.fetches_ahead:
             pieces, count, _ = self._distinct(indices)
             Gather(pieces, count).fetch(0, count)
 
