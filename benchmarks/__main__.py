@@ -32,11 +32,11 @@ def chart(results: list[Result], path: str) -> None:
     labels = [f"{r.workload}, beside {r.beside.partition(':')[0].partition(' (')[0]}" for r in shown]
     ratios = [r.ratio for r in shown]
     errors = [[abs(r.ratio - r.spread[side]) for r in shown] for side in (0, 1)]
-    figure = Figure((9.5, 0.38 * len(shown) + 1), layout="constrained")
+    figure = Figure((12, 0.32 * len(shown) + 1), layout="constrained")
     axes = figure.subplots()
     axes.barh([f"{label}: {ratio:.1f}x" for label, ratio in zip(labels, ratios, strict=True)], ratios, xerr=errors)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(xscale="log", xlim=(0.2, None), xlabel="times the peer's rate: median and spread")
+    axes.set(xscale="log", xlim=(0.2, None), xlabel="times the peer's rate, and the spread of the rounds")
     axes.xaxis.set_major_formatter("{x:g}")
     figure.savefig(path, dpi=110)
 
