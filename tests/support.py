@@ -61,7 +61,7 @@ def restored(batches, state):
 def one_device():
     import jax
 
-    return jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    return jax.sharding.make_single_device_sharding(jax.devices()[0])
 
 
 def command(*arguments, code=0):

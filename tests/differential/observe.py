@@ -38,7 +38,7 @@ def _explained(batches, step):
 
 
 def _loader(batches, step=0):
-    return js.Loader(batches, jax.sharding.SingleDeviceSharding(jax.devices()[0]), start_step=step)
+    return js.Loader(batches, jax.sharding.make_single_device_sharding(jax.devices()[0]), start_step=step)
 
 
 def observe(seed, folder, states=()):

@@ -16,7 +16,7 @@ STEPS = 0, 3, 11, 45
 
 
 def run(kind):
-    batches, device = kind.define(Data(sys.argv[1])), jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    batches, device = kind.define(Data(sys.argv[1])), jax.sharding.make_single_device_sharding(jax.devices()[0])
     for step in STEPS:
         with js.Loader(batches, device, start_step=step, prefetch=0) as loader:
             yield loader.get_state(), {name: checksum(array) for name, array in next(loader).items()}
