@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxstream import checks
 from jaxstream.sources.formats.parquet import read_footer
-from jaxstream.storage.files import HEAD, DataError, File
+from jaxstream.storage.files import DataError, File
 from jaxstream.storage.kinds import without_clutter
 from jaxstream.storage.listing import Paths, list_files, name_order
 from jaxstream.storage.pool import each
@@ -113,7 +113,7 @@ def _format_of(file: File) -> str:
 def _extents_of(file: File, format: str, size: int) -> list[Extent]:
     """Only Parquet and uncompressed lines can be cut: elsewhere, nothing shows where a record starts."""
     if format == "parquet":
-        refuse_kind(file, file.read(0, min(HEAD, file.size)), "a Parquet file")
+        refuse_kind(file, file.head(), "a Parquet file")
         count = read_footer(file).num_row_groups
         step = max(size * count // file.size, 1)
         runs = (range(first, min(first + step, count)) for first in range(0, count, step))

@@ -73,7 +73,7 @@ def text_head(file: File) -> bytes:
         with opened(file, 1 << 14) as stream:
             head = stream.read(HEAD)
     except DataError:
-        if ending(file).endswith(COMPRESSED) and kind_of(stored := file.read(0, min(HEAD, file.size))) not in _PACKED:
+        if ending(file).endswith(COMPRESSED) and kind_of(stored := file.head()) not in _PACKED:
             refuse_kind(file, stored, "compressed text")
         raise
     refuse_kind(file, head, "text")
