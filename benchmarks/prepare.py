@@ -23,7 +23,8 @@ import jaxstream as js
 from benchmarks.harness import Result, compare, seconds, take_turns
 
 TOKENIZER, CHAT_MODEL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-# On 0.2x the source goes by once, as text that came again would flatter the cache of words. 1.0 has no such cache.
+# On 0.2x the source goes by once, as text that came again would flatter our cache of words. On 1.0 that would take a
+# tenth of a second, so it repeats. There the cache is the library's own, and both sides have it.
 # Only our time includes starting workers and loading the tokenizer, which 1.0 makes a large part of a short job.
 TEXT_BYTES = {"0": [30_000_000], "1": [500_000_000, 4_000_000_000]}
 CONVERSATIONS = 9_000  # They too use up the source once.

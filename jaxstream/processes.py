@@ -87,7 +87,9 @@ class Processes(ThreadPoolExecutor):
 
     def __init__(self, count: int) -> None:
         super().__init__(count, "jaxstream-prepare")
-        self._workers = [Worker() for _ in range(count)]
+        # NumPy would start a thread for each core in each worker, and they spin for a while.
+        threads = os.environ.get("OPENBLAS_NUM_THREADS", "1")
+        self._workers = [Worker(OPENBLAS_NUM_THREADS=threads) for _ in range(count)]
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)

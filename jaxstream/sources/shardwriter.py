@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,11 @@ from jaxstream.order.arrays import digest
 from jaxstream.sources.formats.native import HEADER, npy_header
 from jaxstream.storage.files import HEAD
 from jaxstream.storage.folder import Folder
+from jaxstream.storage.pool import Pool
 
 SHARD_TOKENS = 2**28
 _SLICE = 1 << 22
+_LARGE = 1 << 20  # A file of this many values is worth a thread, which waits for the disk while it is hashed.
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,11 @@ class _Growing:
             stream.seek(0)
             head = digest(stream.read(HEAD))
             stream.seek(0)
+            flush = partial(self._folder.flush, self._path)
+            flushing = Pool(1).submit(flush, "the disk") if self.count >= _LARGE else None
             whole = hashlib.file_digest(stream, "sha256").hexdigest()
+            if flushing:
+                flushing.result()
         name = f"{label}-{whole[:12]}.{kind}.npy"
         self._folder.publish(self._path, name)
         return {"name": name, "head": head, "sha256": whole}

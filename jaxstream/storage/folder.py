@@ -48,6 +48,11 @@ class Folder:
         """A local name to write to before `publish`, on the same disk if the folder is local."""
         return Path(tempfile.gettempdir() if is_remote(self.url) else self.url, SCRATCH + uuid.uuid4().hex)
 
+    def flush(self, scratch: Path) -> None:
+        """Does the waiting for the disk that `publish` would do, for a caller that has other work meanwhile."""
+        if not is_remote(self.url):
+            _sync(scratch)
+
     def publish(self, scratch: Path, name: str) -> None:
         if is_remote(self.url):
             client_of(self.store).request(self.path(name), lambda backend: backend.put(str(scratch), self.path(name)))

@@ -1,3 +1,5 @@
+import errno
+import hashlib
 import json
 import os
 import pickle
@@ -75,6 +77,25 @@ def test_a_killed_write_never_opens_and_destroys_nothing(tmp_path, old):
         with pytest.raises(js.DataError, match="never finished"):
             js.open_tokens(tmp_path)
     assert listed(js.write_tokens(tmp_path, [[7]])) == [[7]] and len(os.listdir(tmp_path)) == 3
+
+
+def test_a_large_shard_has_its_checksum_and_is_not_published_if_the_disk_fails(tmp_path, monkeypatch):
+    ids = np.random.default_rng(0).integers(0, 256, 2_000_000, np.uint8)
+    js.write_tokens(tmp_path / "c", [ids])
+    [shard] = files(tmp_path / "c", "tokens")
+    assert hashlib.sha256(shard.read_bytes()).hexdigest()[:12] in shard.name
+    failures, fsync = [OSError(errno.EIO, "the disk failed")], os.fsync
+
+    def fails_once(descriptor):  # As Linux does: the next call succeeds, though the data is lost.
+        if os.fstat(descriptor).st_size > len(ids) and failures:
+            raise failures.pop()
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fails_once)
+    with pytest.raises(OSError, match="the disk failed"):
+        js.write_tokens(tmp_path / "c", [ids[::-1]])
+    assert files(tmp_path / "c", "tokens") == [shard]
+    assert np.array_equal(js.open_tokens(tmp_path / "c")[0], ids)
 
 
 def test_a_folder_of_other_things_is_left_alone(tmp_path):

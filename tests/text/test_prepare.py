@@ -192,6 +192,15 @@ def test_the_output_is_the_same_for_any_workers(tmp_path):
     assert len(contents(tmp_path / "one")) > 15
 
 
+@pytest.mark.parametrize(("asked", "threads"), [(None, "1"), ("3", "3")])
+def test_a_worker_has_one_blas_thread_unless_told_otherwise(tmp_path, monkeypatch, asked, threads):
+    monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
+    if asked:
+        monkeypatch.setenv("OPENBLAS_NUM_THREADS", asked)
+    options = {"tokenizer": lambda _: os.environ["OPENBLAS_NUM_THREADS"].encode(), "eos_id": 256}
+    assert set(texts(prepared(tmp_path, "a.txt", TEXT, workers=2, shard_bytes=3000, **options))) == {threads}
+
+
 SCRIPT = """
 import os, sys, time, jaxstream as js
 def tokenize(text):

@@ -1,6 +1,5 @@
 """What is asked of every store, and the answers for one that is known only as an fsspec file system."""
 
-import asyncio
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -67,6 +66,8 @@ class Backend:
 
     def _wait(self, call: Any, *args: Any) -> Any:
         """Runs a coroutine function on the file system's event loop."""
+        import asyncio  # Slow to import, and local files do without it.
+
         future = asyncio.run_coroutine_threadsafe(call(*args), self.system.loop)
         try:
             return future.result(self.timeout)
