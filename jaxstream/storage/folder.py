@@ -49,7 +49,10 @@ class Folder:
         return Path(tempfile.gettempdir() if is_remote(self.url) else self.url, SCRATCH + uuid.uuid4().hex)
 
     def flush(self, scratch: Path) -> None:
-        """Does the waiting for the disk that `publish` would do, for a caller that has other work meanwhile."""
+        """Does the waiting for the disk that `publish` would do, for a caller that has other work meanwhile.
+
+        Call it once the file is whole: a mounted bucket may upload all of it for each call.
+        """
         if not is_remote(self.url):
             _sync(scratch)
 

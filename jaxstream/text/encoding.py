@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxstream.checks import Array
+from jaxstream.text.records import BATCH
 
 
 class Tokenizer(ABC):
@@ -23,6 +24,11 @@ class Tokenizer(ABC):
 
     adds_bos = False
     """Whether the model's own code starts every text with BOS."""
+
+    @property
+    def batch_bytes(self) -> int:
+        """About how much text it is best given at once."""
+        return BATCH
 
     @property
     def markers(self) -> dict[str, int]:

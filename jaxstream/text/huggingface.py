@@ -26,7 +26,7 @@ _USUAL = {
     "pad_token": ("<pad>", "[PAD]"),
 }
 _ENDS_OF_TURNS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
-_RUN = 1 << 14
+_RUN = 1 << 16
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 Read = Callable[[str], bytes | None]
@@ -73,6 +73,11 @@ class HuggingFace(Tokenizer):
         unfit = [token for token in self._special if token in known and (len(token) == 1 or _BYTE.fullmatch(token))]
         self._aliases = {token: f"<{salt}{i}>" for token, i in self._special.items() if token not in unfit}
         self._plain = [token["content"] for token in added if token["content"] not in self._aliases]
+
+    @property
+    def batch_bytes(self) -> int:
+        """Version 1.0 is quicker with more. Before it, a result takes about 100 bytes a token."""
+        return super().batch_bytes * (1 if hasattr(self._renamed, "encode_batch_fast") else 4)
 
     @property
     def markers(self) -> dict[str, int]:

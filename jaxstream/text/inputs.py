@@ -126,8 +126,10 @@ def _extents_of(file: File, format: str, size: int) -> list[Extent]:
     return [Extent(file, format, at, at + size, min(size, file.size - at)) for at in range(0, file.size, size)]
 
 
-def read_records(extents: list[Extent], fields: Fields, limit: int | None = None) -> Iterator[Records]:
-    """The first `limit` records of the extents, about a megabyte at a time, however small the files are."""
+def read_records(
+    extents: list[Extent], fields: Fields, limit: int | None = None, batch: int = BATCH
+) -> Iterator[Records]:
+    """The first `limit` records of the extents, about `batch` bytes at a time, however small the files are."""
     held: list[Records] = []
     size, left = 0, limit or checks.LIMIT
     for records in (records for extent in extents for records in _read(extent, fields)):
@@ -135,7 +137,7 @@ def read_records(extents: list[Extent], fields: Fields, limit: int | None = None
         size, left = size + records.size, left - len(held[-1])
         if not left:
             break
-        if size >= BATCH // 2:
+        if size >= batch - BATCH // 2:
             yield Records.joined(held)
             held, size = [], 0
     if held:

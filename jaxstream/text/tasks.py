@@ -53,7 +53,7 @@ class Preparation:
         tally, kept = Tally(), KeptWriter(self.folder, task, self.recipe.keep)
 
         def chunks() -> Iterator[Chunk]:
-            for records in read_records(extents, self.recipe.fields, self.max_lines):
+            for records in read_records(extents, self.recipe.fields, self.max_lines, self.tokenizer.batch_bytes):
                 chunk, values = self.recipe.encode(self.tokenizer, records, tally)
                 kept.add(values)
                 yield chunk

@@ -92,6 +92,18 @@ def test_a_text_has_the_ids_that_it_has_alone(tmp_path, library, name):
     assert [document.tolist() for document in corpus] == [[corpus.bos_id, *ids, corpus.eos_id] for ids in wanted]
 
 
+def test_megabytes_of_text_keep_their_order_and_their_line_numbers(tmp_path, library):
+    texts = [f"{number} " + "some words, " * number for number in range(301)]
+    theirs = tokenizers.Tokenizer.from_file(downloaded(GPT2))
+    records = [{"text": text} for text in texts] * 10
+    corpus = prepared(tmp_path, "a.jsonl", jsonl(records), tokenizer=GPT2, **library)
+    wanted = [[*each.ids, corpus.eos_id] for each in theirs.encode_batch(texts)] * 10
+    assert [document.tolist() for document in corpus] == wanted
+    records[1500] = {"title": "no text"}
+    with pytest.raises(js.DataError, match="line 1501 has no string"):
+        prepared(tmp_path, "a.jsonl", jsonl(records), tokenizer=GPT2, **library)
+
+
 @pytest.mark.parametrize("steps", SPLITTERS, ids=range(len(SPLITTERS)))
 def test_remembered_words_give_the_librarys_own_ids(tmp_path, monkeypatch, steps):
     """Every piece of the text has its own id here, so any cut that the library would not make shows."""
