@@ -2,17 +2,21 @@
 
 from typing import TYPE_CHECKING, Any
 
+from jaxstream.corpus.corpus import Corpus
+from jaxstream.corpus.opening import open_tokens
+from jaxstream.corpus.writing import write_tokens
+from jaxstream.layouts.bucketed import bucketed
+from jaxstream.layouts.packed import packed
+from jaxstream.layouts.padded import padded
+from jaxstream.layouts.records import records
+from jaxstream.layouts.sequences import sequences
+from jaxstream.layouts.windows import windows
 from jaxstream.pipeline.batches import Batches
 from jaxstream.pipeline.concat import concat
-from jaxstream.pipeline.layouts.bucketed import bucketed
-from jaxstream.pipeline.layouts.packed import packed
-from jaxstream.pipeline.layouts.padded import padded
-from jaxstream.pipeline.layouts.records import records
-from jaxstream.pipeline.layouts.sequences import sequences
-from jaxstream.pipeline.layouts.windows import windows
 from jaxstream.pipeline.mix import mix
 from jaxstream.pipeline.rows import Rows
 from jaxstream.pipeline.weights import mixture_weights
+from jaxstream.preparing.prepare import prepare
 from jaxstream.samplers.pk import PKSampler
 from jaxstream.samplers.plain import (
     DistributedSampler,
@@ -23,14 +27,10 @@ from jaxstream.samplers.plain import (
 )
 from jaxstream.samplers.sampler import Sampler
 from jaxstream.samplers.weighted import WeightedRandomSampler
-from jaxstream.sources.corpus import Corpus
 from jaxstream.sources.filelist import FileList
-from jaxstream.sources.opening import open_tokens
-from jaxstream.sources.writing import write_tokens
 from jaxstream.storage.files import DataError
 from jaxstream.storage.remote import Store
-from jaxstream.text.prepare import prepare
-from jaxstream.text.vocabulary import Vocabulary
+from jaxstream.tokenizing.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from jaxstream.loader.loader import Loader

@@ -9,8 +9,8 @@ import tomllib
 from tests.support import ROOT, finish, start_python
 
 LAYERS = [
-    *("checks", "stored", "processes", "order", "samplers", "storage", "sources", "text", "gather", "pipeline"),
-    *("loader", "__init__", "cli", "__main__"),
+    *("checks", "rules", "stored", "saved", "processes", "order", "samplers", "storage", "sources", "corpus"),
+    *("tokenizing", "preparing", "gather", "pipeline", "layouts", "loader", "__init__", "cli", "__main__"),
 ]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())

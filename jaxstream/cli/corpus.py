@@ -15,16 +15,16 @@ from jaxstream import checks
 from jaxstream.cli import marking
 from jaxstream.cli.options import decoder_option, json_object, json_option, store_option
 from jaxstream.cli.terminal import say, table
-from jaxstream.sources.corpus import tokens_of
-from jaxstream.sources.documents import Scanned
-from jaxstream.sources.kept import Kept
-from jaxstream.sources.opening import open_unchecked
-from jaxstream.sources.verify import problems
-from jaxstream.text.chat import TRAIN_ON
-from jaxstream.text.inputs import FORMATS, TEXT
-from jaxstream.text.report import described
-from jaxstream.text.tokenizers import as_tokenizer, tokenizer_of
-from jaxstream.text.vocabfiles import NUMBERS
+from jaxstream.corpus.corpus import tokens_of
+from jaxstream.corpus.documents import Scanned
+from jaxstream.corpus.kept import Kept
+from jaxstream.corpus.opening import open_unchecked
+from jaxstream.corpus.verify import problems
+from jaxstream.preparing.report import described
+from jaxstream.sources.text.inputs import FORMATS, TEXT
+from jaxstream.tokenizing.chat import TRAIN_ON
+from jaxstream.tokenizing.tokenizers import as_tokenizer, tokenizer_of
+from jaxstream.tokenizing.vocabfiles import NUMBERS
 
 _paths = click.argument("paths", nargs=-1, required=True)
 

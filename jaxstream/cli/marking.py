@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.cli.terminal import printable
-from jaxstream.text.encoding import Tokenizer, common_prefix
+from jaxstream.tokenizing.encoding import Tokenizer, common_prefix
 
 OPEN, CLOSE = "\u27e6", "\u27e7"
 

@@ -16,10 +16,10 @@ from jaxstream.cli import marking
 from jaxstream.cli.forecast import draw, forecast
 from jaxstream.cli.options import decoder_option, json_option
 from jaxstream.cli.terminal import say, table
+from jaxstream.corpus.kept import Kept
 from jaxstream.pipeline.definition import node_of
 from jaxstream.pipeline.provenance import Span
-from jaxstream.sources.kept import Kept
-from jaxstream.text.tokenizers import as_tokenizer, tokenizer_of
+from jaxstream.tokenizing.tokenizers import as_tokenizer, tokenizer_of
 
 
 def _load(context: click.Context, option: click.Parameter, reference: str) -> js.Batches:

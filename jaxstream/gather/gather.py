@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxstream.checks import Array
+from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather.origins import described
 from jaxstream.gather.pieces import TAPE, WHOLE_ROW, Frame, Pieces, Track
 from jaxstream.gather.records import Call, Computed, ComputedGroup, RecordGroup, made, ready
@@ -15,7 +16,6 @@ from jaxstream.order.arrays import groups, offsets_of, stable_order
 from jaxstream.sources.fields import as_array, leaves_like, unstack
 from jaxstream.sources.objects import Objects
 from jaxstream.sources.spans import Spans
-from jaxstream.sources.tokens import Tokens
 from jaxstream.storage.buffers import new_array
 
 

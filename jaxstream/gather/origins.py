@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxstream.checks import Array
+from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather.pieces import TAPE, Pieces, under
 from jaxstream.order.arrays import groups
 from jaxstream.sources.source import Source
-from jaxstream.sources.tokens import Tokens
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxstream.checks import Array
+from jaxstream.corpus.stretches import Stock
 from jaxstream.order.arrays import offsets_of
 from jaxstream.sources.fields import Spec
 from jaxstream.sources.source import Source
-from jaxstream.sources.stretches import Stock
 
 ROLES = {
     **dict.fromkeys(("inputs", "targets"), np.dtype(np.int32)),

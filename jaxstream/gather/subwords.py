@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxstream.checks import Array
+from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather.pieces import Pieces
 from jaxstream.order.arrays import offsets_of, spread
 from jaxstream.sources.fields import Spec
-from jaxstream.sources.tokens import Tokens
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxstream.checks import MAX_ID, Array
+from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather import plain
 from jaxstream.gather.pieces import ROLES, Canvas, Extra, Pieces
 from jaxstream.order.arrays import groups, offsets_of, stable_order
 from jaxstream.sources.fields import Spec, unstack
-from jaxstream.sources.tokens import Tokens
 from jaxstream.storage.buffers import new_array
 from jaxstream.storage.column import Column
 from jaxstream.storage.files import DataError

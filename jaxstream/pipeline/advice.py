@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Mapping, Sequence
 
+from jaxstream.corpus.tokens import Tokens, clashing_tokenizers
 from jaxstream.pipeline.edits import Edited, Selected, weight_fields
 from jaxstream.pipeline.maskfield import mask_field_of
 from jaxstream.pipeline.node import Node
 from jaxstream.pipeline.repeat import Repeated
 from jaxstream.pipeline.replay import replayed
 from jaxstream.pipeline.sample import Sampled, Split
-from jaxstream.sources.tokens import Tokens, clashing_tokenizers
 
 log = logging.getLogger("jaxstream")
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxstream import checks
 from jaxstream.checks import LIMIT, Array
+from jaxstream.corpus.tokens import Tokens
 from jaxstream.pipeline.advice import warn_of_lost_masks, warn_of_replay, warn_of_source_ids
 from jaxstream.pipeline.batchmap import BatchMapped
 from jaxstream.pipeline.definition import Definition, node_of
@@ -17,7 +18,6 @@ from jaxstream.pipeline.provenance import Found, Occurrence, RowOrigin, by_row
 from jaxstream.pipeline.reader import Reader
 from jaxstream.pipeline.stages import Chained
 from jaxstream.sources.fields import Spec
-from jaxstream.sources.tokens import Tokens
 
 
 class Batches(Definition):

@@ -10,6 +10,8 @@ import numpy as np
 
 from jaxstream import checks
 from jaxstream.checks import LIMIT, Array
+from jaxstream.corpus.corpus import Corpus, tokens_of
+from jaxstream.corpus.selecting import joined
 from jaxstream.gather.pieces import Pieces, under
 from jaxstream.order.arrays import groups
 from jaxstream.pipeline.advice import warn_of_source_ids, warn_of_tokenizers
@@ -19,9 +21,7 @@ from jaxstream.pipeline.definition import Definition, node_of
 from jaxstream.pipeline.node import Hits, Node, Places, Query, Usage, distinct
 from jaxstream.pipeline.replay import numbering_of
 from jaxstream.pipeline.rows import Rows
-from jaxstream.sources.corpus import Corpus, tokens_of
 from jaxstream.sources.fields import Spec
-from jaxstream.sources.selecting import joined
 
 Kind = TypeVar("Kind", Corpus, Rows)
 

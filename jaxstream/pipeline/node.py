@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxstream.checks import LIMIT, Array
+from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather.pieces import Pieces
 from jaxstream.order.ramp import Ramp
 from jaxstream.sources.fields import Spec
 from jaxstream.sources.source import Source
-from jaxstream.sources.tokens import Tokens
 
 RowChoice = Callable[[int], Array]
 """Given a step's batch size, the rows to read."""

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxstream.checks import Array
+from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather.origins import origins_of
 from jaxstream.gather.pieces import Pieces
-from jaxstream.sources.tokens import Tokens
 
 
 @dataclass(frozen=True)

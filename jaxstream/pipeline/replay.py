@@ -4,10 +4,10 @@ from collections.abc import Hashable, Iterator
 from functools import cache
 
 from jaxstream.checks import LIMIT, Array
+from jaxstream.corpus.selecting import holdings, overlap
+from jaxstream.corpus.tokens import Tokens
 from jaxstream.pipeline.node import Node
-from jaxstream.sources.selecting import holdings, overlap
 from jaxstream.sources.source import Source
-from jaxstream.sources.tokens import Tokens
 
 Path = list[tuple[Node, int, int]]
 """The nodes from a leaf up to the top, each with the range of its positions that is read."""

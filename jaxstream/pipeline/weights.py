@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+from jaxstream.corpus.corpus import Corpus
 from jaxstream.order.shares import exact_weight
 from jaxstream.pipeline.definition import Definition, node_of
 from jaxstream.pipeline.map import Mapped
 from jaxstream.pipeline.repeat import Repeated
-from jaxstream.sources.corpus import Corpus
 
 
 def mixture_weights(

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxstream as js
-from jaxstream.sources.columns import batches, opening
+from jaxstream.corpus.columns import batches, opening
 from tests.storage.servers import Server
 from tests.support import command, corpus_in, documents, plain, restored, state_after
 

@@ -18,7 +18,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxstream as js
-from jaxstream.text import jsonfiles, reuse
+from jaxstream.preparing import reuse
+from jaxstream.sources.text import jsonfiles
 from tests.storage.servers import Server
 from tests.support import command
 from tests.text.models import jsonl

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxstream as js
-from jaxstream.sources import kept
+from jaxstream.corpus import kept
 from tests.support import command
 from tests.text.chats import PLAIN, chats, turns
 from tests.text.models import jsonl

@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 
 import jaxstream as js
-from jaxstream.text import wordcache
+from jaxstream.tokenizing import wordcache
 from tests.support import ROOT, finish, start_python
 from tests.text.models import (
     BERT,

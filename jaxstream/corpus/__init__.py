@@ -1,0 +1,1 @@
+"""Corpora: documents of token ids, their views, and their files."""

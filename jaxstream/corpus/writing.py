@@ -1,0 +1,119 @@
+"""`write_tokens`: documents of ids, checked and written as a corpus."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.checks import MAX_ID, Array
+from jaxstream.corpus.claim import claimed
+from jaxstream.corpus.corpus import Corpus
+from jaxstream.corpus.opening import open_tokens
+from jaxstream.corpus.shardwriter import SHARD_TOKENS, Chunk, write_shards
+from jaxstream.storage.addresses import as_url
+from jaxstream.storage.client import Store
+from jaxstream.storage.folder import Folder
+
+
+def write_tokens(
+    path: str | os.PathLike[str],
+    documents: Iterable[Any],
+    *,
+    eos_id: int | None = None,
+    bos_id: int | None = None,
+    loss_masks: Iterable[Any] | None = None,
+    shard_tokens: int = SHARD_TOKENS,
+    store: Store | None = None,
+) -> Corpus:
+    """Writes documents of token ids to a folder as a corpus, and opens it.
+
+    The documents are written as they come, so a generator may give more of them than fit in memory. A corpus that is
+    at `path` already is replaced, but only once the new one is complete. To start from text, use `prepare`.
+
+    Args:
+        path: The folder to write, on a disk or in a bucket. It must be new, empty or a corpus.
+        documents: An iterable of documents. Each is a flat sequence of integers from 0 to 2**31 - 1, or `bytes`.
+        eos_id: The id that ends a document. It is recorded in the corpus, and is not added to the documents.
+        bos_id: The id that starts a document. It too is only recorded.
+        loss_masks: For each document, a 1 for each token that is trained on and a 0 for each that is not. By default
+            every token is trained on.
+        shard_tokens: About how many tokens go in each file. A document is never split between two files.
+        store: How to reach the bucket, if `path` is a URL.
+
+    Returns:
+        The new corpus, as `open_tokens(path)` gives it.
+
+    Raises:
+        FileExistsError: The folder holds other files and no corpus, or another process is writing to it. In a bucket
+            both may write, and the one that finishes second gets this error, unless it made the same corpus.
+
+    Examples:
+        >>> corpus = js.write_tokens(folder / "tiny", [[1, 2, 3], [4, 5]])
+        >>> len(corpus), corpus.num_tokens, corpus[1].tolist()
+        (2, 5, [4, 5])
+    """
+    eos_id, bos_id = checks.token_id("eos_id", eos_id), checks.token_id("bos_id", bos_id)
+    shard_tokens = checks.integer("shard_tokens", shard_tokens, 1)
+    folder = Folder(as_url(path), store or Store())
+    with claimed(folder) as claim:
+        try:
+            shards = list(write_shards(folder, 0, _chunks(documents, loss_masks), eos_id, shard_tokens))
+        except BaseException:
+            claim.withdraw()
+            raise
+        claim.commit(shards, {"eos_id": eos_id, "bos_id": bos_id, "pad_id": None, "tokenizer": None})
+        return open_tokens(folder.url, store=folder.store)
+
+
+def as_ids(value: Any, what: str) -> Array:
+    """One document as a vector of integers. `join_ids` checks their range."""
+    ids = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else np.asarray(value)
+    if ids.ndim != 1 or (ids.dtype.kind not in "iu" and len(ids)):
+        raise TypeError(f"{what} must be a flat sequence of integers from 0 to {MAX_ID}, not {value!r:.60}")
+    return ids if len(ids) else ids.astype(np.uint8)
+
+
+def join_ids(documents: list[Array], first: int) -> Chunk:
+    lengths = np.fromiter(map(len, documents), np.int64, len(documents))
+    tokens = documents[0] if len(documents) == 1 else np.concatenate(documents, dtype=np.int64, casting="unsafe")
+    if len(tokens) and not 0 <= int(tokens.min()) <= int(tokens.max()) <= MAX_ID:
+        for number, ids in enumerate(documents, first):
+            if len(bad := ids[(ids < 0) | (ids > MAX_ID)]):
+                raise ValueError(f"document {number} holds the id {bad[0]}; ids must be from 0 to {MAX_ID}")
+    return Chunk(tokens, lengths)
+
+
+def _chunks(documents: Iterable[Any], loss_masks: Iterable[Any] | None) -> Iterator[Chunk]:
+    held: list[Array] = []
+    flags: list[Array] = []
+    first = size = 0
+
+    def flush() -> Chunk:
+        nonlocal held, flags, first, size
+        chunk = join_ids(held, first)
+        mask = None if loss_masks is None else np.concatenate(flags)
+        held, flags, first, size = [], [], first + len(held), 0
+        return Chunk(chunk.tokens, chunk.lengths, mask)
+
+    masks = itertools.repeat(None) if loss_masks is None else iter(loss_masks)
+    for number, document in enumerate(documents):
+        ids = as_ids(document, f"document {number}")
+        large = len(ids) > 1 << 20
+        if large and held:
+            yield flush()
+        held.append(ids if large else ids.copy())  # A generator may reuse its buffer.
+        size += len(ids) + 16
+        if loss_masks is not None:
+            mask = np.asarray(next(masks, None))
+            if mask.shape != ids.shape or not ((mask == 0) | (mask == 1)).all():
+                raise ValueError(f"document {number} has {len(ids)} tokens; its loss mask needs a 0 or 1 for each")
+            flags.append(mask.astype(np.uint8))
+        if size > 1 << 20:
+            yield flush()
+    if loss_masks is not None and next(masks, None) is not None:
+        raise ValueError(f"there are more loss masks than the {first + len(held)} documents")
+    if held:
+        yield flush()

@@ -1,0 +1,180 @@
+"""`packed(block=)`: rows of whole documents from one neighbourhood of the corpus, with no index and no pass over it."""
+
+import logging
+import os
+import threading
+import uuid
+from functools import cached_property
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+from cachetools import LRUCache
+
+from jaxstream import checks
+from jaxstream.checks import Array
+from jaxstream.corpus.corpus import Corpus
+from jaxstream.corpus.stretches import Stock, Stretch, indexed_starts, is_scanned, starts_in
+from jaxstream.gather.pieces import Pieces
+from jaxstream.layouts.base import TokenLayout
+from jaxstream.order.arrays import offsets_of, spread
+from jaxstream.order.blockpacking import LOOK_BACK, PackedBlock, pack_block, spread_out
+from jaxstream.order.hashing import keyed
+from jaxstream.order.permutation import permute, shuffled
+from jaxstream.pipeline.node import Census, Hits, Places, Query
+from jaxstream.storage.pool import each
+from jaxstream.tokenizing.vocabulary import Vocabulary
+
+MAX_BLOCK = 2**16
+_SAMPLED = 16  # Whole blocks from which `fill` is estimated.
+_MARGIN = 8  # Rows of tokens that are read before a block. Nearly always, its first document starts among them.
+
+log = logging.getLogger("jaxstream")
+
+
+class _Block(NamedTuple):
+    packed: PackedBlock
+    stretch: Stretch | None
+    """Its tokens, if they are remote. A block's rows are read over hundreds of steps, and it is fetched once."""
+
+    @property
+    def nbytes(self) -> int:
+        return 1024 + sum(array.nbytes for array in self.packed) + (self.stretch.nbytes if self.stretch else 0)
+
+
+_memos: dict[bool, LRUCache[tuple[str, int], _Block]]
+_memo_lock: threading.Lock
+
+
+def _new_memos() -> None:
+    """One of packings, and a larger one of those that hold their tokens, for all the layouts of a process."""
+    global _memos, _memo_lock
+    sizes = {False: 64 << 20, True: 512 << 20}
+    _memos, _memo_lock = {held: LRUCache(sizes[held], attrgetter("nbytes")) for held in sizes}, threading.Lock()
+
+
+_new_memos()
+os.register_at_fork(after_in_child=_new_memos)  # Another thread may have been halfway through a change.
+
+
+class PackedBlocks(TokenLayout):
+    """Block b has the pieces that start in tokens [b, b + 1) x (block - 1) x seq_len. Each epoch has a new order
+    of the blocks, and of the rows within each. The last block has only the rows that it needs, and stays last."""
+
+    cuts_documents = True
+
+    def __init__(
+        self, corpus: Corpus, seq_len: int, pad_id: int | None, subwords: Vocabulary | None, seed: int, block: int
+    ) -> None:
+        super().__init__(corpus, seq_len, pad_id, subwords)
+        self.seed, self.block = seed, checks.integer("block", block, 2, MAX_BLOCK)
+        self._span, self._identity = (self.block - 1) * self.seq_len, uuid.uuid4().hex
+        self._last = max(self.source.count - 2, 0) // self._span
+        self._tail = len(self._blocks([self._last])[0].packed.firsts) - 1 if self.source.count > 1 else 0
+        self.size = self._last * self.block + self._tail
+        self.lost = {"documents": 0, "targets": 0}
+        if self.source.loss_mask is not None:
+            log.warning(
+                "%r has loss masks, and packing in blocks cuts long documents and a few others, which parts an answer "
+                "from its prompt; to have them counted, pack it without block=",
+                self.source,
+            )
+
+    @property
+    def block_starts(self) -> range:
+        return range(0, self.end, self.block)
+
+    def _extent(self, number: Any, margin: int) -> tuple[Any, Any]:
+        """The tokens that a block's pieces may hold, and `margin` rows before them."""
+        first, stop = number * self._span - margin * self.seq_len, (number + 1) * self._span + self.seq_len + 1
+        return np.maximum(first, 0), np.minimum(stop, self.source.count)
+
+    def _made(self, number: int, starts: Array | None, hold: bool) -> _Block:
+        """Packs a block. Unless an index gave its documents' `starts`, they are found among its tokens."""
+        source, first, stretch = self.source, number * self._span, None
+        if starts is None or hold:
+            stretch = Stretch.of(source, *self._extent(number, _MARGIN * (starts is None)))
+        if starts is None:
+            assert stretch is not None
+            starts = starts_in(source, stretch.first, stretch.tokens)
+            if not (starts[:1] <= first).any():
+                low = max(first - LOOK_BACK * self.seq_len - 1, 0)
+                earlier = starts_in(source, low, source.read(np.array([low]), np.array([stretch.first - low])))
+                starts = np.concatenate([earlier, starts])
+        packed = pack_block(starts, first, min(first + self._span, source.count), self.seq_len, self.block)
+        return _Block(packed if number == self._last else spread_out(packed, self.block), stretch if hold else None)
+
+    def _blocks(self, numbers: list[int], hold: bool = False) -> list[_Block]:
+        """With `hold`, they keep their tokens."""
+        with _memo_lock:
+            known = {number: _memos[hold].get((self._identity, number)) for number in numbers}
+        if missing := [number for number in numbers if known[number] is None]:
+            starts: list[Any] = [None] * len(missing)
+            if not is_scanned(self.source):
+                starts = indexed_starts(self.source, *self._extent(np.array(missing), 0))
+            jobs = zip(missing, starts, strict=True)
+            made = each(lambda job: self._made(*job, hold), jobs, concurrent=self.source.tape.remote)
+            known.update(zip(missing, made, strict=True))
+            with _memo_lock:
+                for number, block in zip(missing, made, strict=True):
+                    if block.nbytes <= _memos[hold].maxsize:
+                        _memos[hold][self._identity, number] = block
+        return [block for block in known.values() if block is not None]
+
+    def _moved(self, values: Array, epochs: Array, inverse: bool = False) -> Array:
+        """From a position to block x `block` + row, or back."""
+        number, row = np.divmod(values, self.block)
+        moved, whole = number.copy(), number < self._last
+        moved[whole] = shuffled(number[whole], self._last, self.seed, "packed blocks", epochs[whole], inverse)
+        key = keyed(self.seed, "rows of a block", epochs, number if inverse else moved)
+        return moved * self.block + permute(row, np.where(whole, self.block, self._tail), key, inverse=inverse)
+
+    def plan(self, places: Places) -> Pieces:
+        number, row = np.divmod(self._moved(places.position, places.order_epoch), self.block)
+        numbers, which = np.unique(number, return_inverse=True)
+        bytes_each = (self.block + _MARGIN) * self.seq_len * (self.source.tape.dtype.itemsize + 1)
+        hold = self.source.tape.remote and len(numbers) * bytes_each <= _memos[True].maxsize
+        blocks = self._blocks(numbers.tolist(), hold)
+        firsts, start, pairs = (np.concatenate(parts) for parts in zip(*(b.packed for b in blocks), strict=True))
+        row += offsets_of([len(block.packed.firsts) for block in blocks])[which]
+        counts = firsts[row + 1] - firsts[row]
+        first = firsts[row] + offsets_of([len(block.packed.start) for block in blocks])[which]
+        # A row with no piece gets an empty one, so that it still belongs to this source.
+        place, piece = spread(np.where(counts > 0, first, len(start)), np.maximum(counts, 1))
+        stretches = [block.stretch for block in blocks if block.stretch]
+        stock = Stock(self.source, stretches, (numbers * self._span).tolist()) if hold else None
+        return self.side_by_side(places, place, np.append(start, 0)[piece], np.append(pairs, 0)[piece], stock)
+
+    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
+        documents = np.unique(query.documents)
+        begin, end = self.source.documents.bounds(documents)
+        first, last = begin // self._span, (end - 2) // self._span
+        numbers = np.unique(spread(first, (last - first + 1) * (end > begin + 1))[1])
+        found = [np.empty((2, 0), np.int64)]
+        for number, block in zip(numbers.tolist(), self._blocks(numbers.tolist()), strict=True):
+            firsts, starts, _ = block.packed
+            nearest = np.maximum(begin.searchsorted(starts, "right") - 1, 0)
+            piece = np.flatnonzero((begin[nearest] <= starts) & (starts < end[nearest]))
+            rows = number * self.block + firsts.searchsorted(piece, "right") - 1
+            found.append(np.unique(np.stack([rows, documents[nearest[piece]]]), axis=1))
+        hits = Hits.in_every_epoch(epochs, *np.hstack(found))
+        return hits._replace(position=self._moved(hits.position, epochs[hits.turn], inverse=True))
+
+    @cached_property
+    def fill(self) -> float:
+        """From the last block, and from the others, or if those are many, from some that are evenly spaced."""
+        numbers = sorted({self._last * sample // _SAMPLED for sample in range(_SAMPLED)} - {self._last})
+        *whole, last = (
+            (int(block.packed.pairs.sum()) for block in self._blocks([*numbers, self._last])) if self.end else [0]
+        )
+        return (sum(whole) * self._last / max(len(whole), 1) + last) / max(self.end * self.seq_len, 1)
+
+    def history(self, count: int) -> dict[str, Any]:
+        return self.described("packed", seed=self.seed, block=self.block)
+
+    def census(self) -> Census:
+        kind, slots = "packed" if self._last <= _SAMPLED else "packed (estimated)", self.end * self.seq_len
+        return Census(kind, self.end, round(self.fill * slots), slots)
+
+    def __repr__(self) -> str:
+        return f"packed({self.source!r}, {self.seq_len}, seed={self.seed}, block={self.block})"

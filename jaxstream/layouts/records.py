@@ -1,0 +1,99 @@
+"""`records`: rows from arrays, record files or any random-access source."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.checks import Array
+from jaxstream.gather.pieces import Pieces, Track
+from jaxstream.layouts.base import Layout
+from jaxstream.pipeline.node import Census, Hits, Places, Query
+from jaxstream.pipeline.rows import Rows
+from jaxstream.sources.fields import Spec
+from jaxstream.sources.records import open_source
+from jaxstream.sources.source import Options, Source
+from jaxstream.storage.remote import Store
+
+
+def records(
+    source: Any,
+    *,
+    columns: Sequence[str] | None = None,
+    fill_nulls: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    read: bool = False,
+    store: Store | None = None,
+    cache_bytes: int = 2 << 30,
+) -> Rows:
+    """Makes a row of each record of an array, a table, a set of files or a data set of your own.
+
+    Records are read by position when their batch is. The call itself reads what it takes to count them: a Parquet
+    file's footer, or one pass over tar, TFRecord and JSON Lines files that have no index yet, whose result is cached.
+
+    In a batch, a dict's keys name the fields, and nested ones are joined as in `a/b`. A tuple's fields are `"0"`, `"1"`
+    and so on, and a lone value's is `data`. Strings and bytes become arrays of objects.
+
+    Args:
+        source: Any of these:
+
+            - a dict of arrays of one length, a pandas DataFrame, an Arrow table or an h5py group;
+            - a path, glob or URL of Parquet, ArrayRecord, tar, TFRecord or JSON Lines files;
+            - a `FileList`, whose records hold each file's `path`, and its `label` if it has one;
+            - any object with `__len__` and `__getitem__`. If it has a string attribute `fingerprint`, that is checked
+              when a saved state is restored. If it has a method `prefetch(indices)`, that is told this host's coming
+              records before they are read.
+        columns: Which columns of a table, members of a tar file's records, or keys of JSON objects to read. `"a.b"`
+            names a member of a struct or an object. By default all are read.
+        fill_nulls: For any of those columns, the value that stands for a null, and for the column itself where a file
+            or a record lacks it.
+        format: `"parquet"`, `"array_record"`, `"tar"`, `"tfrecord"` or `"jsonl"`. By default the files' endings decide.
+            A list or a `FileList` of the last three kinds needs it, since otherwise each path is a record.
+        read: Whether to make a record of each whole file, with its bytes in the field `data`.
+        store: How to reach remote files.
+        cache_bytes: The most memory that Parquet's decoded row groups may take.
+
+    Returns:
+        Rows in the source's order.
+
+    Examples:
+        >>> js.records({"x": np.arange(5)}).batch(2)[2]
+        {'x': array([4, 0]), 'mask': array([ True, False])}
+    """
+    if isinstance(columns, str):
+        raise TypeError(f"columns must be a list of names, such as [{columns!r}]")
+    if not isinstance(fill_nulls, Mapping | None):
+        raise TypeError(f"fill_nulls must give a value for each column, such as {{'score': {fill_nulls!r}}}")
+    options = Options(columns, dict(fill_nulls or {}), checks.integer("cache_bytes", cache_bytes), store or Store())
+    return Rows(Records(open_source(source, options, format, checks.flag("read", read))))
+
+
+class Records(Layout):
+    """A record in each row."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.leaf_sources, self.size = source, [source], len(source)
+
+    @property
+    def specs(self) -> list[dict[str, Spec]]:
+        return [self.source.spec]
+
+    @property
+    def group_edges(self) -> Array | None:
+        return self.source.group_edges
+
+    def plan(self, places: Places) -> Pieces:
+        return Pieces.of(Track(self.source), place=np.arange(len(places)), epoch=places.epoch, record=places.position)
+
+    def history(self, count: int) -> dict[str, Any]:
+        return {"records": self.size, "data": self.source.fingerprint}
+
+    def census(self) -> Census:
+        return Census("records", self.end)
+
+    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
+        return Hits.in_every_epoch(epochs, query.documents, query.documents)
+
+    def __repr__(self) -> str:
+        return f"records(<{self.size:,} records>)"

@@ -1,0 +1,255 @@
+"""`sequences`: rows of consecutive records."""
+
+import logging
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.checks import Array
+from jaxstream.gather.gather import Gather, filled
+from jaxstream.gather.pieces import Frame, Pieces, Track
+from jaxstream.gather.records import Call, Computed, made, ready
+from jaxstream.layouts.base import MAX_SEQ_LEN
+from jaxstream.layouts.derived import Derived
+from jaxstream.layouts.parts.timeline import breaks, gap_of
+from jaxstream.layouts.records import Records, records
+from jaxstream.order.arrays import digest
+from jaxstream.order.runs import Runs
+from jaxstream.pipeline.definition import node_of
+from jaxstream.pipeline.node import Census, Hits, Node, Places, Query
+from jaxstream.pipeline.rows import Rows
+from jaxstream.sources.arrays import Arrays
+from jaxstream.sources.fields import Spec, stack, unstack
+from jaxstream.sources.source import Source
+
+_AT_ONCE = 1 << 18  # Records that are listed, or read as columns, at a time.
+_ONE_BY_ONE = 64  # Fewer are read at a time where each is decoded whole.
+
+log = logging.getLogger("jaxstream")
+
+
+def sequences(
+    source: Any, length: int, *, stride: int = 1, time: Any = None, max_gap: Any = None, group: Any = None
+) -> "SequenceRows":
+    """Makes rows of consecutive records, for sensor logs, video frames and episodes.
+
+    The records fall into unbroken runs, which end at a new group or at a gap in time, and a row never leaves its run.
+    The times and groups are read once, by this call. After that, memory follows the number of runs, not of rows.
+
+    Args:
+        source: Finite rows, or anything that `records` takes.
+        length: The number of records in a row.
+        stride: How many records apart the rows of a run start. Rows overlap unless it is `length` or more.
+        time: Each record's time, as the name of a field or as an array. Times are integers, floats or datetimes, and
+            must not fall within a group. A name means reading every record, so give an array where that is slow.
+        max_gap: The most that `time` may rise from one record to the next within a run. It is a number, or for
+            datetimes a timedelta. By default no gap ends a run.
+        group: Each record's group, as the name of a field or as an array. A run ends wherever the value changes, so
+            keep each group's records together.
+
+    Returns:
+        Rows with the records' fields, each with a new first axis of `length`. Their `lost` counts the records that
+            are in no row.
+
+    Examples:
+        >>> log = {"t": np.array([10, 11, 12, 13, 50, 51, 52, 90])}
+        >>> rows = js.sequences(log, 3, time="t", max_gap=1)
+        >>> [row["t"].tolist() for row in rows]
+        [[10, 11, 12], [11, 12, 13], [50, 51, 52]]
+        >>> rows.lost
+        {'records unused': 1}
+    """
+    length, stride = checks.integer("length", length, 1, MAX_SEQ_LEN), checks.integer("stride", stride, 1)
+    if max_gap is not None and time is None:
+        raise ValueError("max_gap needs the records' times; give a field's name or an array as time=")
+    rows = node_of(source if isinstance(source, Rows) else records(source))
+    return SequenceRows(Sequences(rows, length, stride, time, None if max_gap is None else gap_of(max_gap), group))
+
+
+class SequenceRows(Rows):
+    """The `Rows` that `sequences` returns.
+
+    Attributes:
+        lost: `{"records unused": n}`, where n counts the records that are in no row, because their run is too short or
+            the stride passes them by.
+    """
+
+    def __init__(self, layout: "Sequences") -> None:
+        super().__init__(layout)
+        self.lost = layout.lost
+
+
+class Sequences(Derived):
+    def __init__(self, rows: Node, length: int, stride: int, time: Any, max_gap: Any, group: Any) -> None:
+        super().__init__(rows, "sequences")
+        if len(rows.specs) > 1:
+            rows.check_shapes()
+        # Plain records can be read as columns, with no table of pieces.
+        self._direct = rows.source if isinstance(rows, Records) else None
+        # A row's records are planned anew when it is read, so what another plan fetched would be fetched again.
+        self.fetches_ahead = not any(each.fetches_by_plan for leaf in rows.leaves() for each in leaf.leaf_sources)
+        keys = [self._key(name, given) for name, given in (("time", time), ("group", group))]
+        found = () if time is None and group is None else breaks(self._chunks(keys), max_gap)
+        self.runs = runs = Runs(found, rows.end, length, stride)
+        self.size, self.lost = runs.rows, {"records unused": runs.unused}
+        if runs.unused:
+            log.warning(
+                "%d of %d records are in no row of %d, at a stride of %d; the longest unbroken run has %d. To use "
+                "more, lower length or stride, raise max_gap, or keep each group's records together",
+                *(runs.unused, rows.end, length, stride, runs.longest),
+            )
+
+    def _key(self, name: str, given: Any) -> str | Array | None:
+        """Checks the argument `time` or `group`."""
+        if given is None or (isinstance(given, str) and not self.parent.end):
+            return None
+        if isinstance(given, str):
+            spec = self.parent.specs[0]
+            shape = (self.parent.end, *spec[checks.choice(name, given, spec)].shape)
+        else:
+            given = np.asarray(given)
+            shape = given.shape
+        if shape != (self.parent.end,):
+            raise ValueError(f"{name} has the shape {shape}; it needs one value for each of {self.parent.end} records")
+        return given
+
+    def _chunks(self, keys: list[str | Array | None]) -> Iterator[Any]:
+        """The values of the keys for all the records, a part at a time. No part spans two groups of a file."""
+        names, end = [key for key in keys if isinstance(key, str)], self.parent.end
+        stacked = not names or (self._direct is not None and self._direct.columns(np.arange(0), names) is not None)
+        edges = self.parent.group_edges if names else None
+        for start, stop in pairwise([0, end] if edges is None else edges):
+            for first in range(start, stop, step := _AT_ONCE if stacked else _ONE_BY_ONE):
+                at = np.arange(first, min(first + step, stop))
+                read = self._fields(at, names) if names else {}
+                yield [key if key is None else read[key] if isinstance(key, str) else key[at] for key in keys]
+
+    def _fields(self, positions: Array, names: list[str]) -> dict[str, Array]:
+        if self._direct is not None and (columns := self._direct.columns(positions, names)) is not None:
+            return columns
+        gather = Gather(self.rows_at(positions, np.zeros_like(positions)), len(positions))
+        return stack(gather.items(np.arange(len(positions))), self.parent.specs[0], names, gather.describe)
+
+    @property
+    def specs(self) -> list[dict[str, Spec]]:
+        return [
+            {name: Spec((self.runs.length, *shape), dtype) for name, (shape, dtype) in self.parent.specs[0].items()}
+        ]
+
+    @property
+    def group_edges(self) -> Array | None:
+        edges = self.parent.group_edges
+        return None if edges is None else np.unique(self.runs.rows_before(edges))
+
+    def plan(self, places: Places) -> Pieces:
+        source = _Consecutive(self, self._direct, self.runs.firsts(places.position), places.epoch)
+        numbers = np.arange(len(places))
+        return Pieces.of(Track(source, inner=source.pieces), place=numbers, record=numbers)
+
+    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
+        below = self.rows_with(query, source)
+        which, rows = self.runs.rows_of(below.position)
+        return Hits.in_every_epoch(epochs, rows, below.document[which])
+
+    def history(self, count: int) -> dict[str, Any]:
+        shape = {"length": self.runs.length, "stride": self.runs.stride, "runs": self.runs.fingerprint}
+        return {"rows": "sequences", **shape, "of": self.history_below(count)}
+
+    def census(self) -> Census:
+        return Census("sequences", self.end, lost=self.lost_below() | self.lost)
+
+    def __repr__(self) -> str:
+        unused = f"; {self.runs.unused:,} records unused" * (self.runs.unused > 0)
+        return f"sequences({self.parent!r}, {self.runs.length}, stride={self.runs.stride}{unused})"
+
+
+class _Consecutive(Computed):
+    """A source whose record i is the row that starts at firsts[i]. A row's records are listed only when it is read."""
+
+    def __init__(self, layout: Sequences, direct: Source | None, firsts: Array, epochs: Array) -> None:
+        self._layout, self._direct, self._firsts, self._epochs = layout, direct, firsts, epochs
+        self._length, self._spec = layout.runs.length, layout.parent.specs[0]
+        self._views = direct.stretches(self._length) if isinstance(direct, Arrays) else None
+
+    def __len__(self) -> int:
+        return len(self._firsts)
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self._firsts)
+
+    @property
+    def spec(self) -> dict[str, Spec]:
+        return self._layout.specs[0]
+
+    def _records(self, indices: Array) -> tuple[Array, Array]:
+        """The positions and epochs of these rows' records."""
+        positions = self._firsts[indices, None] + np.arange(self._length)
+        return positions.ravel(), self._epochs[indices].repeat(self._length)
+
+    def pieces(self, indices: Array) -> Iterator[Pieces]:
+        """What these records are made from, a bounded part at a time."""
+        for first in range(0, len(indices), step := max(_AT_ONCE // self._length, 1)):
+            some = indices[first : first + step]
+            pieces = self._layout.rows_at(*self._records(some))
+            yield replace(pieces, place=some[pieces.place // self._length])
+
+    def _distinct(self, indices: Array) -> tuple[Pieces, int, Array]:
+        """Rows may overlap. Their distinct records' pieces and number, and which of them is at [row, time]."""
+        positions, epochs = self._records(indices)
+        order = np.lexsort((positions, epochs))
+        new = np.append(True, (np.diff(positions[order]) != 0) | (np.diff(epochs[order]) != 0))
+        distinct, which = order[new], np.empty_like(order)
+        which[order] = np.cumsum(new) - 1
+        pieces = self._layout.rows_at(positions[distinct], epochs[distinct])
+        return pieces, len(distinct), which.reshape(len(indices), self._length)
+
+    def prefetch(self, indices: Array) -> None:
+        if self._views is None and self._layout.fetches_ahead:
+            pieces, count, _ = self._distinct(indices)
+            Gather(pieces, count).fetch(0, count)
+
+    def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array] | None:
+        if self._views is not None:
+            return self._views.columns(self._firsts[indices], fields)
+        if self._direct is None or (flat := self._direct.columns(self._records(indices)[0], fields)) is None:
+            return None
+        return {name: each.reshape(len(indices), self._length, *each.shape[1:]) for name, each in flat.items()}
+
+    def rows(self, indices: Array, frame: Frame, name: Callable[[int], str]) -> dict[str, Array]:
+        if (columns := self.columns(indices, frame.spec)) is not None:
+            return columns
+        # The records are read as one batch, so each is decoded once, on threads if there are any.
+        pieces, count, which = self._distinct(indices)
+        spec = {field: each for field, each in self._spec.items() if field in frame.spec}
+        spec[frame.mask] = Spec((), np.dtype(bool))
+        whole = replace(frame, size=count, count=count, spec=spec, filler=self._layout.parent.filler)
+        gather = Gather(replace(pieces, frames=[whole], place=0 * pieces.place, row=pieces.place), 1)
+        batch = gather.batch(0)
+        batch[frame.mask][gather.vacant] = True
+        real = np.asarray(batch.pop(frame.mask)[which].all(axis=1))  # A record that fails takes its rows with it.
+        columns = {field: column[which] for field, column in batch.items()}
+        for field, column in () if real.all() else columns.items():
+            column[~real] = filled(replace(frame, count=1), field)
+        return {**columns, frame.mask: real}
+
+    def calls(self, indices: Array) -> list[Call]:
+        if (columns := self.columns(indices, None)) is not None:
+            return ready(unstack(columns))
+        count = len(indices) * self._length
+        gather = Gather(self._layout.rows_at(*self._records(indices)), count)
+        calls = gather.calls(np.arange(count))
+
+        def row(first: int) -> dict[str, Array]:
+            items = [call() for call in calls[first : first + self._length]]
+            return stack(items, self._spec, self._spec, lambda at: gather.describe(first + at))
+
+        return [partial(row, first) for first in range(0, count, self._length)]
+
+    def items(self, indices: Array) -> list[Any]:
+        return [made(call) for call in self.calls(indices)]

@@ -1,0 +1,165 @@
+"""`windows`: rows cut from the concatenated documents."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from jaxstream import checks
+from jaxstream.checks import Array
+from jaxstream.corpus.corpus import Corpus
+from jaxstream.gather.pieces import Pieces, Track
+from jaxstream.layouts.base import TokenLayout
+from jaxstream.order.arrays import spread
+from jaxstream.order.hashing import below, keyed
+from jaxstream.order.ramp import Ramp
+from jaxstream.pipeline.node import Census, Hits, Places, Query
+from jaxstream.pipeline.rows import Rows
+from jaxstream.samplers.blocks import deal
+from jaxstream.tokenizing.vocabulary import Vocabulary
+
+log = logging.getLogger("jaxstream")
+
+
+def windows(
+    corpus: Corpus,
+    seq_len: int,
+    *,
+    pad_id: int | None = 0,
+    stride: int | None = None,
+    offset_seed: int | None = None,
+    lanes: int | None = None,
+    subwords: Vocabulary | None = None,
+) -> Rows:
+    """Lays the documents end to end, and cuts that stream into rows of `seq_len` tokens.
+
+    In an epoch, every token but the very first is a target exactly once, and only the last row has padding. A cut may
+    fall anywhere in a document. The rows come in the corpus's order, so shuffle them for training. There is no index
+    to build, so the call costs the same for a corpus of any size.
+
+    Args:
+        corpus: The documents, from `prepare`, `write_tokens` or `open_tokens`.
+        seq_len: The length of each row.
+        pad_id: The id that fills the unused slots. `None` takes the corpus's own.
+        stride: How many tokens apart the rows start, by default `seq_len`. With a smaller one the rows overlap, and
+            only each row's new targets weigh 1, which suits a sliding evaluation. It cannot go with `offset_seed` or
+            `lanes`.
+        offset_seed: If given, it seeds an offset by which the cuts move, anew in each epoch. That takes one more row,
+            and pads the first row too, but no token is lost.
+        lanes: Set this to the batch size, and row r of each step continues row r of the step before, as a model that
+            carries state needs. Batch such rows without a shuffle.
+        subwords: The corpus's `Vocabulary`, if its words are split with `@@`. It adds the field `subword_weights`, in
+            which each piece of a word of m pieces weighs 1/m.
+
+    Returns:
+        Rows with five fields of `seq_len` values each.
+
+            - `inputs` (int32) holds the tokens, and `targets` (int32) the token that follows each.
+            - `weights` (float32) is 1 on each target to train on, and 0 on padding and under a loss mask.
+            - `segment_ids` (int32) numbers the row's documents from 1, and is 0 on padding.
+            - `positions` (int32) counts from 0 in each segment.
+
+    Examples:
+        >>> corpus = js.write_tokens(folder / "tiny", [[1, 2, 3], [4, 5, 6, 7]])
+        >>> batch = js.windows(corpus, 4).batch(2)[0]
+        >>> batch["targets"].tolist()
+        [[2, 3, 4, 5], [6, 7, 0, 0]]
+        >>> batch["segment_ids"].tolist()
+        [[1, 1, 1, 2], [1, 1, 1, 0]]
+    """
+    return Rows(Windows(corpus, seq_len, pad_id, subwords, stride, offset_seed, lanes))
+
+
+class Windows(TokenLayout):
+    cuts_documents = True
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        seq_len: int,
+        pad_id: int | None,
+        subwords: Vocabulary | None,
+        stride: int | None,
+        offset_seed: int | None,
+        lanes: int | None,
+    ) -> None:
+        super().__init__(corpus, seq_len, pad_id, subwords)
+        self.stride = self.seq_len if stride is None else checks.integer("stride", stride, 1, self.seq_len)
+        self.offset_seed = None if offset_seed is None else checks.random_seed(offset_seed)
+        self.lanes = None if lanes is None else checks.integer("lanes", lanes, 1, 2**31)
+        if self.stride < self.seq_len and (self.offset_seed, self.lanes) != (None, None):
+            raise ValueError("stride makes rows overlap, so it cannot go with offset_seed or lanes")
+        self._targets = max(corpus.num_tokens - 1, 0)
+        self._moves = self.offset_seed is not None and min(self.seq_len, self._targets) > 1
+        self.size = min(self._targets, 1) + -(-max(self._targets - self.seq_len, 0) // self.stride) + self._moves
+
+    def check_batch(self, sizes: Ramp) -> None:
+        if self.lanes is not None and sizes.sizes.tolist() != [self.lanes]:
+            raise ValueError(f"these windows have {self.lanes} lanes, so the batch size must be that, not {sizes}")
+
+    def retimed(self, sizes: Ramp, taken: Ramp) -> "Windows":
+        if self.lanes:
+            raise ValueError("seq_len cannot go with lanes: a row would not continue the one of the step before")
+        return self
+
+    def warn_if_moved(self, shifted: bool = False, scattered: bool = False) -> None:
+        if self.lanes and scattered:
+            log.warning(
+                "the rows of %r are shuffled or mixed, so a row no longer continues the one of the step before; "
+                "batch lanes as they are, and mix the batches",
+                self,
+            )
+
+    def _offset(self, epochs: Array) -> Array:
+        """How far the cuts lie before the multiples of seq_len."""
+        assert self.offset_seed is not None
+        return 1 + below(keyed(self.offset_seed, "window offset", epochs), self.seq_len - 1)
+
+    def _extent(self, windows: Array, epochs: Array) -> tuple[Array, Array]:
+        """Each window's first and last token."""
+        if not self._moves:
+            return windows * self.stride, np.minimum(windows * self.stride + self.seq_len, self._targets)
+        # The offset costs one more row. It is never empty: the last cut leaves it at least one target.
+        start = windows * self.seq_len - self._offset(epochs)
+        last = np.where(windows == self.end - 1, self._targets, np.minimum(start + self.seq_len, self._targets - 1))
+        return np.clip(start, 0, self._targets - 1), last
+
+    def plan(self, places: Places) -> Pieces:
+        windows = deal(places.position, self.end, self.lanes) if self.lanes else places.position
+        start, last = self._extent(windows, places.order_epoch)
+        return Pieces.of(
+            Track(self.source, self.canvas, continuous=True),
+            place=np.arange(len(places)),
+            epoch=places.epoch,
+            start=start,
+            count=last - start + 1,
+            # Where there is room, the corpus's last token is an input with no target.
+            slots=np.minimum(last - start + (last == self._targets), self.seq_len),
+            unscored=(windows > 0) * (self.seq_len - self.stride),
+        )
+
+    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
+        documents = query.documents
+        hits = Hits.in_every_epoch(epochs, np.arange(len(documents)), documents)
+        begin, end = (edge[hits.position] for edge in self.source.documents.bounds(documents))
+        low = np.clip((begin - self.seq_len) // self.stride, 0, self.end)
+        high = np.minimum(end // self.stride + 3, self.end)
+        which, windows = spread(low, (high - low) * (end > begin))
+        first, last = self._extent(windows, epochs[hits.turn[which]])
+        held = (first < end[which]) & (last >= begin[which])
+        positions = deal(windows[held], self.end, self.lanes, inverse=True) if self.lanes else windows[held]
+        return hits.where(which[held])._replace(position=positions)
+
+    def _options(self) -> dict[str, Any]:
+        stride = None if self.stride == self.seq_len else self.stride
+        return {"stride": stride, "offset_seed": self.offset_seed, "lanes": self.lanes}
+
+    def history(self, count: int) -> dict[str, Any]:
+        return self.described("windows", **self._options())
+
+    def census(self) -> Census:
+        return Census("windows", self.end, self._targets, self.end * self.seq_len)
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value}" for name, value in self._options().items() if value is not None)
+        return f"windows({self.source!r}, {self.seq_len}{options})"

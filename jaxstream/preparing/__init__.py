@@ -1,0 +1,1 @@
+"""`prepare`: the tasks that turn text into a corpus."""
