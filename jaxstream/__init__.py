@@ -17,6 +17,7 @@ from jaxstream.pipeline.mix import mix
 from jaxstream.pipeline.rows import Rows
 from jaxstream.pipeline.weights import mixture_weights
 from jaxstream.preparing.prepare import prepare
+from jaxstream.rules import allow
 from jaxstream.samplers.pk import PKSampler
 from jaxstream.samplers.plain import (
     DistributedSampler,
@@ -54,6 +55,7 @@ __all__ = [
     "SubsetSampler",
     "Vocabulary",
     "WeightedRandomSampler",
+    "allow",
     "bucketed",
     "concat",
     "mix",
