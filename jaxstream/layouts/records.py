@@ -3,17 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from jaxstream import checks
-from jaxstream.checks import Array
-from jaxstream.gather.pieces import Pieces, Track
-from jaxstream.layouts.base import Layout
-from jaxstream.pipeline.node import Census, Hits, Places, Query
+from jaxstream.layouts.recordrows import Records
 from jaxstream.pipeline.rows import Rows
-from jaxstream.sources.fields import Spec
 from jaxstream.sources.records import open_source
-from jaxstream.sources.source import Options, Source
+from jaxstream.sources.source import Options
 from jaxstream.storage.remote import Store
 
 
@@ -67,33 +61,3 @@ def records(
         raise TypeError(f"fill_nulls must give a value for each column, such as {{'score': {fill_nulls!r}}}")
     options = Options(columns, dict(fill_nulls or {}), checks.integer("cache_bytes", cache_bytes), store or Store())
     return Rows(Records(open_source(source, options, format, checks.flag("read", read))))
-
-
-class Records(Layout):
-    """A record in each row."""
-
-    def __init__(self, source: Source) -> None:
-        self.source, self.leaf_sources, self.size = source, [source], len(source)
-
-    @property
-    def specs(self) -> list[dict[str, Spec]]:
-        return [self.source.spec]
-
-    @property
-    def group_edges(self) -> Array | None:
-        return self.source.group_edges
-
-    def plan(self, places: Places) -> Pieces:
-        return Pieces.of(Track(self.source), place=np.arange(len(places)), epoch=places.epoch, record=places.position)
-
-    def history(self, count: int) -> dict[str, Any]:
-        return {"records": self.size, "data": self.source.fingerprint}
-
-    def census(self) -> Census:
-        return Census("records", self.end)
-
-    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        return Hits.in_every_epoch(epochs, query.documents, query.documents)
-
-    def __repr__(self) -> str:
-        return f"records(<{self.size:,} records>)"

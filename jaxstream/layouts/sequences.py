@@ -17,7 +17,8 @@ from jaxstream.gather.records import Call, Computed, made, ready
 from jaxstream.layouts.base import MAX_SEQ_LEN
 from jaxstream.layouts.derived import Derived
 from jaxstream.layouts.parts.timeline import breaks, gap_of
-from jaxstream.layouts.records import Records, records
+from jaxstream.layouts.recordrows import Records
+from jaxstream.layouts.records import records
 from jaxstream.order.arrays import digest
 from jaxstream.order.runs import Runs
 from jaxstream.pipeline.definition import node_of
