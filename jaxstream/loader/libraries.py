@@ -9,8 +9,7 @@ from typing import Any
 import jax
 
 from jaxstream import stored
-
-_FILE = "state.json"
+from jaxstream.saved.state import FILE
 
 
 class Checkpointable(ABC):
@@ -33,7 +32,7 @@ class Checkpointable(ABC):
         async def write() -> None:
             folder = await directory.await_creation()
             if writes:
-                (folder / _FILE).write_text(text)
+                (folder / FILE).write_text(text)
 
         return write()
 
@@ -45,7 +44,7 @@ class Checkpointable(ABC):
         """
 
         async def read() -> None:
-            self.set_state(stored.parse(str(directory / _FILE), (directory / _FILE).read_bytes()))
+            self.set_state(stored.parse(str(directory / FILE), (directory / FILE).read_bytes()))
 
         return read()
 
