@@ -38,7 +38,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Every option that decides a record's tokens, bar the tokenizer. Its repr says whether two runs agree.
+    """Every option that decides a record's tokens, bar the tokenizer.
 
     With `chat`, `field` holds messages.
     """

@@ -18,6 +18,7 @@ from jaxstream.preparing.report import NO_BOS, finish
 from jaxstream.preparing.reuse import made_from, staleness
 from jaxstream.preparing.running import cores, run_tasks
 from jaxstream.preparing.tasks import Preparation, group_into_tasks
+from jaxstream.saved.recipe import chat_text, options_text, template_text
 from jaxstream.sources.text.inputs import TEXT, cut, formats_of, in_name_order, text_files
 from jaxstream.storage.addresses import shown
 from jaxstream.storage.files import File
@@ -146,7 +147,11 @@ def prepare(
     size = checks.integer("shard_bytes", shard_bytes, 1)
     named = field is not None or recipe.fields.required != (TEXT,)
     formats = formats_of(files, format, recipe.fields if named else None)
-    origin = made_from(formats, coder.identity(), repr((recipe, coder.pad_id, max_lines, size)))
+    options = {**vars(recipe), "pad_id": coder.pad_id, "max_lines": max_lines, "shard_bytes": size}
+    if chat is not None:
+        templates = {name: template_text(t.source, t.variables, t.date) for name, t in chat.templates.items()}
+        options["chat"] = chat_text(templates, chat.markers, chat.train_on)
+    origin = made_from(formats, coder.identity(), options_text(options, {}))
     # Looking needs no lock, so that every host of a job can ask for a corpus that is ready.
     if overwrite or not _is_current(folder, origin):
         key = digest(*(part or uuid.uuid4().hex for part in origin.values()))

@@ -4,11 +4,9 @@ import hashlib
 from typing import Any
 
 from jaxstream.order.arrays import digest
+from jaxstream.saved.recipe import OPTIONS_PREFIX
 from jaxstream.storage.files import File
 from jaxstream.storage.pool import each
-
-_REVISION = "1"
-"""Goes up whenever a release gives other tokens for the same request."""
 
 _HASHED = 64 << 20
 
@@ -20,7 +18,7 @@ def made_from(files: dict[File, str], tokenizer: str | None, options: str) -> di
     return {
         "inputs": digest(*inputs),
         "tokenizer": tokenizer and digest(tokenizer),
-        "options": digest(_REVISION, options, *files.values()),
+        "options": digest(OPTIONS_PREFIX, options, *files.values()),
     }
 
 
