@@ -10,7 +10,7 @@ import numpy as np
 from jaxstream.checks import Array
 from jaxstream.gather.origins import described
 from jaxstream.gather.pieces import Frame, Pieces
-from jaxstream.sources.fields import Spec, stack
+from jaxstream.sources.fields import Spec
 from jaxstream.sources.source import Source
 
 Call = Callable[[], Any]
@@ -64,7 +64,8 @@ class RecordGroup:
 
     def __init__(self, pieces: Pieces, lines: Array, edges: Array) -> None:
         self._pieces = pieces
-        self._source, self._records = pieces.tracks[pieces.track[0]].source.reading(pieces.record)
+        self._source = pieces.tracks[pieces.track[0]].source
+        self._reading = self._source.reading(pieces.record)
         self.lines, self.edges = lines, edges.tolist()
 
     @property
@@ -72,18 +73,15 @@ class RecordGroup:
         return self._source.spec
 
     def fetch(self, first: int, stop: int) -> None:
-        self._source.prefetch(self._records[self.edges[first] : self.edges[stop]])
+        self._reading.fetch(self.edges[first], self.edges[stop])
 
     def read(self, place: int, spec: dict[str, Spec]) -> dict[str, Array]:
         first = self.edges[place]
-        records = self._records[first : self.edges[place + 1]]
-        columns = self._source.columns(records, spec)
-        if columns is not None:
-            return columns
-        return stack(self._source.items(records), self._source.spec, spec, partial(self._name, first))
+        records = self._reading.records(np.arange(first, self.edges[place + 1]), spec)
+        return records.stacked(self._source.spec, spec, partial(self._name, first))
 
     def items(self, rows: Array) -> list[Any]:
-        return self._source.items(self._records[rows])
+        return self._reading.records(rows).items()
 
     def calls(self, rows: Array) -> list[Call]:
         return ready(self.items(rows))

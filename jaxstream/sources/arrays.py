@@ -12,10 +12,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
-from jaxstream.sources.fields import unstack
 from jaxstream.sources.filelist import FileList
 from jaxstream.sources.hashing import HASHED_RECORDS, content_of, evenly
 from jaxstream.sources.hdf5 import Dataset
+from jaxstream.sources.loaded import Columns, Items, Loaded
 from jaxstream.sources.source import Source
 from jaxstream.storage import job
 from jaxstream.storage.addresses import shown
@@ -58,9 +58,9 @@ class Arrays(Source):
         views = {name: sliding_window_view(array, length, 0) for name, array in self._arrays.items()}
         return Arrays({name: np.moveaxis(view, -1, 1) for name, view in views.items()})
 
-    def items(self, indices: Array) -> list[Any]:
-        columns = self.columns(indices, None)
-        return [item["data"] for item in unstack(columns)] if self._lone else unstack(columns)
+    def records(self, indices: Array, fields: Collection[str] | None = None) -> Loaded:
+        columns = self.columns(indices, fields)
+        return Items(self.items(indices)) if columns is None else Columns(columns, self._lone)
 
     @cached_property
     def fingerprint(self) -> str:

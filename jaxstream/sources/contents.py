@@ -1,19 +1,20 @@
 """A record for each file, with the file's bytes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
 from jaxstream.sources.arrays import Files
-from jaxstream.sources.fields import unstack
+from jaxstream.sources.fields import Spec
 from jaxstream.sources.filelist import FileList
-from jaxstream.sources.source import Planned, Source
+from jaxstream.sources.loaded import Columns, Loaded
+from jaxstream.sources.source import BlockSource
 from jaxstream.storage import job
 from jaxstream.storage.addresses import is_remote, shown
+from jaxstream.storage.blocks import Blocks
 from jaxstream.storage.client import Outdated, Store, client_of
 from jaxstream.storage.files import DataError
 from jaxstream.storage.listing import find_file
@@ -22,64 +23,61 @@ from jaxstream.storage.pool import Pending
 _ONE_REQUEST = 1 << 30
 
 
-class WholeFiles(Source):
-    """The fields of `Files`, and `data`. Files are fetched on the store's threads, local ones too."""
+class WholeFiles(BlockSource):
+    """The fields of `Files`, and `data`."""
 
     fetches_by_plan = True
 
     def __init__(self, files: FileList, store: Store) -> None:
-        self._files, self._store, self.named = files, store, Files(files)
+        self._files = files
+        self._store = store
+        self._named = Files(files)
 
     def __len__(self) -> int:
         return len(self._files)
 
-    def start(self, index: int) -> Pending[bytes]:
-        address = self._files[index]
-        return client_of(self._store).pool.submit(partial(_content, address, self._store), shown(address))
+    @property
+    def spec(self) -> dict[str, Spec]:
+        return {**self._named.spec, "data": Spec((), np.dtype(object))}
 
-    def reading(self, indices: Array) -> tuple[Source, Array]:
-        return _Reading(self, indices), np.arange(len(indices))
+    def blocks_of(self, indices: Array) -> tuple[Blocks[bytes], Array]:
+        return _Contents(self._files, indices, self._store), np.arange(len(indices))
 
-    def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array]:
-        return _Reading(self, indices).columns(np.arange(len(indices)), fields)
-
-    def items(self, indices: Array) -> list[Any]:
-        return unstack(self.columns(indices, None))
+    def take(self, indices: Array, parts: Iterator[tuple[bytes, Array]], fields: Collection[str] | None) -> Loaded:
+        columns = self._named.columns(indices, fields)
+        if fields is None or "data" in fields:
+            columns["data"] = np.empty(len(indices), object)
+            for data, places in parts:
+                columns["data"][places] = np.array(data, object)
+                job.current.get().bytes_read += len(data)
+        return Columns(columns)
 
     def file_of(self, index: int) -> str:
         return shown(self._files[index])
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self.named.fingerprint, "read")
+        return digest(self._named.fingerprint, "read")
 
 
-class _Reading(Planned):
-    """Holds each file from when it is announced until it is read."""
+class _Contents(Blocks[bytes]):
+    """Block i is all of the file `files[indices[i]]`. Files are fetched on the store's threads, local ones too."""
 
-    def __init__(self, source: WholeFiles, indices: Array) -> None:
-        super().__init__(source, indices)
-        self._whole_files = source
-        self._pending: dict[int, Pending[bytes]] = {}
+    concurrent = True
 
-    def prefetch(self, indices: Array) -> None:
-        for place in indices.tolist():
-            if place not in self._pending:
-                self._pending[place] = self._whole_files.start(self.indices.item(place))
+    def __init__(self, files: FileList, indices: Array, store: Store) -> None:
+        self._files = files
+        self._indices = indices
+        self._store = store
 
-    def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array]:
-        columns = self._whole_files.named.columns(self.indices[indices], fields)
-        if fields is None or "data" in fields:
-            self.prefetch(indices)
-            reads = {place: self._pending.pop(place) for place in dict.fromkeys(indices.tolist())}
-            columns["data"] = np.fromiter((reads[place].result() for place in indices.tolist()), object, len(indices))
-            job.current.get().bytes_read += sum(map(len, columns["data"]))
-        else:
-            self._pending.clear()
-        return columns
+    def load(self, number: int) -> bytes:
+        return _content(self._files[self._indices.item(number)], self._store)
 
-    def items(self, indices: Array) -> list[Any]:
-        return unstack(self.columns(indices, None))
+    def describe(self, number: int) -> str:
+        return shown(self._files[self._indices.item(number)])
+
+    def start(self, number: int) -> Pending[bytes]:
+        return client_of(self._store).pool.submit(partial(self.load, number), self.describe(number))
 
 
 def _content(address: str, store: Store) -> bytes:

@@ -1,7 +1,7 @@
 """What every source is: records that can be read by number."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,14 +10,21 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.sources.fields import Spec, from_first, spec_of
+from jaxstream.sources.loaded import Columns, Items, Loaded
+from jaxstream.storage.blocks import Blocks
 from jaxstream.storage.client import Store
 from jaxstream.storage.files import DataError, File
 from jaxstream.storage.kinds import kind_of
+from jaxstream.storage.readahead import ReadAhead
 
 
 class Source(ABC):
+    """Records that can be read by number. A subclass gives `__len__`, `fingerprint` and `records`."""
+
     group_edges: Array | None = None
     """Where the groups of records that are decoded together start, if there are such groups."""
+    runs_code = False
+    """Whether a record is made by code that may fail on it alone: a user's, or a decoder. A masked one is not read."""
     fetches_by_plan = False
     """Whether what is fetched ahead is held by one plan, and so is of no use to another."""
 
@@ -29,49 +36,93 @@ class Source(ABC):
     def fingerprint(self) -> str:
         """A hash of the content that stays the same when the files move. Saved states hold it."""
 
-    @abstractmethod
+    def records(self, indices: Array, fields: Collection[str] | None = None) -> Loaded:
+        """Reads these records. Only those `fields` are needed, or with None all, but it may give others too."""
+        columns = self.columns(indices, fields)
+        return Items(self.items(indices)) if columns is None else Columns(columns)
+
     def items(self, indices: Array) -> list[Any]:
-        """The records one by one, as a user's function gets them. They are the caller's to change."""
+        return self.records(indices).items()
 
     def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array] | None:
-        """Those fields (None means all) of the records, already stacked, if the source can do that in one read."""
         return None
 
     @cached_property
     def spec(self) -> dict[str, Spec]:
-        """The shape and dtype of each field of a record."""
+        """The shape and dtype of each field. They are the first record's, unless a source knows them without it."""
         columns = self.columns(np.empty(0, np.int64), None)
         if columns is not None:
             return {name: Spec(array.shape[1:], array.dtype) for name, array in columns.items()}
-        return spec_of(from_first(len(self), lambda index: self.items(np.array([index]))[0])) if len(self) else {}
+        if not len(self):
+            return {}
+        return spec_of(from_first(len(self), lambda index: self.records(np.array([index])).items()[0]))
 
     def prefetch(self, indices: Array) -> None:  # noqa: B027
         """Says that these records are needed soon. It must not wait for them."""
 
-    def reading(self, indices: Array) -> tuple["Source", Array]:
-        """What to read a plan's records through, and their numbers there. They will be needed in this order."""
-        return self, indices
+    def reading(self, indices: Array) -> "Reading":
+        """Returns what a plan reads these records through. They will be needed in this order."""
+        return Reading(self, indices)
 
     def file_of(self, index: int) -> str | None:
+        """Returns the name of the file that holds a record, if there is one."""
         return None
 
 
-class Planned(Source):
-    """Record i is a source's record indices[i]. It lives as long as a plan, so it can hold what it fetches ahead."""
+class Reading:
+    """The records of one plan, in which need i is for the source's record `indices[i]`."""
 
     def __init__(self, source: Source, indices: Array) -> None:
-        self._source, self.indices = source, indices
+        self._source = source
+        self._indices = indices
 
-    def __len__(self) -> int:
-        return len(self.indices)
+    def fetch(self, first: int, stop: int) -> None:
+        """Starts on the needs [first, stop), without waiting for them."""
+        self._source.prefetch(self._indices[first:stop])
 
-    @property
-    def fingerprint(self) -> str:
-        return self._source.fingerprint
+    def records(self, needs: Array, fields: Collection[str] | None = None) -> Loaded:
+        return self._source.records(self._indices[needs], fields)
 
-    @property
-    def spec(self) -> dict[str, Spec]:
-        return self._source.spec
+
+class BlockSource(Source):
+    """A source whose records lie in blocks. A subclass gives `blocks_of` and `take`, in place of `records`."""
+
+    blocks_further = 0
+    """How many blocks of known size are started beyond those that the next steps need."""
+
+    @abstractmethod
+    def blocks_of(self, indices: Array) -> tuple[Blocks[Any], Array]:
+        """Returns the blocks that hold these records, and the number of each record's block. It reads no block."""
+
+    @abstractmethod
+    def take(self, indices: Array, parts: Iterator[tuple[Any, Array]], fields: Collection[str] | None) -> Loaded:
+        """Returns these records, as `records` does.
+
+        `parts` yields each block, with the places in `indices` of its records. It waits for a block only when it
+        is asked for it, so a source that keeps none of them needs the memory of one at a time.
+        """
+
+    def records(self, indices: Array, fields: Collection[str] | None = None) -> Loaded:
+        return self.reading(indices).records(np.arange(len(indices)), fields)
+
+    def reading(self, indices: Array) -> Reading:
+        return _BlockReading(self, indices)
+
+
+class _BlockReading(Reading):
+    _source: BlockSource
+
+    @cached_property
+    def _ahead(self) -> ReadAhead[Any]:
+        return ReadAhead(*self._source.blocks_of(self._indices), self._source.blocks_further)
+
+    def fetch(self, first: int, stop: int) -> None:
+        self._ahead.fetch(first, stop)
+
+    def records(self, needs: Array, fields: Collection[str] | None = None) -> Loaded:
+        records = self._source.take(self._indices[needs], self._ahead.parts(needs), fields)
+        self._ahead.release(needs)
+        return records
 
 
 @dataclass(frozen=True)

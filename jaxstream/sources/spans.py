@@ -2,32 +2,37 @@
 
 import json
 from abc import abstractmethod
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Any, BinaryIO
 
-import numpy as np
-
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest, offsets_of
-from jaxstream.sources.fetching import Fetched
+from jaxstream.perprocess import per_process
 from jaxstream.sources.hashing import content_of, sampled
+from jaxstream.sources.loaded import Items, Loaded
 from jaxstream.sources.scanning import Progress, key_of, scan_each, unwatched
-from jaxstream.sources.source import Options, Source, check_kind
+from jaxstream.sources.source import BlockSource, Options, check_kind
+from jaxstream.storage import job
 from jaxstream.storage.files import DataError, File
 from jaxstream.storage.indexcache import Integers, cached_bytes
 from jaxstream.storage.kinds import kind_of
 from jaxstream.storage.pool import each
+from jaxstream.storage.ranges import Range, Ranges, merge
 
 _VERSION = "record edges 1"
+_WINDOW = 64 << 20  # Neighbours share a request if they are needed within one such stretch of a plan's bytes.
 _UNPACKERS = {"gzip": "gunzip", "zstd": "unzstd", "xz": "unxz", "bz2": "bunzip2", "LZ4": "unlz4", "zlib": "pigz -dz"}
 
 
-class Spans(Source):
+class Spans(BlockSource):
     """A format gives `scan` and `decode`. `about[i]` is what `scan` said of file i, with its count of `records`."""
 
     KIND: str
     """What such a file is, in the words of `kind_of`."""
     fetches_by_plan = True
+    runs_code = True
+    blocks_further = 256
 
     def __init__(self, files: list[File], options: Options) -> None:
         self.files, self.options = files, options
@@ -37,7 +42,7 @@ class Spans(Source):
             cached_bytes(f"about {digest(*self._keys)}", self._scan_all, options.store)
         )
         self.firsts = offsets_of([about["records"] for about in self.about])
-        self._edges = self._all_edges()
+        len(self._edges)  # The index is made now, and not by each worker.
 
     @abstractmethod
     def scan(self, file: File, progress: Progress) -> tuple[Array, dict[str, Any]]:
@@ -61,19 +66,13 @@ class Spans(Source):
         numbers, sizes = range(len(self.files)), [file.size for file in self.files]
         return json.dumps(scan_each(lambda *a: self._scanned(*a)[0], numbers, sizes, self._remote)).encode()
 
-    def _all_edges(self) -> Integers:
+    @per_process
+    def _edges(self) -> Integers:
         def write(out: BinaryIO) -> None:
             for number in range(len(self.files)):
                 out.write(self._scanned(number, unwatched)[1])
 
         return Integers(f"edges {digest(*self._keys)}", write, self.options.store)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_edges"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._edges = self._all_edges()
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
@@ -86,12 +85,21 @@ class Spans(Source):
         numbers = self.number_of(indices)
         return numbers, self._edges[indices + numbers], self._edges[indices + numbers + 1]
 
-    def reading(self, indices: Array) -> tuple[Source, Array]:
-        return Fetched(self, self.files, indices, self.spans, self._record), np.arange(len(indices))
+    def blocks_of(self, indices: Array) -> tuple[Ranges, Array]:
+        numbers, starts, stops = self.spans(indices)
+        return merge(self.files, numbers, starts, stops, window=_WINDOW)
 
-    def items(self, indices: Array) -> list[Any]:
-        source, places = self.reading(indices)
-        return source.items(places)
+    def take(self, indices: Array, parts: Iterator[tuple[Range, Array]], fields: Collection[str] | None) -> Loaded:
+        _, starts, stops = self.spans(indices)
+        job.current.get().bytes_read += int((stops - starts).sum())
+        spans = list(zip(indices.tolist(), starts.tolist(), stops.tolist(), strict=True))
+        records: list[Any] = [None] * len(indices)
+        for (first, data), places in parts:
+            view = memoryview(data)
+            for place in places.tolist():
+                index, start, stop = spans[place]
+                records[place] = self._record(view[start - first : stop - first], index)
+        return Items(records)
 
     def _record(self, data: memoryview, index: int) -> Any:
         try:

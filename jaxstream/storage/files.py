@@ -6,13 +6,16 @@ import hashlib
 import math
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from jaxstream.order.arrays import digest
 from jaxstream.storage import maps
 from jaxstream.storage.pool import Pending, each
+
+T = TypeVar("T")
 
 HEAD = 1024
 """How many of a file's first bytes tell what it is, and are covered by its `head` checksum."""
@@ -121,6 +124,11 @@ class File(ABC):
         pending = Pending(partial(self.read, start, stop), self.url)
         pending.run()
         return pending
+
+    def prefetch(self, start: int, stop: int, read: Callable[[], T]) -> Pending[T] | None:
+        """Says that `read` will soon read these bytes. Where that saves time, it is begun in the background."""
+        self.advise(start, stop)
+        return None
 
     def mapped(self) -> maps.Map | None:
         """The whole file in memory, where that is possible."""

@@ -37,6 +37,11 @@ class Pending(Generic[T]):
     def failed(self) -> bool:
         return self._error is not None
 
+    @property
+    def is_own(self) -> bool:
+        """Whether the caller's job made this call, so that no other job's cancelling can end it."""
+        return self._job is job.current.get()
+
     def wait(self, seconds: float) -> bool:
         return self._done.wait(seconds)
 

@@ -1,7 +1,8 @@
 """Files in object stores and on web servers, each read at the version that was opened."""
 
 import io
-from typing import Any, BinaryIO
+from collections.abc import Callable
+from typing import Any, BinaryIO, TypeVar
 
 from jaxstream.order.arrays import digest
 from jaxstream.storage.addresses import shown
@@ -12,6 +13,8 @@ from jaxstream.storage.pagecache import PAGE
 from jaxstream.storage.pool import Pending
 
 __all__ = ["RemoteFile", "Store", "address_of"]
+
+T = TypeVar("T")
 
 
 class RemoteFile(File):
@@ -52,11 +55,15 @@ class RemoteFile(File):
         return io.BufferedReader(_Stream(self), buffer)
 
     def start(self, start: int, stop: int) -> Pending[bytes]:
-        """Begins a read in the background, and beside it the file's first check, if that is still to come."""
-        pool, checking = client_of(self.store).pool, None
+        return self.prefetch(start, stop, lambda: self.read(start, stop))
+
+    def prefetch(self, start: int, stop: int, read: Callable[[], T]) -> Pending[T]:
+        """Begins the read in the background, and beside it the file's first check, if that is still to come."""
+        pool = client_of(self.store).pool
+        checking = None
         if not (self._check_begun or _near_head(start, stop)) and self._unchecked:
             self._check_begun, checking = True, pool.submit(self.check, self.url)
-        return pool.submit(lambda kept=checking: self.read(start, stop), self.url)  # type: ignore[misc]
+        return pool.submit(lambda kept=checking: read(), self.url)  # type: ignore[misc]
 
     @property
     def _unchecked(self) -> bool:

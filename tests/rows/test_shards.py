@@ -25,7 +25,7 @@ from tfrecord.reader import tfrecord_iterator
 from tfrecord.writer import TFRecordWriter
 
 import jaxstream as js
-from jaxstream.sources import fetching
+from jaxstream.sources import spans
 from tests.storage.servers import Server
 from tests.support import column, eventually, plain, restored, state_after
 
@@ -292,7 +292,7 @@ def test_reads_are_made_ahead_and_a_block_shuffle_merges_them(tmp_path, format):
 
 
 def test_what_is_fetched_is_let_go_once_it_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(fetching, "_WINDOW", 1 << 20)
+    monkeypatch.setattr(spans, "_WINDOW", 1 << 20)
     write(tmp_path / "a.tfrecord", range(300), 100_000)
     batches = js.records(tmp_path).shuffle(0).repeat(2).map(number_of).batch(4)
     tracemalloc.start()

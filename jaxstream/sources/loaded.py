@@ -1,0 +1,64 @@
+"""Records that have been read, in the form that suits their source: as columns, or one by one.
+
+Whoever asked for them takes either form as stacked arrays, for a batch, or as single records, for a function.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from jaxstream.checks import Array
+from jaxstream.sources.fields import Spec, stack, unstack
+
+Call = Callable[[], Any]
+"""Makes one record, from data that has been read already. Any thread may run it."""
+
+Namer = Callable[[int], str]
+"""Says which record is in a row, for an error message."""
+
+
+class Loaded(ABC):
+    """Some records of a source, in the order in which they were asked for. They are the caller's to change."""
+
+    @abstractmethod
+    def items(self) -> list[Any]:
+        """Returns each record as a user's function gets it."""
+
+    def calls(self) -> list[Call]:
+        """Returns a call for each record, which gives it. Users' functions run only in these calls."""
+        return [partial(_itself, item) for item in self.items()]
+
+    def stacked(self, spec: dict[str, Spec], fields: Collection[str], name: Namer) -> dict[str, Array]:
+        """Returns an array for each of those `fields`, with a row for each record. A record has all of `spec`."""
+        return stack(self.items(), spec, fields, name)
+
+
+def _itself(item: Any) -> Any:
+    return item
+
+
+@dataclass(frozen=True)
+class Items(Loaded):
+    """Records of any structure, one by one."""
+
+    records: list[Any]
+
+    def items(self) -> list[Any]:
+        return self.records
+
+
+@dataclass(frozen=True)
+class Columns(Loaded):
+    """New arrays with a row for each record. If `lone`, a record is not a dict but its one field's value."""
+
+    arrays: dict[str, Array]
+    lone: bool = False
+
+    def items(self) -> list[Any]:
+        records = unstack(self.arrays)
+        return [record["data"] for record in records] if self.lone else records
+
+    def stacked(self, spec: dict[str, Spec], fields: Collection[str], name: Namer) -> dict[str, Array]:
+        return {field: array for field, array in self.arrays.items() if field in fields}
