@@ -73,3 +73,14 @@ class per_process(Generic[T]):
             return self  # type: ignore[return-value]
         holder = instance.__dict__.get(self._key) or instance.__dict__.setdefault(self._key, PerProcess())
         return holder.get(lambda: self._make(instance))
+
+
+class NotPickled:
+    """A base for state that a forked child can go on using, such as a memory map. It unpickles as None."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _nothing, ()
+
+
+def _nothing() -> None:
+    return None

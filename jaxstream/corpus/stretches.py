@@ -8,10 +8,8 @@ from jaxstream.checks import Array
 from jaxstream.corpus.documents import Scanned
 from jaxstream.corpus.tokens import Tokens
 from jaxstream.order.arrays import offsets_of, spread
-from jaxstream.storage.column import Column
-from jaxstream.storage.files import LocalFile
+from jaxstream.storage.column import ArrayColumn
 from jaxstream.storage.pool import each
-from jaxstream.storage.tape import Tape
 
 
 @dataclass(frozen=True)
@@ -38,14 +36,9 @@ class Stock:
     """Stands in for a source, for ranges that each start at or after `owns[i]` and lie in `stretches[i]`."""
 
     def __init__(self, source: Tokens, stretches: list[Stretch], owns: list[int]) -> None:
-        def column(values: Array) -> Column:
-            held = Column(LocalFile(source.name, 0, ""), 0, values.dtype, len(values))  # The file is only a name.
-            held.values, held.address = values, values.ctypes.data
-            return held
-
-        self.tape = Tape([column(stretch.tokens) for stretch in stretches])
-        masks = [column(stretch.trained) for stretch in stretches if stretch.trained is not None]
-        self.loss_mask = Tape(masks) if masks else None
+        tokens = [ArrayColumn(source.name, stretch.tokens) for stretch in stretches]
+        masks = [ArrayColumn(source.name, stretch.trained) for stretch in stretches if stretch.trained is not None]
+        self.columns = tokens, masks
         self._owns, self._firsts = np.array(owns), np.array([stretch.first for stretch in stretches])
 
     def runs(self, starts: Array, counts: Array) -> tuple[Array, Array, Array, Array]:

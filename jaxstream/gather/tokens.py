@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,10 +15,9 @@ from jaxstream.gather.pieces import ROLES, Canvas, Extra, Pieces
 from jaxstream.order.arrays import groups, offsets_of, stable_order
 from jaxstream.sources.fields import Spec, unstack
 from jaxstream.storage.buffers import new_array
-from jaxstream.storage.column import Column
+from jaxstream.storage.column import BaseColumn
 from jaxstream.storage.files import DataError
 from jaxstream.storage.reads import Reads
-from jaxstream.storage.watch import ChangeWatch
 
 _UNWANTED = {role: np.empty((0, 0), dtype) for role, dtype in ROLES.items()}
 _NOTHING: tuple[Array, list[Array]] = np.empty((0, 3), np.int64), []
@@ -41,6 +40,10 @@ def _in_order(pieces: list[Array], *columns: list[Array]) -> list[Array]:
     joined = [np.concatenate([np.empty(0, np.int64), *parts]) for parts in (pieces, *columns)]
     order = stable_order(joined[0])
     return [column[order] for column in joined]
+
+
+def _columns_of(source: Tokens) -> tuple[Sequence[BaseColumn], Sequence[BaseColumn]]:
+    return source.tape.columns, source.loss_mask.columns if source.loss_mask else []
 
 
 def _joined(runs: list[Any], dtypes: Collection[np.dtype]) -> Array:
@@ -103,8 +106,8 @@ class TokenGroup:
     def _locate(self, table: plain.Table) -> tuple[Array, Array]:
         """Finds each piece's runs in the files, and the documents that start inside it."""
         pieces, runs, cuts = self._pieces, [], []
-        tokens: list[Column] = []
-        masks: list[Column] = []
+        tokens: list[BaseColumn] = []
+        masks: list[BaseColumn] = []
         table.delimiter[:], table.lag[:], self._delimited = -1, 0, False
         for number, members in groups(pieces.track):
             track, starts = pieces.tracks[number], pieces.start[members]
@@ -114,8 +117,9 @@ class TokenGroup:
             which, shards, run_starts, counts = held.runs(starts, pieces.count[members])
             used = np.bincount(shards) > 0
             runs.append((members[which], (np.cumsum(used) + (len(tokens) - 1))[shards], run_starts, counts))
-            for columns, tape in ((tokens, held.tape), (masks, held.loss_mask)):
-                columns += [tape.columns[shard] for shard in np.flatnonzero(used).tolist()] if tape else []
+            token_columns, mask_columns = _columns_of(source) if track.stock is None else track.stock.columns
+            tokens += [token_columns[shard] for shard in np.flatnonzero(used).tolist()]
+            masks += [mask_columns[shard] for shard in np.flatnonzero(used).tolist()] if mask_columns else []
             if track.continuous and source.delimiter is not None:
                 table.delimiter[members], table.lag[members] = source.delimiter.id, not source.delimiter.leads
                 self._delimited = True
@@ -125,7 +129,6 @@ class TokenGroup:
         run_pieces, *where = _in_order(*map(list, zip(*runs, strict=True)))
         cut_pieces, self._cuts = _in_order([part for part, _ in cuts], [part for _, part in cuts])
         self._tokens, self._masks = Reads(tokens, *where), Reads(masks, *where) if masks else None
-        self._watch = ChangeWatch([column.file for column in (*tokens, *masks)], len(tokens), where[0])
         self._dtypes = {column.kind: column.dtype for column in tokens}.values()
         table.runs[:], table.cuts[:] = (np.bincount(each, minlength=len(pieces)) for each in (run_pieces, cut_pieces))
         return offsets_of(table.runs), offsets_of(table.cuts)
@@ -170,7 +173,6 @@ class TokenGroup:
         table, cuts = self._table[low.pieces : high.pieces], self._cuts[low.cuts : high.cuts]
         runs = low.runs, high.runs
         rest: tuple[Any, ...] = (*self._ids, width, *arrays)
-        self._watch.check(*runs)
         if self._compiled and (kernel := _kernel()):
             # The addresses are good for as long as what comes with them is held.
             ids = tokens.addresses(*runs) if tokens else _NOTHING

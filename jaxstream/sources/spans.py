@@ -86,8 +86,8 @@ class Spans(BlockSource):
         return numbers, self._edges[indices + numbers], self._edges[indices + numbers + 1]
 
     def blocks_of(self, indices: Array) -> tuple[Ranges, Array]:
-        numbers, starts, stops = self.spans(indices)
-        return merge(self.files, numbers, starts, stops, window=_WINDOW)
+        merged = merge(*self.spans(indices), window=_WINDOW)
+        return Ranges(self.files, merged), merged.of
 
     def take(self, indices: Array, parts: Iterator[tuple[Range, Array]], fields: Collection[str] | None) -> Loaded:
         _, starts, stops = self.spans(indices)

@@ -9,7 +9,7 @@ import uuid
 import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
@@ -20,7 +20,7 @@ from jaxstream.storage.pool import Pending, Pool, each
 
 Block = TypeVar("Block")
 
-_Key = tuple[str, int]
+_Key = tuple[Hashable, int]
 _THREADS = 8
 
 
@@ -73,7 +73,7 @@ class Blocks(ABC, Generic[Block]):
         return [found[number] for number in numbers]
 
     @cached_property
-    def identity(self) -> str:
+    def identity(self) -> Hashable:
         """The name of these blocks in a cache. Copies that are pickled later have it too, and so share blocks."""
         return uuid.uuid4().hex
 

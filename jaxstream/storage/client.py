@@ -6,11 +6,12 @@ import random
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
 from jaxstream import checks
+from jaxstream.perprocess import per_process
 from jaxstream.storage import job
 from jaxstream.storage.addresses import scrubbed, shown
 from jaxstream.storage.backends.base import Backend, Entry
@@ -65,14 +66,14 @@ class Store:
         if not self.timeout > 0:
             raise ValueError(f"timeout is {self.timeout}; it must be a positive number of seconds")
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {option.name: getattr(self, option.name) for option in fields(self)}
+    @per_process
+    def _client(self) -> "Client":
+        return Client(self)
 
 
 def client_of(store: Store) -> "Client":
-    """The store's client in this process. A forked child makes its own, and leaves its parent's alone."""
-    clients = vars(store).setdefault("clients", {})
-    return clients.get(os.getpid()) or clients.setdefault(os.getpid(), Client(store))
+    """Returns the store's client in this process."""
+    return store._client
 
 
 class Outdated(OSError):

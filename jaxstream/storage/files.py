@@ -8,8 +8,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar
 
 from jaxstream.order.arrays import digest
 from jaxstream.storage import maps
@@ -47,8 +46,6 @@ class File(ABC):
     """`size` bytes at `url`. `version` changes when the file is replaced; None means not looked up yet."""
 
     remote = False
-    trusted_until = math.inf
-    """The time, by `time.monotonic`, until which `check_map` has nothing to do."""
 
     def __init__(self, url: str, size: int, version: str | None, checksums: Checksums | None = None) -> None:
         self.url, self.size, self.version, self.checksums = url, size, version, checksums
@@ -119,12 +116,6 @@ class File(ABC):
         parts = each(lambda start: self.read(start, start + 4096), starts, concurrent=self.remote and pieces > 2)
         return digest(str(self.size), *parts)
 
-    def start(self, start: int, stop: int) -> Pending[bytes]:
-        """Begins a read, in the background where that saves time."""
-        pending = Pending(partial(self.read, start, stop), self.url)
-        pending.run()
-        return pending
-
     def prefetch(self, start: int, stop: int, read: Callable[[], T]) -> Pending[T] | None:
         """Says that `read` will soon read these bytes. Where that saves time, it is begun in the background."""
         self.advise(start, stop)
@@ -151,7 +142,6 @@ def local_stat(status: os.stat_result) -> tuple[int, str]:
 
 class LocalFile(File):
     _map: maps.Map | None = None
-    trusted_until = 0.0
 
     def _stat(self) -> tuple[int, str]:
         return local_stat(os.stat(self.url))
@@ -187,23 +177,24 @@ class LocalFile(File):
         if self._map is None and self.size and maps.has_room():
             self.check()
             with self.open() as stream:
-                if (mapped := maps.map_file(stream.fileno(), self.size)) is not None:
-                    # Of two threads' maps, the first stays: its address may be in use already.
-                    self.__dict__.setdefault("_map", mapped)
+                mapped = maps.map_file(stream.fileno(), self.size)
+            self._map = self._map or mapped  # Of two threads' maps, the first stays.
         return self._map
 
     def check_map(self, now: float) -> float:
-        if self._map is not None and now >= self.trusted_until:
+        mapped = self._map
+        if mapped is None:
+            return now + _TRUSTED_SECONDS
+        if now >= mapped.trusted_until:
             # A file that was removed, or replaced by a rename, lives on unchanged for those that have it mapped.
             with contextlib.suppress(FileNotFoundError):
-                if os.path.samestat(status := os.stat(self.url), self._map.status):
+                status = os.stat(self.url)
+                if os.path.samestat(status, mapped.status):
                     self._compare(*local_stat(status))
-            self.trusted_until = now + _TRUSTED_SECONDS
-        return now + _TRUSTED_SECONDS if self._map is None else self.trusted_until
+            mapped.trusted_until = now + _TRUSTED_SECONDS
+        return mapped.trusted_until
 
     def advise(self, start: int, stop: int) -> None:
-        if (mapped := self.mapped()) is not None:
+        mapped = self.mapped()
+        if mapped is not None:
             mapped.advise(start, stop)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name not in ("_map", "trusted_until")}

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxstream.perprocess import NotPickled
+
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
@@ -24,11 +26,13 @@ with contextlib.suppress(OSError):
     BUDGET = int(Path("/proc/sys/vm/max_map_count").read_text()) // 2
 
 
-class Map:
+class Map(NotPickled):
     """A whole file, read-only, at `address`. `np.asarray(map)` gives its bytes, and keeps it mapped."""
 
     def __init__(self, address: int, size: int, status: os.stat_result) -> None:
-        self.address, self.status = address, status
+        self.address = address
+        self.status = status
+        self.trusted_until = 0.0  # The time, by `time.monotonic`, until which its file is taken to be unchanged.
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, True)}
         # Not at exit, when a prefetch thread may still be reading it.
         weakref.finalize(self, _libc.munmap, address, size).atexit = False
@@ -49,9 +53,10 @@ def has_room() -> bool:
 
 
 def map_file(descriptor: int, size: int) -> Map | None:
-    """None if the kernel or the file system refuses."""
+    """Returns a map of the whole file, or None if the kernel or the file system refuses."""
     address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     if address == -1:
         return None
-    _live.add(mapped := Map(address, size, os.fstat(descriptor)))
+    mapped = Map(address, size, os.fstat(descriptor))
+    _live.add(mapped)
     return mapped

@@ -1,6 +1,6 @@
 """Threads for requests in flight."""
 
-import os
+import contextvars
 import threading
 import weakref
 from collections import deque
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Generic, TypeVar
 
+from jaxstream.perprocess import this_process
 from jaxstream.storage import job
 
 T = TypeVar("T")
@@ -15,27 +16,29 @@ R = TypeVar("R")
 
 
 class Pending(Generic[T]):
-    """A call that runs on a pool, once. It is skipped if nobody holds it any more when its turn comes."""
+    """A call that runs on a pool, once. It is skipped if nobody holds it any more when its turn comes.
+
+    It runs in a copy of its maker's context, so with the same job and the same rules lifted.
+    """
 
     _value: T
 
     def __init__(self, call: Callable[[], T], label: str) -> None:
-        self._call, self._label, self._job = call, label, job.current.get()
-        self._done, self._process = threading.Event(), os.getpid()
+        self._call = call
+        self._label = label
+        self._context = contextvars.copy_context()
+        self._job = job.current.get()
+        self._process = this_process()
+        self._done = threading.Event()
         self._error: BaseException | None = None
 
     def run(self) -> None:
-        job.current.set(self._job)
         try:
             self._job.check()
-            self._value = self._call()
+            self._value = self._context.run(self._call)
         except BaseException as error:
             self._error = error
         self._done.set()
-
-    @property
-    def failed(self) -> bool:
-        return self._error is not None
 
     @property
     def is_own(self) -> bool:
@@ -43,14 +46,17 @@ class Pending(Generic[T]):
         return self._job is job.current.get()
 
     def wait(self, seconds: float) -> bool:
+        """Returns whether the call has ended, after waiting at most that long for it."""
         return self._done.wait(seconds)
 
     def result(self) -> T:
-        if not self._done.is_set() and self._process != os.getpid():  # The thread that had it is in the parent.
-            return self._call()
+        """Waits for the call, and returns its result or raises its error. Cancelling the waiter's job ends the wait."""
         if not self._done.is_set():
+            if self._process is not this_process():  # The thread that had it is in the parent.
+                return self._call()
             waiter = job.current.get()
-            outer, waiter.waiting_for = waiter.waiting_for, self._label
+            outer = waiter.waiting_for
+            waiter.waiting_for = self._label
             while not self.wait(0.05):
                 waiter.check()
             waiter.waiting_for = outer
@@ -66,7 +72,10 @@ class Pool:
     """
 
     def __init__(self, size: int, linger: float = 0) -> None:
-        self._size, self._linger, self._running, self._idle = size, linger, 0, 0
+        self._size = size
+        self._linger = linger
+        self._running = 0
+        self._idle = 0
         self._queue: deque[weakref.ref[Pending]] = deque()
         self._lock = threading.Condition(threading.Lock())
 
@@ -97,7 +106,7 @@ class Pool:
 
 
 def each(call: Callable[[T], R], items: Iterable[T], *, concurrent: bool) -> list[R]:
-    """`call` on every item: at once if `concurrent`, which suits calls that wait for a store."""
+    """Returns what `call` gives for each item. With `concurrent` they run at once, as suits waiting for a store."""
     listed = list(items)
     if not concurrent or len(listed) < 2:
         return [call(item) for item in listed]

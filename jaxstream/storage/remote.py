@@ -54,9 +54,6 @@ class RemoteFile(File):
     def open(self, buffer: int = 1 << 16) -> BinaryIO:
         return io.BufferedReader(_Stream(self), buffer)
 
-    def start(self, start: int, stop: int) -> Pending[bytes]:
-        return self.prefetch(start, stop, lambda: self.read(start, stop))
-
     def prefetch(self, start: int, stop: int, read: Callable[[], T]) -> Pending[T]:
         """Begins the read in the background, and beside it the file's first check, if that is still to come."""
         pool = client_of(self.store).pool

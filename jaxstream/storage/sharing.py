@@ -4,15 +4,19 @@ import logging
 import os
 from typing import BinaryIO
 
+import numpy as np
+
+from jaxstream.checks import Array
 from jaxstream.storage.addresses import is_http, shown
 from jaxstream.storage.client import Store, client_of
-from jaxstream.storage.column import runs_of
 from jaxstream.storage.files import DataError, File
 from jaxstream.storage.listing import find_file
+from jaxstream.storage.ranges import Ranges, merge
 from jaxstream.storage.sealed import BLOCK, values_size
 
 _FETCHED_WHOLE = 16 << 20
-_PIECE, _LONGEST = 4, 512  # In blocks: the least and the most that one request asks for.
+_PIECE = 4 * BLOCK  # The least that one request asks for.
+_AT_ONCE = 32  # Requests.
 
 log = logging.getLogger("jaxstream")
 
@@ -21,7 +25,8 @@ class SharedCopy:
     """Nothing here is trusted, or needed: what comes is checked like any index, and a failure costs only time."""
 
     def __init__(self, address: str, store: Store) -> None:
-        self._address, self._store = address, store
+        self._address = address
+        self._store = store
         self._file: File | None = None
         self._warned = False
 
@@ -38,16 +43,19 @@ class SharedCopy:
             self._warn(error)
         return self._file is not None
 
-    def _copy(self, out: BinaryIO, ranges: list[tuple[int, int]]) -> bool:
+    def _copy(self, out: BinaryIO, starts: Array, size: int) -> bool:
+        """Writes the pieces that begin at `starts`, up to byte `size`, into their places. Returns whether it could."""
+        merged = merge(0 * starts, starts, np.minimum(starts + _PIECE, size))
+        requests = list(range(len(merged.starts)))
         for _ in range(2):  # Hosts that started together may each have uploaded it, the last one just now.
             if self._file is None and not self.exists():
                 return False
             assert self._file is not None
             try:
-                for first in range(0, len(ranges), 32):
-                    reads = [(start, self._file.start(start, stop)) for start, stop in ranges[first : first + 32]]
-                    for start, read in reads:
-                        os.pwrite(out.fileno(), read.result(), start)
+                ranges = Ranges([self._file], merged)
+                for first in range(0, len(requests), _AT_ONCE):
+                    for start, data in ranges.many(requests[first : first + _AT_ONCE]):
+                        os.pwrite(out.fileno(), data, start)
                 return True
             except DataError:
                 self._file = None
@@ -61,14 +69,12 @@ class SharedCopy:
         if not self.exists() or self._file is None:
             return False
         size = self._file.size
-        starts = range(values_size(size) if size > _FETCHED_WHOLE else 0, size, _LONGEST * BLOCK)
-        return self._copy(out, [(start, min(start + _LONGEST * BLOCK, size)) for start in starts])
+        return self._copy(out, np.arange(values_size(size) if size > _FETCHED_WHOLE else 0, size, _PIECE), size)
 
     def fill(self, out: BinaryIO, blocks: list[int]) -> bool:
-        """Writes these blocks, which ascend, and their neighbours, into their places."""
-        runs = runs_of(dict.fromkeys(block // _PIECE for block in blocks), _LONGEST // _PIECE)
-        size, piece = values_size(os.fstat(out.fileno()).st_size), _PIECE * BLOCK
-        return self._copy(out, [(first * piece, min(stop * piece, size)) for first, stop in runs])
+        """Writes these blocks of values, and their neighbours, into their places."""
+        starts = np.unique(np.array(blocks) * BLOCK // _PIECE) * _PIECE
+        return self._copy(out, starts, values_size(os.fstat(out.fileno()).st_size))
 
     def upload(self, path: str) -> None:
         if not is_http(self._address):

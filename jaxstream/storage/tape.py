@@ -8,8 +8,8 @@ import numpy as np
 from jaxstream.checks import Array
 from jaxstream.order.arrays import groups, offsets_of, spread
 from jaxstream.storage.column import Column
-from jaxstream.storage.merging import Request
 from jaxstream.storage.pool import each
+from jaxstream.storage.remoteruns import RemoteRuns
 
 
 class Tape:
@@ -19,10 +19,11 @@ class Tape:
         self.columns = list(columns)
         self.starts = offsets_of([column.count for column in columns])
         self.count = int(self.starts[-1])
-        self.remote = any(column.file.remote for column in columns)
+        self.remote = any(column.remote for column in columns)
         self.dtype = np.result_type(*({column.dtype for column in columns} or {np.uint8}))
 
     def column_of(self, places: Array) -> Array:
+        """Returns the number of the column that holds each place."""
         if len(self.columns) == 1:
             return np.zeros(len(places), np.int64)
         shift, guesses = self._guesses
@@ -41,9 +42,12 @@ class Tape:
         return shift, self._searched(np.arange(0, self.count + 1, 1 << shift))
 
     def runs(self, starts: Array, counts: Array) -> tuple[Array, Array, Array, Array]:
-        """Cuts ranges where files end: each run's range, its column, its start there and its count, which is not 0."""
-        which, numbers, stops = np.arange(len(starts)), self.column_of(starts), starts + counts
-        if len(crossing := np.flatnonzero(stops > self.starts[numbers + 1])):
+        """Cuts ranges into runs where columns end. Returns each run's range, column, start there and count, never 0."""
+        which = np.arange(len(starts))
+        numbers = self.column_of(starts)
+        stops = starts + counts
+        crossing = np.flatnonzero(stops > self.starts[numbers + 1])
+        if len(crossing):
             spanned = np.ones(len(starts), np.int64)
             spanned[crossing] += self.column_of(stops[crossing] - 1) - numbers[crossing]
             which, numbers = spread(numbers, spanned)
@@ -53,18 +57,17 @@ class Tape:
         return which[kept], numbers[kept], (starts - self.starts[numbers])[kept], counts[kept]
 
     def read(self, starts: Array, counts: Array) -> Array:
-        """A copy of these ranges, end to end."""
-        parts: list[tuple[Column | Request, slice]] = []
-        runs = zip(*(column.tolist() for column in self.runs(starts, counts)[1:]), strict=True)
-        for number, start, count in runs:
-            holder: Column | Request = self.columns[number]
-            if self.columns[number].file.remote:
-                holder = Request(self.columns[number], start, start + count)
-                holder.begin()
-            parts.append((holder, slice(start, start + count)))
-        return np.concatenate([np.empty(0, self.dtype), *(holder[part] for holder, part in parts)])
+        """Returns a copy of these ranges, end to end."""
+        _, numbers, starts, counts = self.runs(starts, counts)
+        fetched = RemoteRuns(self.columns, numbers, starts, counts).arrays(0, len(numbers)) if self.remote else {}
+        runs = enumerate(zip(numbers.tolist(), starts.tolist(), (starts + counts).tolist(), strict=True))
+        parts = [
+            fetched[at] if at in fetched else self.columns[number][start:stop] for at, (number, start, stop) in runs
+        ]
+        return np.concatenate([np.empty(0, self.dtype), *parts])
 
     def take(self, places: Array) -> Array:
+        """Returns the values at scattered places."""
         out = np.empty(len(places), self.dtype)
 
         def fill(group: tuple[int, Array]) -> None:
@@ -75,5 +78,6 @@ class Tape:
         return out
 
     def files_between(self, start: int, stop: int) -> list[str]:
+        """Returns the names of the files that hold the values [start, stop)."""
         first, last = self.column_of(np.array([start, max(start, stop - 1)])).tolist()
-        return [column.file.url for column in self.columns[max(first, 0) : last + 1] if column.count]
+        return [column.url for column in self.columns[max(first, 0) : last + 1] if column.count]
