@@ -19,7 +19,7 @@ MAX_ID = 2**31 - 1
 
 
 def integer(name: str, value: Any, low: int = 0, high: int = LIMIT) -> int:
-    """`value` as a Python int, so that arithmetic on a NumPy or JAX int32 cannot wrap."""
+    """Returns `value` as a Python int, so that arithmetic on a NumPy or JAX int32 cannot wrap."""
     try:
         if isinstance(value, bool):
             raise TypeError
@@ -42,7 +42,7 @@ def token_id(name: str, value: Any) -> int | None:
 
 
 def pad_id(value: Any) -> int:
-    """Any int32, so that padding can be marked with an id that no token has."""
+    """Accepts any int32, so that padding can be marked with an id that no token has."""
     return integer("pad_id", value, -MAX_ID - 1, MAX_ID)
 
 
@@ -59,21 +59,24 @@ def choice(name: str, value: str, options: Collection[str]) -> str:
 
 
 def indices(name: str, values: Any, size: int, error: type[Exception] = IndexError) -> Array:
-    """`values` as a new int64 array, each within [0, size)."""
-    array = np.arange(values.start, values.stop, values.step) if isinstance(values, range) else values
-    array = np.asarray(array)
+    """Returns `values` as a new int64 array, if each is within [0, size)."""
+    if isinstance(values, range):
+        indices(name, [*values[:1], *values[-1:]], size, error)  # A huge range is refused before it is listed.
+        return np.arange(values.start, values.stop, values.step, np.int64)
+    array = np.asarray(values)
     if array.size == 0:
         return array.astype(np.int64)
     if array.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integers below 2**62, not values of type {array.dtype}")
-    low, high = int(array.min()), int(array.max())
+    low = int(array.min())
+    high = int(array.max())
     if low < 0 or high >= size:
         raise error(f"{name} must be at least 0 and below {size}, but one is {low if low < 0 else high}")
     return array.astype(np.int64)
 
 
 def position(name: str, value: Any, size: int | None) -> int:
-    """One index into `size` things (None if endless). Nothing wraps round, not even -1."""
+    """Returns an index into `size` things, or into endless ones if that is None. Nothing wraps round, not even -1."""
     number = integer(name, value, -LIMIT, 2**64)
     if not 0 <= number < (LIMIT if size is None else size):
         count = "it must be from 0 to 2**62 - 1" if size is None else f"there are {size}"

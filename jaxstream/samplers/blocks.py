@@ -13,10 +13,13 @@ from jaxstream.order.hashing import below, keyed
 from jaxstream.order.memo import Memo
 from jaxstream.order.permutation import permute, shuffled
 from jaxstream.samplers.sampler import Sampler
+from jaxstream.saved import samplers as saved
 
 
 def deal(values: Array, size: int, streams: int, inverse: bool = False) -> Array:
-    """Cuts [0, size) into `streams` runs and takes one from each in turn: position -> index.
+    """Returns the index at each position, when [0, size) is cut into `streams` runs that give an index in turn.
+
+    With `inverse`, it returns the position of each index.
 
     >>> deal(np.arange(7), 7, 3).tolist()
     [0, 3, 5, 1, 4, 6, 2]
@@ -30,8 +33,8 @@ def deal(values: Array, size: int, streams: int, inverse: bool = False) -> Array
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class _Streams(Sampler):
-    """Lines up the blocks in a new order each epoch, and deals that line out to the streams."""
+class _DealtBlocks(Sampler):
+    """A shuffle that lines up the blocks in a new order each epoch, and deals that line out to the streams."""
 
     streams: int
     seed: int
@@ -42,7 +45,7 @@ class _Streams(Sampler):
 
     @abstractmethod
     def _lined(self, values: Array, epochs: Array, inverse: bool) -> Array:
-        """The record at each of these places in the line, or with `inverse`, the place of each record."""
+        """Returns the record at each of these places in the line, or with `inverse`, the place of each record."""
 
     def _dealt(self, values: Array, inverse: bool) -> Array:
         return deal(values, len(self), self.streams, inverse)
@@ -55,24 +58,24 @@ class _Streams(Sampler):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class BlockShuffle(_Streams):
-    """Blocks of equal size, read front to back. Their edges move each epoch."""
+class BlockShuffle(_DealtBlocks, kind=saved.BLOCK_SHUFFLE):
+    """A shuffle of blocks of equal size, which are read front to back. Their edges move each epoch."""
 
     block: int
 
     def _lined(self, values: Array, epochs: Array, inverse: bool) -> Array:
-        turn = below(keyed(self.seed, "block edges", epochs), len(self))
-        block, within = np.divmod((values - turn) % len(self) if inverse else values, self.block)
+        shift = below(keyed(self.seed, "block edges", epochs), len(self))
+        block, within = np.divmod((values - shift) % len(self) if inverse else values, self.block)
         count = len(self) // self.block
         whole = block < count
         block[whole] = shuffled(block[whole], count, self.seed, "blocks", epochs[whole], inverse)
         moved = block * self.block + within
-        return moved if inverse else (moved + turn) % len(self)
+        return moved if inverse else (moved + shift) % len(self)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class WholeBlockShuffle(_Streams):
-    """Blocks of equal size from row `first` on, which are fetched whole.
+class WholeBlockShuffle(_DealtBlocks, kind=saved.WHOLE_BLOCK_SHUFFLE):
+    """A shuffle of blocks of equal size from row `first` on, which are fetched whole.
 
     So each stream reads whole blocks, and the streams move on together. The rows that make no full round of blocks
     are dealt out last.
@@ -82,27 +85,31 @@ class WholeBlockShuffle(_Streams):
     first: int
 
     def _lined(self, values: Array, epochs: Array, inverse: bool) -> Array:
-        count, size = (len(self) - self.first) // self.block, len(self)
+        size = len(self)
+        count = (size - self.first) // self.block
         block, within = np.divmod((values - self.first) % size if inverse else values, self.block)
         whole = block < count
         block[whole] = shuffled(block[whole], count, self.seed, "whole blocks", epochs[whole], inverse)
-        return (block * self.block + within + self.first * (not inverse)) % size
+        moved = block * self.block + within
+        return (moved if inverse else moved + self.first) % size
 
     def _dealt(self, values: Array, inverse: bool) -> Array:
-        each = min(self.streams * self.block, len(self))
-        first, rest = values // each * each, len(self) % each
+        each = min(self.streams * self.block, len(self))  # The rows of one round, in which each stream reads a block.
+        first = values // each * each
+        rest = len(self) % each
         last = deal(values - first, rest, self.streams, inverse)
         return first + np.where(first + each > len(self), last, deal(values - first, each, self.streams, inverse))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class GroupShuffle(_Streams):
-    """Blocks that the file fixes (Parquet's row groups). They are decoded whole, so are shuffled inside too."""
+class GroupShuffle(_DealtBlocks, kind=saved.GROUP_SHUFFLE):
+    """A shuffle of blocks that the file fixes, such as row groups. They are decoded whole, so are shuffled inside."""
 
     edges: Any
     _lines: Memo = field(init=False, default_factory=Memo)
 
     def _line(self, epoch: int) -> tuple[Array, Array, Array]:
+        """Returns the groups in this epoch's order, each group's place in that order, and where each place starts."""
         count = len(self.edges) - 1
         order = permute(np.arange(count), count, keyed(self.seed, "groups", epoch))
         return order, np.argsort(order), offsets_of(np.diff(self.edges)[order])
@@ -110,10 +117,10 @@ class GroupShuffle(_Streams):
     def _lined(self, values: Array, epochs: Array, inverse: bool) -> Array:
         out = np.empty(len(values), np.int64)
         for epoch, members in groups(epochs):
-            order, turns, starts = self._lines.get(epoch, self._line)
+            order, places, starts = self._lines.get(epoch, self._line)
             before, after = (self.edges, starts) if inverse else (starts, self.edges)
             here = np.searchsorted(before, values[members], "right") - 1
-            there = turns[here] if inverse else order[here]
+            there = places[here] if inverse else order[here]
             key = keyed(self.seed, "within groups", epoch, here if inverse else there)
             size = before[here + 1] - before[here]
             out[members] = after[there] + permute(values[members] - before[here], size, key, inverse=inverse)

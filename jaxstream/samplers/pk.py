@@ -13,10 +13,11 @@ from jaxstream.order.hashing import keyed
 from jaxstream.order.memo import Memo
 from jaxstream.order.permutation import permute, shuffled
 from jaxstream.samplers.sampler import Sampler
+from jaxstream.saved import samplers as saved
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class PKSampler(Sampler):
+class PKSampler(Sampler, kind=saved.PK):
     """Gives K records of each class in turn, so that a batch holds P classes of K records, as metric learning needs.
 
     An epoch visits every class once, so its length is the number of classes times K. Each epoch chooses each class's
@@ -74,17 +75,23 @@ class PKSampler(Sampler):
                 raise ValueError(f"num_samples {self.num_samples} cuts a batch; use a multiple of {run}")
         return self._capped(whole)
 
+    def _draws_twice(self) -> bool:
+        _, starts = self._groupings.get(0, self._grouping)
+        return bool(np.diff(starts).min() < self.num_per_class)
+
     @property
     def _follows_child(self) -> bool:
+        """Whether the labels are those of the records, which an inner sampler then rearranges."""
         return isinstance(self.source, Sampler) and len(self.labels) == self.num_records
 
     def _codes_in(self, epoch: int) -> Array:
+        """Returns the number of the class at each position of the source."""
         if isinstance(self.source, Sampler) and self._follows_child:
             return self._codes[self.source.epoch(epoch)]
         return self._codes
 
     def _grouping(self, epoch: int) -> tuple[Array, Array]:
-        """The source's positions sorted by class, and where each class starts."""
+        """Returns the source's positions sorted by class, and where each class starts."""
         codes = self._codes_in(epoch)
         present, counts = np.unique(codes, return_counts=True)
         if not np.array_equal(present, self._classes):
@@ -121,7 +128,7 @@ class PKSampler(Sampler):
         return classes
 
     def _fronts(self, cycle: tuple[int, int, int]) -> Array:
-        """The first P classes of each epoch in a cycle, reordered to differ from the last epoch's tail.
+        """Returns the first P classes of each epoch in a cycle, reordered to differ from the last epoch's tail.
 
         A cycle starts at an epoch that starts on a batch, so nothing before it matters.
         """

@@ -12,10 +12,11 @@ from jaxstream.order.arrays import matches
 from jaxstream.order.hashing import below, keyed
 from jaxstream.order.permutation import shuffled
 from jaxstream.samplers.sampler import NoInverse, Sampler
+from jaxstream.saved import samplers as saved
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class SequentialSampler(Sampler):
+class SequentialSampler(Sampler, kind=saved.SEQUENTIAL):
     """Gives the records in their own order, the same in every epoch.
 
     Args:
@@ -43,7 +44,7 @@ class SequentialSampler(Sampler):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class RandomSampler(Sampler):
+class RandomSampler(Sampler, kind=saved.RANDOM):
     """Gives every record once an epoch in a shuffled order, or draws records at random with replacement.
 
     The order is computed and never stored, so it takes no memory, even for 10**12 records. `rows.shuffle(seed)` is
@@ -75,7 +76,11 @@ class RandomSampler(Sampler):
             raise ValueError(f"cannot draw {self.num_samples} samples from 0 records")
         return self.num_samples
 
+    def _draws_twice(self) -> bool:
+        return self.replacement
+
     def _keying(self, epochs: Array) -> Array:
+        """Returns the epochs that key the order."""
         return epochs if self.reshuffle_each_epoch else np.zeros(1, np.int64)
 
     def _draw(self, positions: Array, epochs: Array) -> Array:
@@ -91,7 +96,9 @@ class RandomSampler(Sampler):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class _Listed(Sampler):
+class _ListedIndices(Sampler):
+    """What the two subset samplers share."""
+
     indices: Any
 
     def _prepare(self) -> int:
@@ -107,14 +114,19 @@ class _Listed(Sampler):
         order = np.argsort(self.indices, kind="stable")
         return order, self.indices[order]
 
+    def _draws_twice(self) -> bool:
+        _, ordered = self._sorted
+        return bool((ordered[1:] == ordered[:-1]).any())
+
     def _listed_at(self, drawn: Array) -> tuple[Array, Array]:
+        """Returns each (i, place) at which `indices` holds drawn[i]."""
         order, ordered = self._sorted
         which, places = matches(ordered, drawn)
         return which, order[places]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class SubsetSampler(_Listed):
+class SubsetSampler(_ListedIndices, kind=saved.SUBSET):
     """Gives the listed records in the listed order, the same in every epoch.
 
     Args:
@@ -136,7 +148,7 @@ class SubsetSampler(_Listed):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class SubsetRandomSampler(_Listed):
+class SubsetRandomSampler(_ListedIndices, kind=saved.SUBSET_RANDOM):
     """Gives the listed records in a shuffled order, which is new in each epoch.
 
     Args:
@@ -163,7 +175,7 @@ class SubsetRandomSampler(_Listed):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class DistributedSampler(Sampler):
+class DistributedSampler(Sampler, kind=saved.DISTRIBUTED):
     """Gives one shard of an order that all hosts share, for a loop that does its own sharding.
 
     The shards take the positions of the shared order in turn, as cards are dealt. A `Loader` shards by itself and does
@@ -205,6 +217,7 @@ class DistributedSampler(Sampler):
 
     @cached_property
     def _first(self) -> int:
+        """The first position of the shared order that this shard takes."""
         shard = self.shard_id
         if shard is None:
             import jax

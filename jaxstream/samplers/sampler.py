@@ -13,12 +13,10 @@ import numpy as np
 from jaxstream import checks, stored
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
-from jaxstream.order.hashing import keyed
-from jaxstream.order.memo import Memo
+from jaxstream.samplers.grainorder import GrainOrder
+from jaxstream.saved import samplers as saved
 
-JSON_VERSION = 1
 _CHUNK = 1 << 16
-_GRAIN_CHUNK = 256  # Grain asks for one index at a time, and a look-up costs little more for so many than for one.
 
 
 class NoInverse(Exception):
@@ -51,11 +49,13 @@ class Sampler(ABC):
     num_samples: int | None = None
     _length: int = field(init=False, default=0)
 
-    _kinds: ClassVar[dict[str, type["Sampler"]]] = {}
+    _kind: ClassVar[str]  # The name under which the class is stored.
+    _kinds: ClassVar[dict[str, type["Sampler"]]] = {}  # The classes that `from_json` can build.
 
-    def __init_subclass__(cls) -> None:
-        if cls.__name__.endswith("Sampler"):
-            Sampler._kinds[cls.__name__] = cls
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        cls._kind = kind or cls.__name__
+        if cls._kind.endswith("Sampler"):
+            Sampler._kinds[cls._kind] = cls
 
     def __post_init__(self) -> None:
         if not isinstance(self.source, Sampler):
@@ -75,11 +75,20 @@ class Sampler(ABC):
 
     @abstractmethod
     def _draw(self, positions: Array, epochs: Array) -> Array:
-        """Indices into `source`."""
+        """Returns the position in `source` that each of these positions takes, in its own epoch."""
 
     def _undraw(self, drawn: Array, epochs: Array) -> tuple[Array, Array]:
-        """Each (i, position) at which `_draw` gives drawn[i] in epochs[i]; positions may be out of range."""
+        """Returns each (i, position) at which `_draw` gives drawn[i] in epochs[i]. Some may be out of range."""
         raise NoInverse
+
+    def _draws_twice(self) -> bool:
+        """Returns whether `_draw` may give one value twice in an epoch."""
+        return False
+
+    @cached_property
+    def _repeats(self) -> bool:
+        inner = isinstance(self.source, Sampler) and self.source._repeats
+        return len(self) > 1 and (inner or self._draws_twice())
 
     def _set(self, **values: Any) -> None:
         self.__dict__.update(values)
@@ -147,7 +156,7 @@ class Sampler(ABC):
         return self.source._at(drawn, epochs) if isinstance(self.source, Sampler) else drawn
 
     def _invert(self, indices: Array, epochs: Array) -> tuple[Array, Array]:
-        """Each (i, position) at which `_at` gives indices[i] in epochs[i]."""
+        """Returns each (i, position) at which `_at` gives indices[i] in epochs[i]."""
         origin = np.arange(len(indices))
         if isinstance(self.source, Sampler):
             origin, indices = self.source._invert(indices, epochs)
@@ -159,7 +168,7 @@ class Sampler(ABC):
         return {option.name: getattr(self, option.name) for option in fields(self) if option.init}
 
     def _plain(self, whole_arrays: bool) -> dict[str, Any]:
-        plain: dict[str, Any] = {"kind": type(self).__name__}
+        plain: dict[str, Any] = {"kind": self._kind}
         for name, value in self._arguments().items():
             if isinstance(value, Sampler):
                 value = value._plain(whole_arrays)
@@ -185,8 +194,7 @@ class Sampler(ABC):
             >>> js.Sampler.from_json(sampler.to_json()) == sampler
             True
         """
-        saved = {"format": "jaxstream-sampler", "version": JSON_VERSION, "sampler": self._plain(True)}
-        return json.dumps(saved)
+        return json.dumps({"format": saved.FORMAT, "version": saved.VERSION, "sampler": self._plain(True)})
 
     @staticmethod
     def from_json(text: str | bytes) -> "Sampler":
@@ -202,27 +210,30 @@ class Sampler(ABC):
         def build(plain: Any) -> Sampler:
             stored.check_shape(what, plain, {"kind": tuple(Sampler._kinds), "source": (int, dict)})
             options = dict(plain)
-            kind, source = Sampler._kinds[options.pop("kind")], options.pop("source")
-            source = build(source) if isinstance(source, dict) else source
+            kind = Sampler._kinds[options.pop("kind")]
+            source = options.pop("source")
+            if isinstance(source, dict):
+                source = build(source)
             try:
                 return kind(source, **options)
             except (TypeError, ValueError, OverflowError) as error:
                 raise ValueError(stored.damaged(what, f"{kind.__name__} refuses its arguments ({error})")) from error
 
         what = "the saved sampler"
-        stored.check_format("the JSON", saved := stored.parse(what, text), "jaxstream-sampler", JSON_VERSION)
-        stored.check_shape(what, saved, {"sampler": dict})
-        return build(saved["sampler"])
+        parsed = stored.parse(what, text)
+        stored.check_format("the JSON", parsed, saved.FORMAT, saved.VERSION)
+        stored.check_shape(what, parsed, {"sampler": dict})
+        return build(parsed["sampler"])
 
     @staticmethod
     def wrap(order: Any, size: int, *, num_samples: int | None = None) -> "Sampler":
         """Turns a list of indices, a PyTorch sampler or a Grain sampler into a jaxstream sampler.
 
         A sampler with `set_epoch`, such as PyTorch's `DistributedSampler`, is asked for each epoch's order, which must
-        depend only on the epoch and always have one length. Any other iterable is read once, now, because a second
-        pass could differ. So PyTorch's `RandomSampler` gives the same order in every epoch, and its generator needs
-        the same seed on every host and after a restart. Either kind takes 8 bytes an index. A Grain sampler is asked
-        for one index at a time, and a sharded one gives its own shard.
+        depend only on the epoch and always have one length. Any other iterable is read now, and gives that order
+        in every epoch. So one that gives another order when it is read again, as PyTorch's random samplers do, is
+        refused. Either kind takes 8 bytes an index. A Grain sampler is asked for one index at a time, and a sharded
+        one gives its own shard.
 
         Args:
             order: A sequence, array or other finite iterable of indices, a PyTorch sampler, or a Grain sampler. For a
@@ -233,23 +244,25 @@ class Sampler(ABC):
 
         Raises:
             TypeError: `order` is none of these kinds.
-            ValueError: An index is out of range, or `order` gives batches of indices.
+            ValueError: An index is out of range, or `order` is random, gives batches of indices, or goes on past both
+                its length and 10 million indices.
 
         Examples:
             >>> js.Sampler.wrap([4, 4, 0], 5).epoch(0).tolist()
             [4, 4, 0]
         """
         for kind in Sampler.__subclasses__():
-            if (wrapped := kind._wrapping(order, size, num_samples)) is not None:
+            wrapped = kind._wrapping(order, size, num_samples)
+            if wrapped is not None:
                 return wrapped
         raise TypeError(f"cannot sample with {type(order).__name__}; give a sampler or a sequence of indices")
 
     @classmethod
     def _wrapping(cls, order: Any, size: int, num_samples: int | None) -> "Sampler | None":
-        """`order` as a sampler, if this class knows its kind."""
+        """Returns `order` as a sampler, if this class knows its kind."""
         return None
 
-    def to_grain(self, *, epochs: int | None = 1, seed: int = 0) -> "GrainOrder":
+    def to_grain(self, *, epochs: int | None = 1, seed: int = 0) -> GrainOrder:
         """Returns this order as an object that `grain.DataLoader` takes as its `sampler`.
 
         Args:
@@ -257,8 +270,10 @@ class Sampler(ABC):
             seed: The seed of the generators that Grain gives to its random transforms. It does not change the order.
         """
         if epochs is None:
-            return GrainOrder(self, sys.maxsize if len(self) else 0, checks.random_seed(seed))
-        return GrainOrder(self, len(self) * checks.integer("epochs", epochs, 1), checks.random_seed(seed))
+            length = sys.maxsize if len(self) else 0
+        else:
+            length = len(self) * checks.integer("epochs", epochs, 1)
+        return GrainOrder(self, self._at, length, checks.random_seed(seed))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sampler) and self._summary == other._summary
@@ -269,49 +284,29 @@ class Sampler(ABC):
     def __repr__(self) -> str:
         plain = self._summary
         options = "".join(f", {name}={plain[name]!r}" for name in plain if name not in ("kind", "source"))
-        return f"{type(self).__name__}({self.source!r}{options})"
+        return f"{self._kind}({self.source!r}{options})"
 
 
 def drawn_at(sampler: Sampler, positions: Array, epochs: Array) -> Array:
-    """The indices at these positions, each in its own epoch."""
+    """Returns the indices at these positions, each in its own epoch."""
     return sampler._at(positions, epochs)
 
 
 def positions_of(sampler: Sampler, indices: Array, epochs: Array) -> tuple[Array, Array]:
-    """Each (i, position) at which the sampler gives indices[i] in epochs[i]. Raises `NoInverse`."""
+    """Returns each (i, position) at which the sampler gives indices[i] in epochs[i], or raises `NoInverse`."""
     return sampler._invert(indices, epochs)
 
 
 def summary_of(sampler: Sampler) -> dict[str, Any]:
-    """Every argument, with a hash in place of each array. Saved states hold this."""
+    """Returns every argument, with a hash in place of each array. Saved states hold this."""
     return sampler._summary
 
 
 def is_one_hosts(sampler: Sampler) -> bool:
-    """Whether the order is one host's shard of a larger one."""
+    """Returns whether the order is one host's shard of a larger one."""
     return sampler._per_host
 
 
-@dataclass(frozen=True)
-class GrainOrder:
-    """Grain's sampler protocol. Grain compares the repr when it restores a checkpoint."""
-
-    sampler: Sampler
-    length: int
-    seed: int
-    _chunks: Memo = field(default_factory=lambda: Memo(8), repr=False, compare=False)
-
-    def __len__(self) -> int:
-        return self.length
-
-    def _keys(self, chunk: int) -> list[int]:
-        stream = np.arange(chunk * _GRAIN_CHUNK, min((chunk + 1) * _GRAIN_CHUNK, self.length))
-        epochs, positions = np.divmod(stream, len(self.sampler))
-        return drawn_at(self.sampler, positions, epochs).tolist()
-
-    def __getitem__(self, index: int) -> Any:
-        import grain
-
-        chunk, place = divmod(checks.position("index", index, self.length), _GRAIN_CHUNK)
-        rng = np.random.Generator(np.random.Philox(key=int(keyed(self.seed, "grain", index)[0])))
-        return grain.RecordMetadata(index=index, record_key=self._chunks.get(chunk, self._keys)[place], rng=rng)
+def repeats_indices(sampler: Sampler) -> bool:
+    """Returns whether one epoch may give an index twice. The first call may sort the indices that were listed."""
+    return sampler._repeats

@@ -11,12 +11,13 @@ from jaxstream.order.arrays import groups
 from jaxstream.order.hashing import keyed, unit
 from jaxstream.order.memo import Memo
 from jaxstream.samplers.sampler import Sampler
+from jaxstream.saved import samplers as saved
 
 _CHUNK = 1 << 15
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class WeightedRandomSampler(Sampler):
+class WeightedRandomSampler(Sampler, kind=saved.WEIGHTED):
     """Draws records at random in proportion to their weights, anew in each epoch.
 
     With replacement, the sampler keeps 16 bytes a weight, and a draw is a binary search. Without, each epoch sorts all
@@ -69,6 +70,9 @@ class WeightedRandomSampler(Sampler):
             )
         return self._capped(positive)
 
+    def _draws_twice(self) -> bool:
+        return self.replacement
+
     @cached_property
     def _cumulative(self) -> Array:
         scaled = self.weights / self.weights.max()  # So that the sum cannot overflow.
@@ -84,7 +88,7 @@ class WeightedRandomSampler(Sampler):
         return drawn
 
     def _race(self, epoch: int) -> Array:
-        """Records by their time in an exponential race, which is drawing one by one without replacement."""
+        """Returns the records by their time in an exponential race, which equals drawing without replacement."""
         times = np.full(len(self.weights), np.inf)
         for start in range(0, len(times), _CHUNK):
             runners = start + np.flatnonzero(self.weights[start : start + _CHUNK])
@@ -94,12 +98,13 @@ class WeightedRandomSampler(Sampler):
 
 
 def _log(x: Array) -> Array:
-    """ln x from + - * / alone. The last bit of `np.log` varies by processor, and hosts must agree."""
+    """Returns ln x from + - * / alone. The last bit of `np.log` varies by processor, and hosts must agree."""
     fraction, exponent = np.frexp(x)
     low = fraction < 0.75
     fraction = np.where(low, 2 * fraction, fraction)
     z = (fraction - 1) / (fraction + 1)
-    square, series = z * z, np.zeros_like(z)
+    square = z * z
+    series = np.zeros_like(z)
     for odd in range(19, 0, -2):
         series = series * square + 1 / odd
     return 2 * z * series + (exponent - low) * 0.6931471805599453

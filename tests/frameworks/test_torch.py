@@ -31,6 +31,25 @@ SAMPLERS = {
 }
 
 
+RANDOM = ["random", "draws", "weighted", "subset", "subset in a tensor"]
+
+
+@pytest.fixture
+def frozen():
+    with js.allow("frozen-sampler"):
+        yield
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_random_samplers_are_refused_naming_ours(name):
+    theirs = SAMPLERS[name](0)
+    if name in RANDOM:
+        with pytest.raises(ValueError, match=rf"use js\.{type(theirs).__name__}.*frozen-sampler"):
+            js.Sampler.wrap(theirs, SIZE)
+    else:
+        assert list(js.Sampler.wrap(theirs, SIZE)) == list(theirs)
+
+
 def torchs_batches(make, epochs):
     """A sampler with no `set_epoch` is read once, so each of its epochs is PyTorch's first."""
     batches = []
@@ -51,7 +70,7 @@ def real(batches):
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
-def test_indices_rows_and_batches_are_pytorchs(name):
+def test_indices_rows_and_batches_are_pytorchs(name, frozen):
     make = SAMPLERS[name]
     expected, sampler = torchs_batches(make, 3), js.Sampler.wrap(make(0), SIZE)
     stream = [index for batch in expected for index in batch]
@@ -64,7 +83,7 @@ def test_indices_rows_and_batches_are_pytorchs(name):
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
-def test_a_restart_with_a_new_sampler_gives_the_rest(name):
+def test_a_restart_with_a_new_sampler_gives_the_rest(name, frozen):
     make = SAMPLERS[name]
     expected = torchs_batches(make, 3)
     for step in (1, len(expected) // 3, len(expected) - 1):
@@ -75,7 +94,7 @@ def test_a_restart_with_a_new_sampler_gives_the_rest(name):
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLERS if name != "sequential"])
-def test_a_restart_with_another_seed_is_refused(name):
+def test_a_restart_with_another_seed_is_refused(name, frozen):
     state = state_after(ours(SAMPLERS[name](0)), 1)
     with pytest.raises(ValueError, match="indices"):
         restored(ours(SAMPLERS[name](1)), state)
@@ -89,7 +108,7 @@ def test_the_users_distributed_sampler_keeps_its_epoch():
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
-def test_a_batch_sampler_is_refused_with_a_remedy_that_gives_its_batches(drop_last):
+def test_a_batch_sampler_is_refused_with_a_remedy_that_gives_its_batches(drop_last, frozen):
     def theirs():
         return data.BatchSampler(SAMPLERS["random"](0), 4, drop_last)
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxstream as js
+from jaxstream.samplers.sampler import repeats_indices
 from tests.support import column, numbers
 
 
@@ -202,6 +203,74 @@ def test_wrapped_orders():
     assert column(numbers(5).sample(TorchStyle()).repeat(3).batch(2)) == [0, 4, 1, 4, 2, 4]
     with pytest.raises(TypeError, match="no JSON form"):
         js.Sampler.wrap(TorchStyle(), 5).to_json()
+
+
+class WeightedRandomSampler:
+    """As PyTorch's does, this draws from a generator at each pass."""
+
+    def __init__(self, count):
+        self.count = count
+        self.rng = np.random.default_rng(0)
+
+    def __iter__(self):
+        return iter(self.rng.integers(self.count, size=self.count).tolist())
+
+
+class Rotating:
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter([0] * 999 + [self.passes])
+
+
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (lambda: WeightedRandomSampler(1000), r"js\.WeightedRandomSampler"),
+        (lambda: WeightedRandomSampler(2), r"js\.WeightedRandomSampler"),
+        (Rotating, r"rows\.shuffle"),
+    ],
+)
+def test_a_sampler_whose_passes_differ_is_not_frozen(make, advice):
+    with pytest.raises(ValueError, match=advice + r'.*js\.allow\("frozen-sampler"\)'):
+        numbers(1000).sample(make())
+    with js.allow("frozen-sampler"):
+        rows = numbers(1000).sample(make())
+    assert column(rows.repeat(2).batch(500)) == list(make()) * 2
+
+
+class Backwards:
+    def __iter__(self):
+        return reversed(range(3))
+
+
+@pytest.mark.parametrize("order", [Backwards(), (2, 1, 0), range(2, -1, -1), dict.fromkeys([2, 1, 0]), np.r_[2, 1, 0]])
+def test_a_sampler_with_one_order_is_accepted(order):
+    assert column(numbers(3).sample(order).batch(3)) == [2, 1, 0]
+
+
+def test_a_sampler_that_is_random_within_an_epoch_is_refused():
+    class Unseeded(WeightedRandomSampler):
+        def set_epoch(self, epoch):
+            pass
+
+    with pytest.raises(ValueError, match=r'seed it from its epoch.*js\.allow\("impure"\)'):
+        numbers(9).sample(Unseeded(9))
+
+
+def test_an_endless_or_huge_iterable_is_refused_at_a_limit():
+    with pytest.raises(ValueError, match="below 5"):
+        numbers(5).sample(itertools.count())
+    with pytest.raises(ValueError, match="below 5"):
+        numbers(5).sample(range(10**12))
+    with pytest.raises(ValueError, match=r"more than 10,000,000 indices.*repeat"):
+        js.records(range(10**12)).sample(itertools.count())
+
+
+@given(samplers())
+def test_a_sampler_that_gives_an_index_twice_says_so(sampler):
+    assert repeats_indices(sampler) or all(len(set(sampler.epoch(epoch))) == len(sampler) for epoch in range(2))
 
 
 @pytest.mark.parametrize("epochs", [2, None])
