@@ -1,4 +1,4 @@
-"""The texts whose hashes say what a corpus was prepared from. They look like reprs, but no class's name decides them."""
+"""The texts whose hashes say what a corpus was prepared from. No name of a class or a field may change them."""
 
 import datetime
 from collections.abc import Mapping
