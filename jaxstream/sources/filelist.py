@@ -4,39 +4,28 @@ import json
 import logging
 import os
 import re
-import reprlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from jaxstream import checks, stored
+from jaxstream import checks, rules
 from jaxstream.order.arrays import digest
 from jaxstream.order.hashing import keyed
 from jaxstream.order.permutation import permute
 from jaxstream.order.shares import shares, split_ranges
-from jaxstream.storage.addresses import (
-    Paths,
-    as_url,
-    is_remote,
-    name_order,
-    shared_folder,
-    shown,
-    split_query,
-    unpinned,
-)
+from jaxstream.saved import filelists, schemas
+from jaxstream.sources import labels as labelling
+from jaxstream.sources.labels import Label
+from jaxstream.storage import filerules
+from jaxstream.storage.addresses import Paths, as_url, name_order, shared_folder, shown, split_query, unpinned
 from jaxstream.storage.client import Store
-from jaxstream.storage.kinds import without_clutter
-from jaxstream.storage.listing import Listing
+from jaxstream.storage.finder import Finder
 from jaxstream.storage.remote import address_of
-
-_FORMAT, _VERSION = "jaxstream-files", 1
-
-Label = str | int
 
 log = logging.getLogger("jaxstream")
 
@@ -69,6 +58,10 @@ class FileList:
     names: tuple[str, ...]
     labels: tuple[Label, ...] | None = None
     classes: tuple[Label, ...] = ()
+    _searched: tuple[tuple[str, str], ...] = field(default=(), init=False, compare=False)
+    """The folders and patterns in which `find` saw training files beside held-out ones, each with its root."""
+    _store: Store | None = field(default=None, init=False, compare=False)
+    _allowed: frozenset[str] = field(default_factory=rules.allowed, init=False, compare=False)
 
     @classmethod
     def find(
@@ -76,7 +69,8 @@ class FileList:
     ) -> "FileList":
         """Lists the files at some paths, sorted and each once. No file is opened.
 
-        Hidden files, READMEs and markers such as `_SUCCESS` are passed over, unless they are named.
+        Hidden files, READMEs and markers such as `_SUCCESS` are passed over, unless they are named. A list may
+        hold a folder's training files beside its held-out ones, but it must be narrowed to one split before it is read.
 
         Args:
             paths: A file, folder, glob, numbered pattern (`part-{000..127}.txt`) or URL, or a list of them. A folder
@@ -87,21 +81,30 @@ class FileList:
         Raises:
             FileNotFoundError: A path does not exist, or a pattern matches nothing.
         """
-        found = Listing(store or Store()).expand_all(paths)
-        base = shared_folder(unpinned(top) for top, _ in found) if root is None else as_url(root)
+        store = store or Store()
+        with rules.allow("mixed-splits"):  # `paths` may be a list that is still to be filtered.
+            finder = Finder(paths, store)
+        matches = finder.matches()
+        base = shared_folder(unpinned(match.root) for match in matches) if root is None else as_url(root)
         prefix = base.rstrip("/") + "/"
-        files = (file for top, files in found for file in without_clutter(shown(top), files))
-        as_given = list(dict.fromkeys(unpinned(address_of(file)) for file in files))
-        urls = sorted(as_given, key=name_order)
-        if len(found) > 1 and urls != as_given:
-            log.warning(
-                "FileList.find sorts its files, so they are not in the order given. If that order matters, as it "
-                "does for parallel texts, use the paths themselves; if not, give them sorted"
-            )
+        urls = sorted({unpinned(address_of(file)) for match in matches for file in match.files}, key=name_order)
         for url in urls:
             if not url.startswith(prefix):
                 raise ValueError(f"{shown(url)} is not under {shown(prefix)}; list files of one store, under one root")
-        return cls(prefix[:-1], tuple(url[len(prefix) :] for url in urls))
+        found = cls(prefix[:-1], tuple(url[len(prefix) :] for url in urls))
+        mixed = tuple((match.path, unpinned(match.root)) for match in matches if filerules.mixed_splits(match.names))
+        vars(found).update(_searched=mixed, _store=store)
+        return found
+
+    def _with(self, **changes: Any) -> "FileList":
+        changed = replace(self, **changes)
+        vars(changed).update(_searched=self._searched, _store=self._store, _allowed=self._allowed | rules.allowed())
+        return changed
+
+    @rules.remembering
+    def _check_splits(self) -> None:
+        for given, root in self._searched:
+            filerules.check_splits(given, [path[len(root) + 1 :] for path in self if path.startswith(f"{root}/")])
 
     def __len__(self) -> int:
         """The number of files."""
@@ -123,7 +126,7 @@ class FileList:
     def _taken(self, places: Iterable[int]) -> "FileList":
         chosen = list(places)
         labels = None if self.labels is None else tuple(self.labels[i] for i in chosen)
-        return replace(self, names=tuple(self.names[i] for i in chosen), labels=labels)
+        return self._with(names=tuple(self.names[i] for i in chosen), labels=labels)
 
     def where(self, keep: Callable[[str], bool]) -> "FileList":
         """Keeps the files that pass a test.
@@ -152,8 +155,9 @@ class FileList:
             seed: Decides the order. With one seed, a smaller sample is the start of a larger one.
         """
         cap = None if count is None else checks.integer("count", count, 1)
-        return self._taken(_shuffled(range(len(self)), seed, "files")[:cap])
+        return self._taken(_shuffled(range(len(self)), seed, filelists.SAMPLE)[:cap])
 
+    @rules.remembering
     def labelled(
         self,
         by: str | re.Pattern[str] | Callable[[str], Label] | None = None,
@@ -170,29 +174,15 @@ class FileList:
                 Give a test list the training list's `classes`, or a label that it lacks would renumber the others.
 
         Raises:
-            ValueError: A name does not match the pattern, or a label is not in `classes`.
+            ValueError: A name does not match the pattern, or a label is not in `classes`. Or the folders' names are
+                plainly not the classes, or would number them otherwise than the training folder beside them does.
         """
-
-        def label(path: str) -> Any:
-            if by is None:
-                return split_query(path)[0].split("/")[-2]
-            if callable(by):
-                return _as_label(f"the label of {shown(path)}", by(path))
-            if not (match := re.search(by, path.rpartition("/")[2])):
-                raise ValueError(f"the name of {shown(path)} does not match the label pattern {by!r}")
-            return match[min(match.re.groups, 1)]
-
-        labels = tuple(map(label, self))
-        if len({isinstance(value, str) for value in labels}) > 1:
-            raise TypeError("labels must be all strings or all integers")
-        known = tuple(sorted(set(labels))) if classes is None else _as_classes(classes)
-        if strangers := set(labels) - set(known):
-            path, value = next(pair for pair in zip(self, labels, strict=True) if pair[1] in strangers)
-            raise ValueError(
-                f"{shown(path)} has the label {value!r}, which is not in classes, {reprlib.repr(list(known))}; "
-                "add it, or leave such files out with where()"
-            )
-        return replace(self, labels=labels, classes=known)
+        labels = labelling.labels_of(self, by)
+        if classes is not None:
+            return self._with(labels=labels, classes=labelling.given_classes(classes, self, labels))
+        if by is None and rules.applies("classes"):
+            labelling.check_folders(self, self._store)
+        return self._with(labels=labels, classes=tuple(sorted(set(labels))))
 
     def _by_label(self) -> dict[Label, list[int]]:
         if self.labels is None:
@@ -214,15 +204,17 @@ class FileList:
         """
         members = self._by_label()
         if max_labels is not None:
-            kept = _shuffled(list(members), seed, "labels")[: checks.integer("max_labels", max_labels, 1)]
+            kept = _shuffled(list(members), seed, filelists.LABELS)[: checks.integer("max_labels", max_labels, 1)]
             members = {label: members[label] for label in sorted(kept)}
         count = min(map(len, members.values()), default=0)
         if max_per_label is not None:
             count = min(count, checks.integer("max_per_label", max_per_label, 1))
-        picks = [_shuffled(places, seed, f"files of {label}")[:count] for label, places in members.items()]
+        purpose = filelists.FILES_OF_LABEL.format
+        picks = [_shuffled(places, seed, purpose(label))[:count] for label, places in members.items()]
         return self._taken(place for turn in zip(*picks, strict=True) for place in turn)
 
-    def split(self, weights: Iterable[float], *, by: str = "position", seed: int = 0) -> list["FileList"]:
+    @rules.remembering
+    def split(self, weights: Iterable[float], *, by: str | None = None, seed: int = 0) -> list["FileList"]:
         """Shares out the files among several lists, each of which keeps this list's order.
 
         Args:
@@ -230,13 +222,14 @@ class FileList:
             by: With `"position"`, each part is a run of consecutive files; call `sample` first for a random split.
                 With `"label"`, each label's files are split in that way. With `"name"`, a hash of each file's name
                 decides, so the sizes are approximate, but a file stays in its part when others come and go.
+                By default it is `"position"`, but a split that leaves a part without some label is refused.
             seed: Goes into the hash for `by="name"`. The other ways do not use it.
 
         Returns:
             One list for each weight.
         """
         weights = list(weights)
-        if checks.choice("by", by, ("position", "label", "name")) == "name":
+        if by is not None and checks.choice("by", by, ("position", "label", "name")) == "name":
             ends = [int(end * Fraction(2**48)) for end in accumulate(shares(weights))]
             salt = str(checks.random_seed(seed))
             parts = np.searchsorted(ends, [int(digest(salt, name)[:12], 16) for name in self.names], "right")
@@ -246,6 +239,8 @@ class FileList:
         for places in strata:
             for part, span in zip(chosen, split_ranges(len(places), weights), strict=True):
                 part += places[span.start : span.stop]
+        if by is None and self.labels is not None:
+            labelling.check_parts(self.labels, chosen, weights)
         return [self._taken(sorted(part)) for part in chosen]
 
     def to_json(self) -> str:
@@ -253,13 +248,15 @@ class FileList:
 
         The text holds the paths whole, so a warning is logged if they have a login or a query, as signed URLs do.
         """
-        if is_remote(self.root) and (risky := next((path for path in self if shown(path) != path), None)):
+        risky = next((path for path in self if shown(path) != path), None)
+        if risky:
             log.warning(
                 "the saved file list holds the login or query of addresses such as %r; keep it as you would a "
                 'password, or give credentials in Store(options={"headers": ...}) instead',
                 shown(risky),
             )
-        return json.dumps({"format": _FORMAT, "version": _VERSION, **vars(self)})
+        saved = {"root": self.root, "names": self.names, "labels": self.labels, "classes": self.classes}
+        return json.dumps({"format": filelists.FORMAT, "version": filelists.VERSION, **saved})
 
     @classmethod
     def from_json(cls, text: str | bytes, *, root: str | os.PathLike[str] | None = None) -> "FileList":
@@ -272,33 +269,22 @@ class FileList:
         Raises:
             ValueError: The text is damaged, is not a file list, or comes from a newer release.
         """
-        what, label = "the saved file list", (str, int, float, bool, None)
-        stored.check_format("the JSON", saved := stored.parse(what, text), _FORMAT, _VERSION)
-        stored.check_shape(what, saved, {"root": str, "names": [str], "labels": ([label], None), "classes": [label]})
-        names, classes = tuple(saved["names"]), tuple(saved["classes"])
+        what = "the saved file list"
+        saved = schemas.parse(what, text)
+        schemas.check_format("the JSON", saved, filelists.FORMAT, filelists.VERSION)
+        schemas.check(what, saved, filelists.SavedFileList)
+        names = tuple(saved["names"])
+        classes = tuple(saved["classes"])
         labels = None if saved["labels"] is None else tuple(saved["labels"])
         if len(set(classes)) < len(classes):
-            raise ValueError(stored.damaged(what, "its classes must all differ"))
+            raise ValueError(schemas.damaged(what, "its classes must all differ"))
         if labels is not None and (len(labels) != len(names) or not set(labels) <= set(classes)):
-            raise ValueError(stored.damaged(what, "its labels must give one of its classes for each name"))
+            raise ValueError(schemas.damaged(what, "its labels must give one of its classes for each name"))
         return cls(saved["root"] if root is None else as_url(root), names, labels, classes)
 
     def __repr__(self) -> str:
         classes = f", {len(self.classes)} classes" if self.classes else ""
         return f"FileList({shown(self.root)!r}, {len(self)} files{classes})"
-
-
-def _as_label(name: str, value: Any) -> Label:
-    return str(value) if isinstance(value, str) else checks.integer(name, value, -checks.LIMIT)
-
-
-def _as_classes(classes: Iterable[Label]) -> tuple[Label, ...]:
-    if isinstance(classes, str | set | frozenset):  # A set of strings has another order in each process.
-        raise TypeError(f"classes must be a list of labels, in the order that numbers them, not {classes!r:.60}")
-    known = tuple(_as_label("a class", value) for value in classes)
-    if repeated := [value for value, count in Counter(known).items() if count > 1]:
-        raise ValueError(f"classes holds {repeated[0]!r} twice; give each label once")
-    return known
 
 
 def _shuffled(items: Sequence[Any], seed: int, purpose: str) -> list[Any]:

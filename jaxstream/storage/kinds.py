@@ -1,12 +1,9 @@
-"""What a file plainly is, from its first bytes or its name."""
+"""Tells what a file plainly is, from its first bytes or its name."""
 
 import codecs
-import logging
 import re
 
 from jaxstream.storage.files import DataError, File
-
-log = logging.getLogger("jaxstream")
 
 # Text and raw tokens can begin with any two or three bytes by chance, so each pattern fixes four or more,
 # and those that are letters go on to something that is not text.
@@ -51,9 +48,21 @@ _ABOUT = re.compile(
     r"(?i:(readme|licen[cs]e)\.(md|txt|rst)|readme|(md5|sha1|sha256)sums(\.txt)?)|LICEN[CS]E|dataset_infos?\.json"
 )
 
+CODE = (
+    *(".py", ".pyi", ".pyc", ".ipynb", ".sh", ".c", ".h", ".cc", ".cpp", ".hpp", ".cu", ".rs", ".go", ".java", ".kt"),
+    *(".scala", ".js", ".jsx", ".ts", ".tsx", ".rb", ".php", ".cs", ".swift", ".lua", ".jl", ".r", ".sql"),
+)
+"""The endings of source code."""
+
+# The endings of what lies beside data without being more of it: notes, settings, checksums, indexes and models.
+_ASIDE = re.compile(
+    r"\.(txt|md|rst|html?|log|out|err|ya?ml|toml|cfg|ini|xml|crc|md5|sha\d*|lock|idx|index|metadata"
+    r"|pkl|pickle|pt|pth|npz|model|vocab|tiktoken)$|/_[^/]*$"
+)
+
 
 def kind_of(head: bytes) -> str | None:
-    """What a file that starts with `head` (its first 1,024 bytes) is, in words that follow "is", or None.
+    """Returns what a file is whose first 1,024 bytes are `head`, in words that follow "is", or None.
 
     >>> kind_of(b"version https://git-lfs.github.com/spec/v1"), kind_of("hello".encode("utf-16")), kind_of(b"hello")
     ('a Git LFS pointer', 'UTF-16 text', None)
@@ -79,20 +88,41 @@ def check_raw_tokens(file: File, head: bytes, width: int) -> None:
         raise DataError(f"{file.url} is {kind}, not an array of tokens; {remedy}")
 
 
-def without_clutter(root: str, files: list[File]) -> list[File]:
-    """One entry of `list_files`, less the READMEs, licences and markers that lie beside the data.
+def is_aside(url: str) -> bool:
+    """Returns whether a file's name shows that it is not more of the data beside which it lies."""
+    return url.lower().endswith(CODE) or bool(_ASIDE.search(url.lower()))
 
-    One warning says what was passed over. A file that the user named is alone in its entry, and always stays.
-    So do READMEs where there is nothing else, or where the data is Markdown too.
+
+def looks_like(file: File) -> str:
+    """Returns what a file seems to be, for comparing it with another. It reads the first KiB."""
+    head = file.head()
+    kind = kind_of(head)
+    if kind:
+        return kind
+    text = codecs.getincrementaldecoder("utf-8-sig")("replace").decode(head)
+    if _NOT_TEXT.search(text):
+        return "binary"
+    if text.lstrip().startswith("{"):
+        several = re.search(r"\}\s*\n\{", text)
+        return "JSON Lines" if several or not file.url.lower().endswith(".json") else "JSON"
+    return f"text that starts {text.splitlines()[:1]}"  # Tables of one data set have one header.
+
+
+def clutter_among(names: list[str]) -> set[str]:
+    """Returns the READMEs, licences and markers among the paths of a folder's files.
+
+    A file that is alone is never clutter. Nor are READMEs where there is nothing else, or where the data is Markdown.
     """
-    names = {file: file.url[len(root) :].lstrip("/").split("/") for file in files}
-    if len(files) == 1 and len(names[files[0]]) == 1:
-        return files
-    unmarked = [file for file in files if not any(map(_MARKER.fullmatch, names[file]))]
-    data = {file for file in unmarked if not _ABOUT.fullmatch(names[file][-1])} or set(unmarked)
-    if any(file.url.lower().endswith(".md") for file in data):
-        data |= {file for file in unmarked if file.url.lower().endswith(".md")}
-    if passed := ["/".join(names[file]) for file in files if file not in data]:
-        examples = ", ".join(map(repr, passed[:3])) + (f" and {len(passed) - 3} more" if len(passed) > 3 else "")
-        log.warning("passed over %s in %r, as not being data; to read such a file, name it", examples, root)
-    return [file for file in files if file in data]
+    if len(names) == 1 and "/" not in names[0]:
+        return set()
+    unmarked = {name for name in names if not any(map(_MARKER.fullmatch, name.split("/")))}
+    data = {name for name in unmarked if not _ABOUT.fullmatch(name.rpartition("/")[2])} or unmarked
+    if any(name.lower().endswith(".md") for name in data):
+        data |= {name for name in unmarked if name.lower().endswith(".md")}
+    return set(names) - data
+
+
+def without_clutter(root: str, files: list[File]) -> list[File]:
+    names = [file.url[len(root) :].lstrip("/") for file in files]
+    clutter = clutter_among(names)
+    return [file for file, name in zip(files, names, strict=True) if name not in clutter]

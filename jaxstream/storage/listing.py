@@ -1,4 +1,4 @@
-"""From what a user types (files, folders, globs, numbered patterns, URLs) to files."""
+"""Expands what a user types (files, folders, globs, numbered patterns, URLs) into files."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from jaxstream.storage.trees import LocalTree, RemoteTree, Tree
 __all__ = ["Listing", "Paths", "as_url", "as_urls", "declared", "find_file", "is_remote", "list_files", "name_order"]
 
 MAX_NUMBERED = 1_000_000
-_NUMBERED = re.compile(r"\{(\d+)\.\.(\d+)\}")
+NUMBERED = re.compile(r"\{(\d+)\.\.(\d+)\}")
 
 
 def list_files(paths: Paths, store: Store) -> list[tuple[str, list[File]]]:
@@ -24,7 +24,7 @@ def list_files(paths: Paths, store: Store) -> list[tuple[str, list[File]]]:
 
 
 def find_file(url: str, store: Store, *, guess: bool = False) -> File | None:
-    """The file at exactly this place, if there is one.
+    """Returns the file at exactly this place, if there is one.
 
     A store answers 403 for what it lacks to those who may not list, so for a `guess` that counts as no file.
     """
@@ -33,7 +33,7 @@ def find_file(url: str, store: Store, *, guess: bool = False) -> File | None:
 
 
 def declared(address: str, size: int, checksums: Checksums, store: Store) -> File:
-    """A file that a manifest lists. Nothing is looked up until it is used."""
+    """Returns a file that a manifest lists. Nothing is looked up until it is used."""
     if is_remote(address):
         return RemoteFile(store, address, size, None, checksums)
     return LocalFile(address, size, None, checksums)
@@ -43,7 +43,8 @@ class Listing:
     """One search for files. It takes the store to stand still meanwhile, and asks nothing that it has been told."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._local = store, LocalTree()
+        self._store = store
+        self._local = LocalTree()
 
     @cached_property
     def _remote(self) -> RemoteTree:
@@ -53,17 +54,18 @@ class Listing:
         return self._remote if is_remote(address) else self._local
 
     def pinned(self, address: str) -> str:
-        several_repositories = _NUMBERED.search("/".join(address.split("/")[:5]))
+        several_repositories = NUMBERED.search("/".join(address.split("/")[:5]))
         return self._remote.pin(address) if is_remote(address) and not several_repositories else address
 
     def addresses(self, paths: Paths) -> list[str]:
-        """The paths, as the other methods take them."""
+        """Returns the paths as the other methods take them."""
         given = [self.pinned(address) for address in as_urls(paths)]
         self._foresee(given)
         return given
 
     def _foresee(self, addresses: list[str]) -> None:
-        if plain := [address for address in addresses if is_remote(address) and not re.search(r"[*{]", address)]:
+        plain = [address for address in addresses if is_remote(address) and not re.search(r"[*{]", address)]
+        if plain:
             self._remote.foresee(plain)
 
     def file(self, address: str, *, guess: bool = False) -> File | None:
@@ -73,27 +75,31 @@ class Listing:
         given = self.addresses(paths)
         return each(self.expand, given, concurrent=any(map(is_remote, given)))
 
+    def children(self, folder: str, stem: str = "") -> list[tuple[str, bool]]:
+        return self._tree(folder).children(folder, stem)
+
+    def without_links(self, root: str, files: list[File]) -> list[File]:
+        """Returns the files that were found under `root`, each by one name only. An object store has no links."""
+        return files if any(file.remote for file in files) else self._local.without_links(root, files)
+
     def expand(self, address: str, manifest: str | None = None) -> tuple[str, list[File]]:
-        """The root folder's address, and the files.
+        """Returns the address of the folder where the search began, and the files that the path stands for.
 
         If a folder holds a file named `manifest`, that file stands for the folder, which saves a listing.
         """
-        root, files = self._expand(address, manifest)
-        if not is_remote(address):
-            self._local.warn_of_twins(files)
-        return root, files
-
-    def _expand(self, address: str, manifest: str | None) -> tuple[str, list[File]]:
-        tree, (path, query) = self._tree(address), split_query(address)
+        tree = self._tree(address)
+        path, query = split_query(address)
         literal = _literal_length(path)
-        numbered = _NUMBERED.search(address, literal)
-        wild = re.compile(r"\*" if is_http(address) else r"[*?\[]").search(path, literal)
+        numbered = NUMBERED.search(address, literal)
+        wild = _wildcards(address).search(path, literal)
         # A name that exists is taken as it is, brackets and all.
         if not (tree.remote and (numbered or "*" in path)):
             for candidate in ([f"{address}/{manifest}"] if manifest and not query else []) + [address]:
-                if file := tree.file(candidate, guess=candidate != address):
+                file = tree.file(candidate, guess=candidate != address)
+                if file:
                     return split_query(candidate)[0].rpartition("/")[0], [file]
-            if (files := tree.under(address)) or (not tree.remote and os.path.isdir(address)):
+            files = tree.under(address)
+            if files or (not tree.remote and os.path.isdir(address)):
                 return address, _in_order(files)
         if not (wild or numbered):
             raise FileNotFoundError(f"{shown(address)} does not exist")
@@ -102,14 +108,20 @@ class Listing:
         if numbered:
             names = [self.pinned(name) for name in _counted(address, numbered)]
             self._foresee(names)
-            found = each(lambda name: self._expand(name, manifest)[1], names, concurrent=tree.remote)
+            found = each(lambda name: self.expand(name, manifest)[1], names, concurrent=tree.remote)
             return root, [file for files in found for file in files]
         parts = path[len(root) + 1 :].split("/")
         while len(parts) > 1 and "*" not in parts[0] and (parts[0], True) in tree.children(root, parts[0]):
             root = f"{root}/{parts.pop(0)}"
-        if not (files := _matches(tree, root, parts)):
+        files = _matches(tree, root, parts)
+        if not files:
             raise FileNotFoundError(f"no file matches {shown(address)}")
         return root, _in_order(files)
+
+
+def _wildcards(address: str) -> re.Pattern[str]:
+    """Returns a pattern for the characters that make a glob. In a web address the others have their own meanings."""
+    return re.compile(r"\*" if is_http(address) else r"[*?\[]")
 
 
 def _in_order(files: list[File]) -> list[File]:
@@ -117,7 +129,7 @@ def _in_order(files: list[File]) -> list[File]:
 
 
 def _literal_length(path: str) -> int:
-    """How much of the path cannot be a pattern: a bucket's name, or folders that are there under those very names.
+    """Returns how much of the path cannot be a pattern: a bucket's name, or folders that have those very names.
 
     A folder named `*` is too easily made by accident, so it counts only on the way to the working or home folder.
     """
@@ -128,13 +140,15 @@ def _literal_length(path: str) -> int:
         return len(path)
     anchors = [os.path.expanduser("~"), os.path.realpath(".") if os.path.exists(".") else "/"]
     length = max(len(os.path.commonpath([path, os.path.abspath(anchor)])) for anchor in anchors)
-    while (end := path.find("/", length + 1)) > 0 and "*" not in path[length:end] and os.path.isdir(path[:end]):
+    while True:
+        end = path.find("/", length + 1)
+        if end < 0 or "*" in path[length:end] or not os.path.isdir(path[:end]):
+            return length
         length = end
-    return length
 
 
 def _counted(address: str, numbered: re.Match[str]) -> list[str]:
-    first, last = int(numbered[1]), int(numbered[2])
+    first, last = map(int, numbered.groups())
     if not 0 <= last - first < MAX_NUMBERED:
         raise ValueError(f"{numbered[0]} in {shown(address)} must count upwards, over at most {MAX_NUMBERED} numbers")
     numbers = (str(number).zfill(len(numbered[1])) for number in range(first, last + 1))
@@ -142,16 +156,17 @@ def _counted(address: str, numbered: re.Match[str]) -> list[str]:
 
 
 def _matches(tree: Tree, root: str, parts: list[str]) -> list[File]:
-    """The files that a glob matches, and those in the folders that it matches, found a level at a time."""
+    """Returns the files that a glob matches, and those in the folders that it matches, found a level at a time."""
 
     def step(folder: str, part: str, last: bool) -> list[tuple[str, bool | None]]:
-        """The places that `part` leads to, and whether each is a folder, if that is known."""
+        """Returns the places that `part` leads to, and whether each is a folder, if that is known."""
         if part == "**":
             walked = tree.walk(folder)
             if last:
                 return [(f"{place}/{name}", False) for place, names in walked for name in names]
             return [(place, True) for place, _ in walked]
-        if not (wild := re.search(r"\*" if is_http(folder) else r"[*?\[]", part)):
+        wild = _wildcards(folder).search(part)
+        if not wild:
             return [(f"{folder}/{part}", None)]
         children = tree.children(folder, part[: wild.start()])
         named = [child for child in children if child[0] == part and "*" not in part]

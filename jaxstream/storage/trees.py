@@ -1,11 +1,11 @@
 """The folders and files of a disk or a store, as one search sees them."""
 
 import contextlib
-import logging
 import os
 import stat
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Iterator
 
 from jaxstream import checks
 from jaxstream.storage.addresses import split_query
@@ -18,8 +18,6 @@ from jaxstream.storage.remote import RemoteFile
 _WORTH_LISTING = 8
 """A page of a listing takes about as long as looking up this many files."""
 
-log = logging.getLogger("jaxstream")
-
 
 class Tree(ABC):
     """A folder that cannot be listed is an error, never an empty one."""
@@ -28,22 +26,24 @@ class Tree(ABC):
 
     @abstractmethod
     def file(self, address: str, *, guess: bool = False) -> File | None:
-        """The file at exactly this place. A `guess` is a name that the user did not give."""
+        """Returns the file at exactly this place. A `guess` is a name that the user did not give."""
 
     @abstractmethod
     def children(self, folder: str, stem: str = "") -> list[tuple[str, bool]]:
-        """(name, is it a folder) for the entries that start with `stem`. Nothing, if there is no such folder."""
+        """Returns the name of each entry that starts with `stem`, and whether it is a folder."""
 
     def listed(self, address: str) -> list[File]:
-        """The file at a place that `children` gave, if it is an ordinary one."""
-        return [file] if (file := self.file(address)) else []
+        """Returns the file at a place that `children` gave, if it is an ordinary one."""
+        file = self.file(address)
+        return [file] if file else []
 
     def walk(self, top: str) -> list[tuple[str, list[str]]]:
-        """`top` and each folder under it, with the names of its files. What is hidden is left out."""
+        """Returns `top` and each folder under it, with the names of its files. What is hidden is left out."""
         found: list[tuple[str, list[str]]] = []
         level = [top]
         while level:
-            folders, level = level, []
+            folders = level
+            level = []
             for folder, children in zip(folders, each(self.children, folders, concurrent=self.remote), strict=True):
                 visible = [child for child in children if not child[0].startswith(".")]
                 found.append((folder, [name for name, is_folder in visible if not is_folder]))
@@ -80,25 +80,47 @@ class LocalTree(Tree):
             raise FileNotFoundError(f"{address} is a link to a file that does not exist, or to itself")
         return super().listed(address)
 
-    def warn_of_twins(self, files: list[File]) -> None:
-        """A link beside its target, such as `latest`, doubles that data. Some people weight data that way."""
-        first: dict[int, str] = {}
-        for url in (file.url for file in files):
-            twin = first.setdefault(self._inodes[url], url)
-            if twin != url and os.path.realpath(twin) == os.path.realpath(url):
-                log.warning(
-                    "%r and %r are one file, through a link, and it is read twice; "
-                    "if that is not meant, use a pattern that matches only one",
-                    *(twin, url),
-                )
-                return
+    def without_links(self, root: str, files: list[File]) -> list[File]:
+        """Returns the files, less those that are only another way to reach one of them, such as a link `latest`.
+
+        Links that merely share a target elsewhere all stay, since caches such as the Hub's keep equal files once.
+        """
+        by_inode = defaultdict(list)
+        for file in files:
+            by_inode[self._inodes[file.url]].append(file.url)
+        real_root = os.path.realpath(root)
+        dropped = set()
+        for urls in by_inode.values():
+            if len(urls) > 1:
+                # Of the ways to one place, that which passes through no link stays when the links are moved.
+                ways = sorted(urls, key=lambda url: _place(url) != real_root + url[len(root) :])
+                kept: dict[str, str] = {}
+                for url in ways:
+                    kept.setdefault(_place(url), url)
+                targets = {url for place, url in kept.items() if kept.keys().isdisjoint(_followed(place))}
+                dropped |= set(urls) - targets
+        return [file for file in files if file.url not in dropped]
+
+
+def _place(path: str) -> str:
+    """Returns the path with the links among its folders resolved. The file itself may still be a link."""
+    folder, name = os.path.split(path)
+    return os.path.join(os.path.realpath(folder), name)
+
+
+def _followed(place: str) -> Iterator[str]:
+    """Yields each place that a link leads through on the way to its file."""
+    while os.path.islink(place):
+        place = _place(os.path.join(os.path.dirname(place), os.readlink(place)))
+        yield place
 
 
 def _leads_nowhere_new(folder: os.DirEntry[str]) -> bool:
-    """Whether this is a link back to a folder that the search came through, or the file system's own folder."""
+    """Returns whether this is a link back to a folder that the search came through, or the file system's own folder."""
     if not folder.is_symlink():
         return folder.name == "lost+found" and not os.access(folder, os.R_OK)
-    target, path = os.path.join(os.path.realpath(folder), ""), folder.path
+    target = os.path.join(os.path.realpath(folder), "")
+    path = folder.path
     while path != os.path.dirname(path):
         path = os.path.dirname(path)
         if os.path.join(os.path.realpath(path), "").startswith(target):
@@ -112,7 +134,8 @@ class RemoteTree(Tree):
     remote = True
 
     def __init__(self, store: Store) -> None:
-        self._store, self._client = store, client_of(store)
+        self._store = store
+        self._client = client_of(store)
         self._pins: dict[str, str] = {}
         # For a folder: the stem that it was listed with, and its entries. A subfolder's key ends in a slash.
         self._known: dict[str, tuple[str, dict[str, Entry]]] = {}
@@ -124,10 +147,12 @@ class RemoteTree(Tree):
         return self._client.request(address, lambda backend: backend.complete_listings)
 
     def _remembered(self, folder: str, stem: str) -> dict[str, Entry] | None:
-        if (known := self._known.get(folder)) and stem.startswith(known[0]):
+        known = self._known.get(folder)
+        if known and stem.startswith(known[0]):
             return known[1]
         parent, _, name = folder.rpartition("/")
-        if (known := self._known.get(parent)) and name.startswith(known[0]) and f"{name}/" not in known[1]:
+        known = self._known.get(parent)
+        if known and name.startswith(known[0]) and f"{name}/" not in known[1]:
             return {}
         return None
 
@@ -184,7 +209,8 @@ class RemoteTree(Tree):
         if self._lists_all(top) and (known is None or any(entry.folder for entry in known.values())):
             folders: dict[str, dict[str, Entry]] = defaultdict(dict, {top: {}})
             for entry in self._client.entries(top, deep=True) or ():
-                folder, (*parents, name) = top, entry.name.split("/")
+                *parents, name = entry.name.split("/")
+                folder = top
                 for parent in parents:
                     folders[folder][f"{parent}/"] = Entry(parent, folder=True)
                     folder = f"{folder}/{parent}"

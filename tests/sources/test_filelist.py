@@ -1,7 +1,10 @@
+import contextlib
+import pickle
 import shutil
 from collections import Counter
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 
@@ -103,7 +106,7 @@ def test_a_split_by_name_stays_put_when_files_are_added(tmp_path):
 
 
 def test_a_list_saves_and_feeds_records_and_prepare(tmp_path):
-    files = animals(tmp_path / "in").split([6, 1])[1]
+    files = animals(tmp_path / "in").split([6, 1], by="position")[1]
     assert js.FileList.from_json(files.to_json()) == files
     assert js.FileList.from_json(files.to_json(), root="/elsewhere")[0] == "/elsewhere/eel/eel_00.txt"
     batches = js.records(files).batch(2)
@@ -128,12 +131,73 @@ def test_classes_give_two_lists_one_numbering(tmp_path):
 
 def test_a_readme_is_no_class_unless_it_is_named(tmp_path, caplog):
     assert tree(tmp_path, ["cat/1.jpg", "cat/Thumbs.db", "README.md"]).labelled().classes == ("cat",)
-    assert len(caplog.records) == 1 and "README.md" in caplog.text
     assert js.FileList.find([tmp_path / "README.md", tmp_path / "cat/1.jpg"]).names == ("README.md", "cat/1.jpg")
-    assert len(caplog.records) == 1
+    assert not caplog.records
 
 
-def test_a_list_is_not_sorted_silently(tmp_path, caplog):
-    tree(tmp_path, ["a.en", "b.en"])
-    assert js.FileList.find([tmp_path / "b.en", tmp_path / "a.en"]).names == ("a.en", "b.en")
-    assert len(caplog.records) == 1 and "not in the order given" in caplog.text
+def test_a_split_that_would_leave_a_part_without_a_label_is_refused(tmp_path):
+    files = tree(tmp_path, [f"{label}/{i}" for label in "abcd" for i in range(4)]).labelled()
+    with pytest.raises(ValueError, match=r'part 0 .* labelled \'d\'; give by="label".*allow\("missing-labels"\)'):
+        files.split([3, 1])
+    with pytest.raises(ValueError, match="missing-labels"):
+        files[4:].split([1, 1])
+    with js.allow("missing-labels"):
+        allowed = js.FileList.find(tmp_path)
+    parts = pickle.loads(pickle.dumps(allowed.labelled()[:])).split([3, 1])
+    assert parts == files.split([3, 1], by="position") and set(parts[1].labels) == {"d"}
+
+
+def test_splits_that_give_each_part_every_label_that_they_can_are_accepted(tmp_path):
+    files = animals(tmp_path)
+    assert [len(part) for part in files.balanced().split([4, 1, 0])] == [12, 3, 0]
+    assert len(js.FileList.find(tmp_path).split([3, 1])[1]) == 9
+    rare = js.FileList("/data", ("a/1", "b/1", "b/2", "b/3", "b/4", "b/5", "b/6", "b/7")).labelled()
+    assert rare.split([3, 1])[1].labels == ("b", "b")
+
+
+@pytest.mark.parametrize(
+    ("train", "held_out", "refused"),
+    [
+        ("cat dog", "dog", True),
+        ("cat dog", "ant cat dog", True),
+        ("cat dog", "cat eel", True),
+        ("cat dog", "cat dog", False),
+        ("cat dog", "cat", False),
+        ("cat dog", "cat dog eel", False),
+        ("cat dog", "any", False),
+        ("cat dog .ipynb_checkpoints __MACOSX", "cat dog", False),
+    ],
+)
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_held_out_folder_must_number_its_classes_as_the_training_folder_does(
+    tmp_path, train, held_out, refused, remote
+):
+    names = [f"train/{label}/1" for label in train.split()] + [f"val/{label}/1" for label in held_out.split()]
+    tree(tmp_path, names)
+    root = f"memory://{tmp_path}" if remote else tmp_path
+    fsspec.filesystem("memory").pipe({f"{tmp_path}/{name}": b"x" for name in names})
+    assert js.FileList.find(f"{root}/train").labelled().classes == ("cat", "dog")
+    for files in (js.FileList.find(f"{root}/val"), js.FileList.find(root).where(lambda path: "/val/" in path)):
+        with pytest.raises(ValueError, match=r"classes=train\.classes") if refused else contextlib.nullcontext():
+            files.labelled()
+        assert files.labelled(classes=["ant", "any", "cat", "dog", "eel"]).labels == tuple(held_out.split())
+        with js.allow("classes"):
+            assert files.labelled().classes == tuple(held_out.split())
+
+
+def test_a_class_may_be_left_out_of_both_lists_but_not_be_empty_in_one(tmp_path):
+    tree(tmp_path, [f"{split}/{label}/1" for split in ("train", "test") for label in ("cat", "dog")])
+    assert js.FileList.find(tmp_path / "test").where(lambda path: "/dog/" in path).labelled().classes == ("dog",)
+    (tmp_path / "test/cat/1").unlink()
+    with pytest.raises(ValueError, match="the label 0 would be 'dog' here and 'cat' there"):
+        js.FileList.find(tmp_path / "test").labelled()
+
+
+def test_a_folder_of_images_in_each_class_is_no_class():
+    for names in (("cat/pictures/1", "dog/pictures/1"), ("cat/images/1", "cat/boxes.txt", "dog/images/1")):
+        files = js.FileList("/data", names)
+        with pytest.raises(ValueError, match=r'cat/\w+ and dog/\w+ would all get the label.*allow\("classes"\)'):
+            files.labelled()
+        assert files.labelled(lambda path: path.split("/")[2]).classes == ("cat", "dog")
+    assert js.FileList("/data", ("a/cat/1", "a/dog/1", "b/cat/1")).labelled().classes == ("cat", "dog")
+    assert js.FileList("/data", ("train/cat/1", "val/cat/1")).labelled().classes == ("cat",)

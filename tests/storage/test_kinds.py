@@ -11,8 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxstream as js
-from jaxstream.storage.kinds import kind_of, without_clutter
-from jaxstream.storage.listing import list_files
+from jaxstream.storage.kinds import kind_of
 
 TABLE = pa.table({"ids": [[1, 2], [3]]})
 
@@ -83,10 +82,9 @@ def test_text_and_tokens_that_begin_like_a_signature_are_not():
         ("_a.txt readme_first.txt", "", "_a.txt readme_first.txt"),
     ],
 )
-def test_clutter_is_passed_over_with_one_line_unless_it_was_named(tmp_path, caplog, names, path, kept):
+def test_clutter_is_passed_over_unless_it_was_named(tmp_path, caplog, names, path, kept):
     for name in names.split():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    [(root, files)] = list_files(tmp_path / path, js.Store())
-    assert [file.url for file in without_clutter(root, files)] == [f"{tmp_path}/{name}" for name in kept.split()]
-    assert len(caplog.records) == (len(files) > len(kept.split()))
+    assert list(js.FileList.find(tmp_path / path)) == [f"{tmp_path}/{name}" for name in kept.split()]
+    assert not caplog.records

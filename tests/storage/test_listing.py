@@ -95,11 +95,8 @@ def test_links_that_loop_add_nothing(tmp_path, pattern):
     assert names(tmp_path / "data" / pattern) == ["a/1.txt", "a/out/2.txt"]
 
 
-def test_a_link_beside_its_target_is_read_with_a_warning_and_a_broken_one_is_an_error(tmp_path, caplog):
+def test_a_broken_link_is_an_error(tmp_path):
     make(tmp_path, ["v2/a.txt"])
-    (tmp_path / "latest").symlink_to("v2")
-    assert names(tmp_path) == ["latest/a.txt", "v2/a.txt"]
-    assert len(caplog.records) == 1 and "read twice" in caplog.text
     (tmp_path / "knot").symlink_to("knot")
     with pytest.raises(FileNotFoundError, match="knot is a link"):
         names(tmp_path)
