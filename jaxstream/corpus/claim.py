@@ -13,22 +13,24 @@ from typing import Any
 
 from jaxstream.corpus import kept
 from jaxstream.corpus.formats import native
+from jaxstream.saved import manifests
 from jaxstream.storage.addresses import is_remote, shown
 from jaxstream.storage.files import DataError, File
 from jaxstream.storage.folder import SCRATCH, Folder
 
-Manifest = dict[str, Any]
+Unchecked = dict[str, Any]
+"""A manifest whose values have not been checked, since a damaged corpus can be replaced too."""
 
-# Everything that a writer puts in the folder beside the manifest: shards, kept fields, scratch files, prepare's
-# receipts of finished tasks, and the tokenizer.
+# Everything that a writer puts in the folder beside the manifest: shards, kept fields, the tokenizer, scratch files,
+# and prepare's receipts of finished tasks.
 _OURS = re.compile(
-    rf"{native.SHARD_NAME.pattern}|{kept.PART_NAME.pattern}|{re.escape(SCRATCH)}.*"
-    rf"|(tokenizer|vocabulary)-[0-9a-f]{{12}}\.(json|tsv)"
+    rf"{manifests.SHARD_NAME.pattern}|{manifests.KEPT_NAME.pattern}|{manifests.TOKENIZER_NAME.pattern}"
+    rf"|{re.escape(SCRATCH)}.*"
 )
 
 
-def current_manifest(folder: Folder) -> Manifest | None:
-    """The manifest of the corpus in `folder`, if any. Refuses a folder that holds something else."""
+def current_manifest(folder: Folder) -> Unchecked | None:
+    """Returns the manifest of the corpus in `folder`, if any. It refuses a folder that holds something else."""
     names = folder.names()  # First, or a manifest that came in between would be taken for a stranger.
     _, manifest = _manifest_in(folder)
     others = [name for name in names if not _OURS.fullmatch(name) and not name.startswith(".")]
@@ -37,9 +39,9 @@ def current_manifest(folder: Folder) -> Manifest | None:
     return manifest
 
 
-def _manifest_in(folder: Folder) -> tuple[File | None, Manifest | None]:
-    def look() -> tuple[File | None, Manifest | None]:
-        file = folder.file(native.MANIFEST)
+def _manifest_in(folder: Folder) -> tuple[File | None, Unchecked | None]:
+    def look() -> tuple[File | None, Unchecked | None]:
+        file = folder.file(manifests.FILE_NAME)
         return file, native.read_manifest(file) if file else None
 
     with contextlib.suppress(DataError):  # It may be replaced between the look-up and the read.
@@ -47,8 +49,8 @@ def _manifest_in(folder: Folder) -> tuple[File | None, Manifest | None]:
     return look()
 
 
-def _listed(manifest: Manifest | None) -> set[str]:
-    """The names of a corpus's files, bar the manifest's own."""
+def _listed(manifest: Unchecked | None) -> set[str]:
+    """Returns the names of a corpus's files, bar the manifest's own."""
     if manifest is None:
         return set()
     names = {file["name"] for shard in manifest["shards"] for file in shard["files"].values()}
@@ -63,26 +65,31 @@ def claimed(folder: Folder) -> Iterator["Claim"]:
 
 
 class Claim:
-    """One writer's bid to replace what `folder` holds now."""
+    """One writer's bid to replace what `folder` holds now, whose manifest is `old`."""
 
     def __init__(self, folder: Folder) -> None:
-        self._folder, self._old, self._old_names = folder, current_manifest(folder), set(folder.names())
+        self._folder = folder
+        self.old = current_manifest(folder)
+        self._old_names = set(folder.names())
 
     def commit(self, shards: list[dict[str, Any]], details: dict[str, Any]) -> None:
         """Writes the manifest, then removes what it replaced. Raises FileExistsError if another writer came first.
 
         A writer of the very same corpus is no rival, so all the hosts of a job may prepare it at once.
         """
-        folder, text = self._folder, _manifest_text(shards, details)
+        folder = self._folder
+        text = manifests.manifest_text(shards, details)
         new = json.loads(text)
         names = set(folder.names())  # Before the manifest changes, so that it holds no later writer's files.
         gone = next((name for name in sorted(_listed(new) - names) if not folder.file(name)), None)
         file, current = _manifest_in(folder)
-        if current == self._old != new and not gone and (current := self._replace(file, text)) == new:
-            self._remove(names - _listed(new))
-            return
+        if current == self.old and current != new and not gone:
+            current = self._replace(file, text)
+            if current == new:
+                self._remove(names - _listed(new))
+                return
         receipts = {name for name in names if name.startswith(SCRATCH)}
-        if current not in (self._old, new):
+        if current not in (self.old, new):
             self._remove(receipts | (_listed(new) - _listed(current)))
             raise FileExistsError(
                 f"another process wrote a corpus to {shown(folder.url)} while this one was writing, and that corpus "
@@ -93,35 +100,23 @@ class Claim:
         # The manifest is as it was, so in a bucket nothing would stop a rival whose files were removed.
         self._remove(receipts if is_remote(folder.url) else names - _listed(new))
 
-    def _replace(self, file: File | None, text: bytes) -> Manifest | None:
-        """Puts `text` in place of the old manifest, `file`, unless a rival just has. Gives the one that is there."""
+    def _replace(self, file: File | None, text: bytes) -> Unchecked | None:
+        """Puts `text` in place of the old manifest, `file`, unless a rival just has. Returns the one now there."""
         try:
-            self._folder.replace(native.MANIFEST, text, file)
+            self._folder.replace(manifests.FILE_NAME, text, file)
         except OSError:
-            if (current := _manifest_in(self._folder)[1]) != self._old:
+            _, current = _manifest_in(self._folder)
+            if current != self.old:
                 return current
-            self._folder.write(native.MANIFEST, text)  # Some servers that speak S3 refuse any condition.
+            self._folder.write(manifests.FILE_NAME, text)  # Some servers that speak S3 refuse any condition.
         return json.loads(text)
 
     def withdraw(self) -> None:
         """Removes a failed writer's files. In a bucket a rival may need them, so they stay until the next commit."""
         with contextlib.suppress(OSError, DataError):
-            if not is_remote(self._folder.url) and _manifest_in(self._folder)[1] == self._old:
+            if not is_remote(self._folder.url) and _manifest_in(self._folder)[1] == self.old:
                 self._remove(set(self._folder.names()) - self._old_names)
 
     def _remove(self, names: Iterable[str]) -> None:
         for name in filter(_OURS.fullmatch, sorted(names)):
             self._folder.remove(name)
-
-
-def _manifest_text(shards: list[dict[str, Any]], details: dict[str, Any]) -> bytes:
-    manifest = {
-        "format": native.FORMAT,
-        "version": native.VERSION,
-        "documents": sum(shard["documents"] for shard in shards),
-        "tokens": sum(shard["tokens"] for shard in shards),
-        "dtype": max((shard["dtype"] for shard in shards), key=native.DTYPES.index, default="uint8"),
-        **details,
-        "shards": shards,
-    }
-    return json.dumps(manifest, indent=1).encode() + b"\n"

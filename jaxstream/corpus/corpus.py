@@ -1,14 +1,14 @@
 """`Corpus`: what users hold of a source of tokens."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxstream import checks
+from jaxstream import checks, rules
 from jaxstream.checks import Array
 from jaxstream.corpus.kept import Kept
-from jaxstream.corpus.selecting import lengths_of, random_parts, selected
+from jaxstream.corpus.selecting import joined, lengths_of, random_parts, selected
 from jaxstream.corpus.tokens import Tokens
 from jaxstream.order.shares import split_ranges
 
@@ -39,10 +39,15 @@ class Corpus:
     """
 
     def __init__(self, tokens: Tokens) -> None:
-        self._tokens, self.name = tokens, tokens.name
-        self.eos_id, self.bos_id, self.pad_id = (tokens.ids[name] for name in ("eos_id", "bos_id", "pad_id"))
+        self._tokens = tokens
+        self._allowed = rules.allowed()
+        self.name = tokens.name
+        self.eos_id = tokens.ids["eos_id"]
+        self.bos_id = tokens.ids["bos_id"]
+        self.pad_id = tokens.ids["pad_id"]
         self.tokenizer = tokens.shards[0].tokenizer if tokens.shards else None
-        self.vocab_size: int | None = next((m.get("vocab_size") for _, m in tokens.notes["manifests"]), None)
+        # Of a tokenizer and its superset, the larger decides how many embeddings a model needs.
+        self.vocab_size = max(filter(None, (each.get("vocab_size") for each in tokens.manifests)), default=None)
 
     @property
     def num_tokens(self) -> int:
@@ -69,8 +74,9 @@ class Corpus:
 
         A field is read from its files each time that it is asked for. Whole numbers come as int64, other numbers as
         float64 with NaN for a missing one, text as NumPy strings with None for a missing one, and the rest as objects.
+        Whole numbers that those types would change come as objects too.
         """
-        return Kept(self._tokens, lambda: self._tokens.documents.in_whole(np.arange(len(self))))
+        return Kept(self._tokens)
 
     def __len__(self) -> int:
         """The number of documents."""
@@ -103,6 +109,7 @@ class Corpus:
         """Each document's number of tokens, as a new array. Every use reads the whole index of documents."""
         return lengths_of(self._tokens)
 
+    @rules.remembering
     def select(self, documents: Any) -> "Corpus":
         """Gives a corpus of some of the documents, without copying a token.
 
@@ -111,7 +118,7 @@ class Corpus:
 
         Args:
             documents: Their numbers, in any order and with any repeats, or a boolean for each document of this corpus.
-                At least one must be selected.
+                At least one must be selected. A mask of zeros and ones in place of booleans is refused.
 
         Examples:
             >>> corpus = js.write_tokens(folder / "three", [[1, 2, 3], [4], [5, 6]])
@@ -122,6 +129,7 @@ class Corpus:
         """
         return Corpus(selected(self._tokens, documents))
 
+    @rules.remembering
     def split(self, weights: Iterable[float], *, seed: int | None = None) -> list["Corpus"]:
         """Shares out the documents among several corpora, such as one for training and one for validation.
 
@@ -144,14 +152,21 @@ class Corpus:
         """
         if seed is not None:
             return [Corpus(part) for part in random_parts(self._tokens, weights, checks.random_seed(seed))]
-        return [Corpus(self._tokens.part(part)) for part in split_ranges(len(self), weights)]
+        parts = map(self._tokens.documents.slice, split_ranges(len(self), weights))
+        return [Corpus(self._tokens.view(part)) for part in parts]
 
     def __repr__(self) -> str:
         return repr(self._tokens)
 
 
+def concatenated(corpora: Sequence[Corpus]) -> Corpus:
+    """Returns the documents of all these corpora in turn. It remembers whatever any of them was allowed."""
+    with rules.allow(*(rule for corpus in corpora for rule in corpus._allowed)):
+        return Corpus(joined([corpus._tokens for corpus in corpora]))
+
+
 def tokens_of(corpus: Any, name: str = "corpus") -> Tokens:
-    """The source behind a corpus. `name` is the argument that should have been one."""
+    """Returns the source behind a corpus. `name` is the argument that should have been one."""
     if not isinstance(corpus, Corpus):
         raise TypeError(f"{name} must be a corpus from open_tokens or write_tokens, not {type(corpus).__name__}")
     return corpus._tokens

@@ -3,24 +3,23 @@
 import bisect
 import hashlib
 import itertools
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import orjson
 
-from jaxstream import stored
 from jaxstream.checks import Array
+from jaxstream.corpus.formats.native import CorpusFolder
 from jaxstream.corpus.tokens import Tokens
+from jaxstream.saved import manifests, schemas
 from jaxstream.storage.addresses import shown
 from jaxstream.storage.files import DataError
 from jaxstream.storage.folder import Folder
 from jaxstream.storage.pool import each
 
-FORMAT, VERSION = "jaxstream-kept", 1
-PART_NAME = re.compile(r"\d{5,}-\d{3,}-[0-9a-f]{12}\.kept\.json")
 PART_DOCUMENTS = 1 << 16
 
 
@@ -28,7 +27,8 @@ class KeptWriter:
     """Writes one task's values, a part at a time. `parts` are their entries in the manifest."""
 
     def __init__(self, folder: Folder, task: int, names: Sequence[str]) -> None:
-        self._folder, self._task = folder, task
+        self._folder = folder
+        self._task = task
         self._held: dict[str, list[Any]] = {name: [] for name in names}
         self.parts: list[dict[str, Any]] = []
 
@@ -43,15 +43,16 @@ class KeptWriter:
         return len(next(iter(self._held.values()), ()))
 
     def flush(self) -> None:
-        if count := min(self._count, PART_DOCUMENTS):
+        count = min(self._count, PART_DOCUMENTS)
+        if count:
             files = {name: self._write(name, held[:count]) for name, held in self._held.items()}
             self.parts.append({"documents": count, "files": files})
             self._held = {name: held[count:] for name, held in self._held.items()}
 
     def _write(self, field: str, values: list[Any]) -> dict[str, str]:
         try:
-            data = orjson.dumps(values, lambda value: value.hex() if isinstance(value, bytes) else str(value))
-        except TypeError as error:
+            data = _as_json(values)
+        except (TypeError, RecursionError) as error:
             raise DataError(f"the field {field!r} cannot be kept ({error}); make it a string") from None
         whole = hashlib.sha256(data).hexdigest()
         name = f"{self._task:05d}-{len(self.parts):03d}-{whole[:12]}.kept.json"
@@ -59,66 +60,89 @@ class KeptWriter:
         return {"name": name, "sha256": whole}
 
 
+def _as_json(values: list[Any]) -> bytes:
+    def as_text(value: Any) -> str:
+        return value.hex() if isinstance(value, bytes) else str(value)
+
+    try:
+        return orjson.dumps(values, as_text)
+    except TypeError:  # orjson writes no integer of more than 64 bits.
+        return orjson.dumps(_with_digits(values), as_text)
+
+
+def _with_digits(value: Any) -> Any:
+    """Returns the value with each integer in it already written as JSON."""
+    if isinstance(value, list):
+        return [_with_digits(member) for member in value]
+    if isinstance(value, dict):
+        return {key: _with_digits(member) for key, member in value.items()}
+    return orjson.Fragment(str(value)) if type(value) is int else value
+
+
 def section(names: Sequence[str], parts: list[dict[str, Any]]) -> dict[str, Any]:
-    """The manifest's entry `kept`."""
-    return {"format": FORMAT, "version": VERSION, "fields": list(names), "parts": parts}
+    """Returns the manifest's entry `kept`."""
+    return {"format": manifests.KEPT_FORMAT, "version": manifests.KEPT_VERSION, "fields": list(names), "parts": parts}
 
 
 def file_names(parts: list[dict[str, Any]]) -> set[str]:
     return {file["name"] for part in parts for file in part["files"].values()}
 
 
-class _Part(NamedTuple):
+class _StoredPart(NamedTuple):
+    """The kept fields of some consecutive documents, with a file for each field."""
+
     folder: Folder
     documents: int
-    files: dict[str, tuple[str, str]]
+    files: dict[str, manifests.KeptFile]
 
     def values(self, field: str) -> list[Any]:
-        name, sha256 = self.files[field]
-        if (data := self.folder.read(name)) is None:
-            raise DataError(f"{shown(self.folder.path(name))} is missing")
-        if hashlib.sha256(data).hexdigest() != sha256 or len(values := orjson.loads(data)) != self.documents:
-            raise DataError(f"{shown(self.folder.path(name))} is damaged or was replaced: it is not the manifest's")
+        file = self.files[field]
+        where = shown(self.folder.path(file["name"]))
+        data = self.folder.read(file["name"])
+        if data is None:
+            raise DataError(f"{where} is missing")
+        # orjson would read an integer of more than 64 bits as a float.
+        values = msgspec.json.decode(data) if hashlib.sha256(data).hexdigest() == file["sha256"] else None
+        if values is None or len(values) != self.documents:
+            raise DataError(f"{where} is damaged or was replaced: it is not the manifest's")
         return values
 
 
-def _parts(folder: Folder, manifest: dict[str, Any]) -> list[_Part]:
-    listed, what = manifest["kept"], f"the list of kept fields in {shown(folder.path('manifest.json'))}"
-    stored.check_format(what, listed, FORMAT, VERSION)
-    try:
-        files = {field: {"name": PART_NAME, "sha256": str} for field in listed.get("fields", ())}
-        stored.check_shape(what, listed, {"fields": list, "parts": [{"documents": stored.COUNT, "files": files}]})
-    except ValueError as error:
-        raise DataError(str(error)) from None
-    if sum(part["documents"] for part in listed["parts"]) != manifest["documents"]:
-        raise DataError(stored.damaged(what, f"its parts do not add up to {manifest['documents']} documents"))
-    return [
-        _Part(folder, part["documents"], {f: (part["files"][f]["name"], part["files"][f]["sha256"]) for f in files})
-        for part in listed["parts"]
-    ]
+def _stored_parts(corpus: CorpusFolder) -> list[_StoredPart]:
+    listed: Any = corpus.manifest["kept"]
+    what = f"the list of kept fields in {shown(corpus.folder.path(manifests.FILE_NAME))}"
+    schemas.check_format(what, listed, manifests.KEPT_FORMAT, manifests.KEPT_VERSION)
+    schemas.check(what, listed, manifests.KeptSection, DataError)
+    parts = []
+    for number, part in enumerate(listed["parts"]):
+        for field in listed["fields"]:
+            if field not in part["files"]:
+                raise DataError(schemas.damaged(what, f"parts[{number}].files.{field} is missing"))
+        files = {field: part["files"][field] for field in listed["fields"]}
+        parts.append(_StoredPart(corpus.folder, part["documents"], files))
+    if sum(part.documents for part in parts) != corpus.manifest["documents"]:
+        raise DataError(schemas.damaged(what, f"its parts do not add up to {corpus.manifest['documents']} documents"))
+    return parts
 
 
 class Kept(Mapping[str, Array]):
     """What `Corpus.kept` gives: for each field, an array with a value for each document, read when asked for."""
 
-    def __init__(self, tokens: Tokens, numbers: Callable[[], Array] | None = None) -> None:
-        """`numbers` gives the documents of a view, as the whole corpus numbers them."""
-        listed, store = tokens.notes["manifests"], tokens.store
-        self._tokens, self._numbers = tokens, numbers
-        self._manifests = [(Folder(url.rpartition("/")[0], store), manifest) for url, manifest in listed]
-        self._last: tuple[int, dict[str, list[Any]]] = -1, {}
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens = tokens
+        self._last_read: dict[int, dict[str, list[Any]]] = {}
 
     @cached_property
     def _names(self) -> list[str]:
-        """Those that every shard has, where several corpora were opened as one."""
+        """The fields that every shard has, where several corpora were opened as one."""
         if any(shard.format != "jaxstream" for shard in self._tokens.shards):
             return []
-        listed = [manifest.get("kept", {}).get("fields", []) for _, manifest in self._manifests]
+        listed = [manifest.get("kept", {}).get("fields", []) for manifest in self._tokens.manifests]
         return [name for first in listed[:1] for name in first if all(name in other for other in listed)]
 
     @cached_property
-    def _parts(self) -> list[_Part]:
-        return [part for folder, manifest in self._manifests for part in _parts(folder, manifest)]
+    def _parts(self) -> list[_StoredPart]:
+        return [part for corpus in self._tokens.folders if "kept" in corpus.manifest for part in _stored_parts(corpus)]
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -137,31 +161,28 @@ class Kept(Mapping[str, Array]):
         if name not in self._names:
             raise KeyError(f"{name!r} is not among the corpus's kept fields, {self._names}; name it in prepare's keep")
         whole = _joined(each(lambda part: _as_array(part.values(name)), self._parts, concurrent=len(self._parts) > 1))
-        return whole if self._numbers is None else whole[self._numbers()]
+        return whole[self._tokens.documents.in_whole(np.arange(len(self._tokens)))]
 
     def at(self, token: int) -> dict[str, Any]:
-        """The values of the document that holds this token of the corpus. Only its own part is read."""
+        """Returns the values of the document that holds this token of the corpus. Only its own part is read."""
         if not self._names:
             return {}
         documents = self._tokens.documents
         document = int(documents.whole.locate(documents.on_tape(np.array([token]), np.array([1]))[1])[0])
         number = bisect.bisect_right(self._starts, document) - 1
-        if (last := self._last)[0] != number:
-            self._last = last = number, {name: self._parts[number].values(name) for name in self._names}
-        return {name: values[document - self._starts[number]] for name, values in last[1].items()}
+        fields = self._last_read.get(number) or {name: self._parts[number].values(name) for name in self._names}
+        self._last_read = {number: fields}
+        return {name: values[document - self._starts[number]] for name, values in fields.items()}
 
-    def _files(self) -> list[tuple[_Part, str]]:
-        parts = (
-            part for folder, manifest in self._manifests if "kept" in manifest for part in _parts(folder, manifest)
-        )
-        return [(part, field) for part in parts for field in part.files]
+    def _files(self) -> list[tuple[_StoredPart, str]]:
+        return [(part, field) for part in self._parts for field in part.files]
 
     @property
     def file_count(self) -> int:
         return len(self._files())
 
     def problems(self) -> Iterator[str]:
-        """A message for each damaged file."""
+        """Yields a message for each damaged file."""
         for part, field in self._files():
             try:
                 part.values(field)
@@ -173,12 +194,14 @@ class Kept(Mapping[str, Array]):
 
 
 def _as_array(values: list[Any]) -> Array:
-    """In the narrowest kind that changes no value."""
+    """Returns the values in the narrowest type that changes no value."""
     kinds = set(map(type, values))
     if kinds == {bool}:
         return np.array(values, bool)
-    if kinds == {int} and (max(values) < 2**63 or min(values) >= 0):
-        return np.array(values, np.int64 if max(values) < 2**63 else np.uint64)
+    if kinds == {int}:
+        for dtype in (np.int64, np.uint64):
+            if np.iinfo(dtype).min <= min(values) and max(values) <= np.iinfo(dtype).max:
+                return np.array(values, dtype)
     if kinds <= {int, float, type(None)} and all(abs(value) <= 2**53 for value in values if type(value) is int):
         return np.array(values, np.float64)
     if kinds <= {str, type(None)}:
@@ -187,7 +210,7 @@ def _as_array(values: list[Any]) -> Array:
 
 
 def _joined(parts: list[Array]) -> Array:
-    """As `_as_array` of all the values, wherever the parts end."""
+    """Returns what `_as_array` would give for all the values, wherever the parts end."""
     if len({part.dtype for part in parts}) == 1:
         return np.concatenate(parts)
     return _as_array([None if value != value else value for part in parts for value in part.tolist()])

@@ -1,33 +1,34 @@
-"""Making views of corpora, and comparing them: `select`, random splits and `concat`."""
+"""Makes views of corpora, for `select`, random splits and `concat`, and compares them."""
 
-import logging
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from jaxstream import checks
+from jaxstream import checks, rules
 from jaxstream.checks import Array
+from jaxstream.corpus.offsets import Concatenated, chunks
 from jaxstream.corpus.tokens import Tokens, clashing_tokenizers
-from jaxstream.corpus.views import Joined, Selection
 from jaxstream.order.arrays import offsets_of
 from jaxstream.order.hashing import keyed
 from jaxstream.order.permutation import permute
 from jaxstream.order.shares import split_ranges
+from jaxstream.saved import corpora
 
-_CHUNK = 1 << 15  # Documents at a time: the working arrays stay in cache, and add little to the view's own size.
+MAX_NESTING = 200
+"""Each `concat` goes through all that the earlier ones joined, so a chain of them takes quadratic time."""
 
-log = logging.getLogger("jaxstream")
+_LONG_MASK = 16  # This many zeros and ones are a mask, even if it is for a corpus of another length.
+
+
+def _numbers(tokens: Tokens) -> Iterator[Array]:
+    """Yields the whole corpus's numbers of all these documents, a chunk at a time."""
+    return map(tokens.documents.in_whole, chunks(len(tokens)))
 
 
 def _spans(count: int) -> Iterator[slice]:
-    return (slice(first, min(first + _CHUNK, count)) for first in range(0, count, _CHUNK))
-
-
-def _numbers(tokens: Tokens, first: int = 0) -> Iterator[Array]:
-    """The whole corpus's numbers of all these documents, plus `first`."""
-    return (tokens.documents.in_whole(np.arange(span.start, span.stop)) + first for span in _spans(len(tokens)))
+    return (slice(int(chunk[0]), int(chunk[-1]) + 1) for chunk in chunks(count))
 
 
 def lengths_of(tokens: Tokens) -> Array:
@@ -38,8 +39,8 @@ def lengths_of(tokens: Tokens) -> Array:
 
 
 def _masked(tokens: Tokens, mask: Array) -> Tokens:
-    chunks = (tokens.documents.in_whole(np.flatnonzero(mask[span]) + span.start) for span in _spans(len(mask)))
-    return tokens.view(int(np.count_nonzero(mask)), chunks)
+    chosen = (np.flatnonzero(mask[span]) + span.start for span in _spans(len(mask)))
+    return tokens.view(tokens.documents.select(int(np.count_nonzero(mask)), chosen))
 
 
 def _indices_or_mask(given: Any) -> range | Array:
@@ -64,37 +65,55 @@ def _indices_or_mask(given: Any) -> range | Array:
     return array
 
 
+def _looks_like_a_mask(indices: range | Array, count: int) -> bool:
+    """Returns whether integers are more likely a flag for each of `count` documents than numbers of documents."""
+    if isinstance(indices, range) or len(indices) < 2 or indices.min() < 0 or indices.max() > 1:
+        return False
+    has_both = indices.min() < indices.max()
+    if len(indices) == count:
+        return count > 2 or not has_both  # [1, 0] is just another order of two documents.
+    return bool(has_both) and min(len(indices), count) >= _LONG_MASK
+
+
 def selected(tokens: Tokens, given: Any) -> Tokens:
-    """The view that holds the documents with these indices, or those for which a mask is true."""
+    """Returns the view that holds the documents with these indices, or those for which a mask is true."""
     listed = _indices_or_mask(given)
+    count = len(tokens)
     if isinstance(listed, np.ndarray) and listed.dtype == bool:
-        if len(listed) != len(tokens):
-            raise ValueError(
-                f"the mask has {len(listed)} entries, but there are {len(tokens)} documents; give one each"
-            )
+        if len(listed) != count:
+            raise ValueError(f"the mask has {len(listed)} entries, but there are {count} documents; give one each")
         view = _masked(tokens, listed)
     else:
-        chunks = (checks.indices("the selected documents", listed[span], len(tokens)) for span in _spans(len(listed)))
-        view = tokens.view(len(listed), map(tokens.documents.in_whole, chunks))
-        if len(listed) == len(tokens) > 2 and np.max(listed) == 1:
-            log.warning("the selection is read as indices, though all are 0 or 1; for a mask, pass selection != 0")
+        if _looks_like_a_mask(listed, count):
+            rules.refuse(
+                "mask-as-indices",
+                f"all {len(listed)} values of the selection are 0 or 1, so it would repeat the first two of the "
+                f"{count} documents; for a mask, pass booleans, as in np.asarray(selection) != 0",
+            )
+        chosen = (checks.indices("the selected documents", listed[span], count) for span in _spans(len(listed)))
+        view = tokens.view(tokens.documents.select(len(listed), chosen))
     if not len(view):
-        raise ValueError(f"the selection leaves none of the {len(tokens)} documents; keep at least one")
+        raise ValueError(f"the selection leaves none of the {count} documents; keep at least one")
     return view
 
 
 def random_parts(tokens: Tokens, weights: Iterable[float], seed: int) -> list[Tokens]:
     """A document's part follows from the seed, its place and the number of documents, and from nothing else."""
-    count, copies = len(tokens), None
-    if isinstance(tokens.documents, Selection) and not tokens.documents.ascending:
+    count = len(tokens)
+    originals = None
+    if not tokens.documents.ascending:
         # The copies of a document go where its first does, or it could be both trained on and held out.
         _, first, which = np.unique(tokens.documents.numbers, return_index=True, return_inverse=True)
-        count, copies = len(first), np.argsort(np.argsort(first))[which]
-    ranges, key = split_ranges(count, weights), keyed(seed, "document split")
-    ends, parts = [part.stop for part in ranges], np.empty(count, np.min_scalar_type(len(ranges)))
-    for span in _spans(count):
-        parts[span] = np.searchsorted(ends, permute(np.arange(span.start, span.stop), count, key), "right")
-    parts = parts if copies is None else parts[copies]
+        count = len(first)
+        originals = np.argsort(np.argsort(first))[which]
+    ranges = split_ranges(count, weights)
+    ends = [part.stop for part in ranges]
+    key = keyed(seed, corpora.RANDOM_SPLIT)
+    parts = np.empty(count, np.min_scalar_type(len(ranges)))
+    for chunk in chunks(count):
+        parts[chunk] = np.searchsorted(ends, permute(chunk, count, key), "right")
+    if originals is not None:
+        parts = parts[originals]
     views = [_masked(tokens, parts == number) for number in range(len(ranges))]
     for number, view in enumerate(views):
         view.draws = (*tokens.draws, f"part {number} of a split of {list(map(len, ranges))} with seed={seed}")
@@ -102,13 +121,23 @@ def random_parts(tokens: Tokens, weights: Iterable[float], seed: int) -> list[To
 
 
 def joined(parts: Sequence[Tokens]) -> Tokens:
-    """The documents of all these, in turn. Their whole corpus is the distinct corpora behind them, end to end."""
-    if clash := clashing_tokenizers((f"part {number}", part) for number, part in enumerate(parts)):
-        log.warning(clash)
+    """Returns the documents of all these in turn. Their whole corpus is the distinct ones behind them, end to end."""
+    nesting = max(part.nesting for part in parts) + 1
+    if nesting > MAX_NESTING:
+        raise ValueError(
+            f"calls of concat are nested more than {MAX_NESTING} deep, and each goes through all the corpora before "
+            "it; collect the corpora in a list, and concat them once"
+        )
+    if rules.applies("tokenizers"):
+        clash = clashing_tokenizers((f"part {number}", part) for number, part in enumerate(parts))
+        if clash:
+            rules.refuse("tokenizers", clash)
     listed = [member for part in parts for member in part.members]
     members = {member.key: member for member in listed}
     whole = _whole_of(list(members.values())) if len(members) > 1 else listed[0]
     if len(listed) == len(members) and all(part is part.whole for part in parts):
+        if len(members) > 1:
+            whole.nesting = nesting
         return whole
     firsts = dict(zip(members, offsets_of(list(map(len, members.values()))).tolist(), strict=False))
 
@@ -117,8 +146,9 @@ def joined(parts: Sequence[Tokens]) -> Tokens:
         moves = np.array([firsts[member.key] for member in part.members]) - own
         return (numbers + moves[own.searchsorted(numbers, "right") - 1] for numbers in _numbers(part))
 
-    view = whole.view(sum(map(len, parts)), chain.from_iterable(map(renumbered, parts)))
+    view = whole.view(whole.documents.select(sum(map(len, parts)), chain.from_iterable(map(renumbered, parts))))
     view.draws = tuple(draw for part in parts for draw in part.draws)
+    view.nesting = nesting
     return view
 
 
@@ -133,55 +163,76 @@ def _whole_of(members: list[Tokens]) -> Tokens:
     masked = {member.loss_mask is not None: member for member in members if member.shards}
     if len(masked) > 1:
         raise ValueError(f"{masked[True]!r} has a loss mask and {masked[False]!r} does not; concat their rows instead")
-    notes = {
-        **members[0].notes,
-        "manifests": [entry for member in members for entry in member.notes["manifests"]],
-        "skipped_empty": any(member.notes["skipped_empty"] for member in members),
-    }
-    name, shards = f"{members[0].name} and {len(members) - 1} more", [s for member in members for s in member.shards]
-    return Tokens(name, shards, ids, notes, Joined([member.documents for member in members]), members)
+    label = corpora.concatenation_label(offsets_of([member.count for member in members]))
+    return Tokens(
+        f"{members[0].name} and {len(members) - 1} more",
+        [shard for member in members for shard in member.shards],
+        ids,
+        members[0].store,
+        Concatenated([member.documents for member in members], label=label),
+        folders=[folder for member in members for folder in member.folders],
+        members=members,
+    )
 
 
 def holdings(tokens: Tokens) -> dict[Hashable, range | Array]:
-    """For each corpus behind these documents, the numbers of those that come from it."""
+    """Returns, for each corpus behind these documents, the numbers of those that come from it."""
     if tokens is tokens.whole:
         return {member.key: range(checks.LIMIT) for member in tokens.members}  # Counting them could take a scan.
     held: dict[Hashable, range | Array] = {}
+    numbers = tokens.documents.numbers
     edges = offsets_of(list(map(len, tokens.members))).tolist()
     for member, first, stop in zip(tokens.members, edges, edges[1:], strict=False):
-        if isinstance(tokens.documents, Selection):
-            numbers = tokens.documents.numbers
-            held[member.key] = numbers[(numbers >= first) & (numbers < stop)] - first
+        if isinstance(numbers, range):
+            held[member.key] = range(max(numbers.start, first) - first, min(numbers.stop, stop) - first)
         else:
-            start = int(tokens.documents.in_whole(np.zeros(1, np.int64))[0])
-            held[member.key] = range(max(start, first) - first, min(start + len(tokens), stop) - first)
+            held[member.key] = numbers[(numbers >= first) & (numbers < stop)] - first
     return held
 
 
 def overlap(one: range | Array, other: range | Array) -> bool:
+    """Returns whether two of the values of `holdings` share a document."""
     if isinstance(one, range) and isinstance(other, range):
         return max(one.start, other.start) < min(one.stop, other.stop)
-    one, other = (other, one) if isinstance(one, range) else (one, other)
+    if isinstance(one, range):
+        one, other = other, one
     numbers = np.asarray(one, np.int64)
     shared = (numbers >= other.start) & (numbers < other.stop) if isinstance(other, range) else np.isin(numbers, other)
     return bool(shared.any())
 
 
-def check_selected_alike(corpora: Mapping[str, Tokens]) -> None:
-    """For parallel corpora of one length. Views of one corpus may differ, as its odd and even documents do."""
-    (first, model), *others = corpora.items()
+def check_selected_alike(sides: Mapping[str, Tokens]) -> None:
+    """Refuses parallel corpora of one length that hold different lines of their files.
+
+    Views of one corpus may differ, as its odd and even documents do. A view may go with a whole corpus that is as long
+    as the view, such as translations of just those documents.
+    """
+    (first, model), *others = sides.items()
     for name, other in others:
-        if not (model.renumbered or other.renumbered) or model.whole.key == other.whole.key:
+        if model.whole.key == other.whole.key or len(model.whole) != len(other.whole):
             continue
-        if all(map(np.array_equal, _numbers(model), _numbers(other))):
+        lengths, other_lengths = ([len(member) for member in side.members] for side in (model, other))
+        if lengths != other_lengths and sorted(lengths) == sorted(other_lengths):
+            rules.refuse(
+                "unpaired",
+                f"the {first} joins corpora of {lengths} lines and the {name} of {other_lengths}, so their lines "
+                "would not pair up; concat both in the same order",
+            )
+        if _same_numbers(model, other):
             continue
         if model.draws != other.draws:
             one, two = (" and ".join(side.draws) or "not split at random" for side in (model, other))
             raise ValueError(
                 f"the {first} is {one}, but the {name} is {two}; split both with the same seed and weights"
             )
-        log.warning(
-            "the %s and the %s hold different lines of their corpora; if those are parallel, select both alike",
-            first,
-            name,
+        rules.refuse(
+            "unpaired",
+            f"the {first} and the {name} hold different lines of their corpora, so those would not pair up; "
+            "select or split both alike",
         )
+
+
+def _same_numbers(one: Tokens, other: Tokens) -> bool:
+    if not (one.renumbered or other.renumbered):
+        return bool(one.documents.numbers == other.documents.numbers)
+    return all(map(np.array_equal, _numbers(one), _numbers(other)))

@@ -1,31 +1,33 @@
 """What every token format boils down to: a column of tokens, and perhaps an index of its documents."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from jaxstream.checks import Array
+from jaxstream.corpus.offsets import Offsets
+from jaxstream.saved import corpora
 from jaxstream.storage.column import Column
 from jaxstream.storage.files import DataError, File
+from jaxstream.storage.recording import identity
 
 CHUNK = 1 << 20
-"""Documents handled at a time by whatever passes over all of them."""
+"""Whatever passes over all the documents takes this many at a time."""
 
 
-class Index(ABC):
-    """Where a shard's documents start. It is read on demand, and what is read is checked."""
-
-    knows_count = True
-    """False if the whole index must be read to count the documents."""
+class Index(Offsets):
+    """The offsets of one shard, as a file gives them. They are read on demand, and what is read is checked."""
 
     def __init__(self, file: File, tokens: int) -> None:
-        self.file, self.tokens = file, tokens
+        self.file = file
+        self.tokens = tokens
+        self.remote = file.remote
 
     @property
-    @abstractmethod
-    def count(self) -> int: ...
+    def identity(self) -> str | None:
+        return identity([self.file])
 
     @abstractmethod
     def _starts(self, documents: Array) -> Array: ...
@@ -34,7 +36,6 @@ class Index(ABC):
         return DataError(f"{self.file.url} is damaged: {cause}")
 
     def starts(self, documents: Array) -> Array:
-        """The first token of each document. Document `count` starts at the end of the shard."""
         starts = self._starts(documents)
         if len(starts) and not 0 <= starts.min() <= starts.max() <= self.tokens:
             raise self.damaged(f"a document lies outside the {self.tokens} tokens")
@@ -43,27 +44,35 @@ class Index(ABC):
         return starts
 
     def locate(self, tokens: Array) -> Array:
-        """The document that holds each token.
+        """Returns the document that holds each token.
 
         Guessing from the mean document length takes about five probes where halving takes twenty, and on an
         object store a probe is a round trip. Halving takes over if the guesses are slow to close in.
         """
-        low, high = np.zeros(len(tokens), np.int64), np.full(len(tokens), self.count)
-        at_low, at_high = np.zeros(len(tokens), np.int64), np.full(len(tokens), self.tokens)
+        low = np.zeros(len(tokens), np.int64)
+        high = np.full(len(tokens), self.count)
+        at_low = np.zeros(len(tokens), np.int64)
+        at_high = np.full(len(tokens), self.tokens)
         probes = 0
-        while len(active := np.flatnonzero(high - low > 1)):
-            lo, hi, token = low[active], high[active], tokens[active]
+        while True:
+            active = np.flatnonzero(high - low > 1)
+            if not len(active):
+                return low
+            first = low[active]
+            stop = high[active]
+            token = tokens[active]
             share = (token - at_low[active]) / (at_high[active] - at_low[active]) if probes < 10 else 0.5
-            guess = np.minimum(lo + (share * (hi - lo)).astype(np.int64), hi - 1)
-            begin, end = self.starts(np.column_stack([guess, guess + 1]).ravel()).reshape(-1, 2).T
+            guess = np.minimum(first + (share * (stop - first)).astype(np.int64), stop - 1)
+            begin, end = self.bounds(guess)
             if (begin < at_low[active]).any() or (end > at_high[active]).any():
                 raise self.damaged("its documents are out of order")
-            before, after = token < begin, token >= end
-            low[active] = np.where(before, lo, guess + after)
-            high[active] = np.where(after, hi, guess + ~before)
-            at_low[active[after]], at_high[active[before]] = end[after], begin[before]
+            before = token < begin
+            after = token >= end
+            low[active] = np.where(before, first, guess + after)
+            high[active] = np.where(after, stop, guess + ~before)
+            at_low[active[after]] = end[after]
+            at_high[active[before]] = begin[before]
             probes += 1
-        return low
 
     def check_ends(self) -> None:
         first, last = self.starts(np.array([0, self.count])).tolist()
@@ -77,11 +86,12 @@ class Index(ABC):
 
 
 class Ends(Index):
-    """An index that lists where each document ends."""
+    """An index that lists where each document ends. Opening may read none of it, so its last end is checked in use."""
 
     def __init__(self, ends: Column, tokens: int) -> None:
         super().__init__(ends.file, tokens)
         self._ends = ends
+        self._last_is_checked = False
 
     @property
     def count(self) -> int:
@@ -90,12 +100,20 @@ class Ends(Index):
     def _starts(self, documents: Array) -> Array:
         if not self.count:
             return np.zeros_like(documents)
-        return self._ends.take(np.maximum(documents - 1, 0)) * (documents > 0)
+        starts = self._ends.take(np.maximum(documents - 1, 0)) * (documents > 0)
+        if not self._last_is_checked:
+            last = starts[documents == self.count]
+            if len(last) and last[0] != self.tokens:
+                raise self.damaged(f"its documents end at token {last[0]}, and the shard has {self.tokens}")
+            self._last_is_checked = bool(len(last))
+        return starts
 
     def locate(self, tokens: Array) -> Array:
         ends = self._ends.mapped()
         if ends is None:
             return super().locate(tokens)
+        if not self._last_is_checked:
+            self._starts(np.array([self.count]))
         return np.minimum(np.searchsorted(ends, tokens, "right"), self.count - 1)
 
 
@@ -113,6 +131,9 @@ class Even(Index):
     def _starts(self, documents: Array) -> Array:
         return documents * (self.tokens // max(self._count, 1))
 
+    def check_all(self) -> None:
+        """These offsets are computed, so none can be damaged."""
+
 
 @dataclass(frozen=True)
 class Delimiter:
@@ -120,6 +141,10 @@ class Delimiter:
 
     id: int
     leads: bool = False
+
+    @property
+    def label(self) -> str:
+        return corpora.delimiter_label(self.id, self.leads)
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,6 +159,17 @@ class Shard:
     tokenizer: str | None = None
     columns: str = ""
     """Which of a table's columns these are, if the file is a table."""
+
+    @property
+    def by_delimiter(self) -> bool:
+        """Whether nothing but the delimiter marks the documents."""
+        return self.index is None and self.delimiter is not None
+
+    @property
+    def label(self) -> str:
+        """How the file is read. It is part of the fingerprint."""
+        delimiter = self.delimiter.label if self.delimiter else None
+        return corpora.shard_label(self.tokens.dtype.name, self.index is not None, delimiter, self.columns)
 
     @property
     def files(self) -> list[File]:
@@ -151,7 +187,7 @@ class Hints:
 
 
 def whole_column(file: File, offset: int, dtype: np.dtype, count: int | None = None) -> Column:
-    """The values from `offset` to the end of the file, which must be `count` if a header gives one."""
+    """Returns the values from `offset` to the end of the file, which must be `count` if a header gives one."""
     found, rest = divmod(file.size - offset, dtype.itemsize)
     if count is not None and (found, rest) != (count, 0):
         raise DataError(

@@ -31,22 +31,27 @@ class Chunk:
     loss_mask: Array | None = None
 
     def cut(self, documents: int) -> tuple["Chunk", "Chunk"]:
-        at, mask = int(self.lengths[:documents].sum()), self.loss_mask
+        """Returns the first `documents` documents, and the rest."""
+        at = int(self.lengths[:documents].sum())
+        mask = self.loss_mask
         return (
             Chunk(self.tokens[:at], self.lengths[:documents], None if mask is None else mask[:at]),
             Chunk(self.tokens[at:], self.lengths[documents:], None if mask is None else mask[at:]),
         )
 
 
-class _Growing:
+class _GrowingFile:
     """A .npy vector that grows at its end, under a scratch name until it is published."""
 
     def __init__(self, folder: Folder, dtype: Any, cleanup: ExitStack) -> None:
-        self._folder, self._cleanup = folder, cleanup
+        self._folder = folder
+        self._cleanup = cleanup
         self._start(np.dtype(dtype))
 
     def _start(self, dtype: np.dtype) -> None:
-        self.dtype, self.count, self._path = dtype, 0, self._folder.scratch()
+        self.dtype = dtype
+        self.count = 0
+        self._path = self._folder.scratch()
         self._cleanup.callback(self._path.unlink, missing_ok=True)
         self._stream = self._cleanup.enter_context(open(self._path, "w+b"))  # noqa: SIM115
         self._stream.seek(HEADER)
@@ -57,7 +62,10 @@ class _Growing:
         self.count += len(values)
 
     def widen(self, dtype: np.dtype) -> None:
-        narrow, stream, path = self.dtype, self._stream, self._path
+        """Copies the values so far into a new file of a wider type."""
+        narrow = self.dtype
+        stream = self._stream
+        path = self._path
         self._start(dtype)
         stream.seek(HEADER)
         while data := stream.read(_SLICE):
@@ -85,14 +93,16 @@ class _Growing:
 
 class _ShardWriter:
     def __init__(self, folder: Folder, masked: bool, eos_id: int | None, cleanup: ExitStack) -> None:
-        self.tokens = _Growing(folder, "u1", cleanup)
-        self._offsets = _Growing(folder, "<i8", cleanup)
+        self.tokens = _GrowingFile(folder, "u1", cleanup)
+        self._offsets = _GrowingFile(folder, "<i8", cleanup)
         self._offsets.append(np.zeros(1, np.int64))
-        self._mask = _Growing(folder, "u1", cleanup) if masked else None
-        self._eos_id, self._delimited = eos_id, eos_id is not None
+        self._mask = _GrowingFile(folder, "u1", cleanup) if masked else None
+        self._eos_id = eos_id
+        self._delimited = eos_id is not None
 
     def add(self, chunk: Chunk) -> None:
-        tokens, ends = chunk.tokens, np.cumsum(chunk.lengths)
+        tokens = chunk.tokens
+        ends = np.cumsum(chunk.lengths)
         needed = np.min_scalar_type(int(tokens.max(initial=0)))
         if needed.itemsize > self.tokens.dtype.itemsize:
             self.tokens.widen(needed)
@@ -128,7 +138,8 @@ def write_shards(
             return
         with ExitStack() as cleanup:
             writer = _ShardWriter(folder, chunk.loss_mask is not None, eos_id, cleanup)
-            while chunk is not None and (room := shard_tokens - writer.tokens.count) > 0:
+            while chunk is not None and writer.tokens.count < shard_tokens:
+                room = shard_tokens - writer.tokens.count
                 fits, rest = chunk.cut(int(np.searchsorted(np.cumsum(chunk.lengths), room)) + 1)
                 writer.add(fits)
                 chunk = rest if len(rest.lengths) else next(source, None)

@@ -13,7 +13,7 @@ _SLICE = 1 << 23
 
 
 def problems(shard: Shard) -> Iterator[str]:
-    """One message for each damaged file of the shard: its size, checksum, offsets or ids."""
+    """Yields a message for each damaged file of the shard: its size, checksum, offsets or ids."""
     for file in shard.files:
         tests: list[Callable[[], None]] = [file.check_size, file.check_content]
         if shard.index is not None and file is shard.index.file:

@@ -1,5 +1,6 @@
 """`write_tokens`: documents of ids, checked and written as a corpus."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator
@@ -11,10 +12,12 @@ from jaxstream import checks
 from jaxstream.checks import MAX_ID, Array
 from jaxstream.corpus.claim import claimed
 from jaxstream.corpus.corpus import Corpus
+from jaxstream.corpus.formats.native import checked_manifest
 from jaxstream.corpus.opening import open_tokens
 from jaxstream.corpus.shardwriter import SHARD_TOKENS, Chunk, write_shards
-from jaxstream.storage.addresses import as_url
+from jaxstream.storage.addresses import as_url, shown
 from jaxstream.storage.client import Store
+from jaxstream.storage.files import DataError
 from jaxstream.storage.folder import Folder
 
 
@@ -30,11 +33,11 @@ def write_tokens(
 ) -> Corpus:
     """Writes documents of token ids to a folder as a corpus, and opens it.
 
-    The documents are written as they come, so a generator may give more of them than fit in memory. A corpus that is
-    at `path` already is replaced, but only once the new one is complete. To start from text, use `prepare`.
+    The documents are written as they come, so a generator may give more of them than fit in memory. A corpus that this
+    function wrote to `path` before is replaced, once the new one is complete. To start from text, use `prepare`.
 
     Args:
-        path: The folder to write, on a disk or in a bucket. It must be new, empty or a corpus.
+        path: The folder to write, on a disk or in a bucket. It must be new, empty or a corpus from `write_tokens`.
         documents: An iterable of documents. Each is a flat sequence of integers from 0 to 2**31 - 1, or `bytes`.
         eos_id: The id that ends a document. It is recorded in the corpus, and is not added to the documents.
         bos_id: The id that starts a document. It too is only recorded.
@@ -47,18 +50,20 @@ def write_tokens(
         The new corpus, as `open_tokens(path)` gives it.
 
     Raises:
-        FileExistsError: The folder holds other files and no corpus, or another process is writing to it. In a bucket
-            both may write, and the one that finishes second gets this error, unless it made the same corpus.
+        FileExistsError: The folder holds other files or a corpus from `prepare`, or another process is writing to it.
+            In a bucket both may write, and the second to finish gets this error, unless it made the same corpus.
 
     Examples:
         >>> corpus = js.write_tokens(folder / "tiny", [[1, 2, 3], [4, 5]])
         >>> len(corpus), corpus.num_tokens, corpus[1].tolist()
         (2, 5, [4, 5])
     """
-    eos_id, bos_id = checks.token_id("eos_id", eos_id), checks.token_id("bos_id", bos_id)
+    eos_id = checks.token_id("eos_id", eos_id)
+    bos_id = checks.token_id("bos_id", bos_id)
     shard_tokens = checks.integer("shard_tokens", shard_tokens, 1)
     folder = Folder(as_url(path), store or Store())
     with claimed(folder) as claim:
+        _refuse_prepared(folder, claim.old)
         try:
             shards = list(write_shards(folder, 0, _chunks(documents, loss_masks), eos_id, shard_tokens))
         except BaseException:
@@ -68,8 +73,18 @@ def write_tokens(
         return open_tokens(folder.url, store=folder.store)
 
 
+def _refuse_prepared(folder: Folder, manifest: dict[str, Any] | None) -> None:
+    """A corpus from `prepare` may have taken days, and ids alone cannot bring back its tokenizer or kept fields."""
+    with contextlib.suppress(DataError):  # A corpus that cannot be opened is no loss.
+        if manifest and "prepared" in checked_manifest(folder, manifest):
+            raise FileExistsError(
+                f"{shown(folder.url)} is a corpus from prepare, which write_tokens would destroy; write to a new "
+                "folder, or delete that one first"
+            )
+
+
 def as_ids(value: Any, what: str) -> Array:
-    """One document as a vector of integers. `join_ids` checks their range."""
+    """Returns one document as a vector of integers. `join_ids` checks their range."""
     ids = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else np.asarray(value)
     if ids.ndim != 1 or (ids.dtype.kind not in "iu" and len(ids)):
         raise TypeError(f"{what} must be a flat sequence of integers from 0 to {MAX_ID}, not {value!r:.60}")
@@ -81,7 +96,8 @@ def join_ids(documents: list[Array], first: int) -> Chunk:
     tokens = documents[0] if len(documents) == 1 else np.concatenate(documents, dtype=np.int64, casting="unsafe")
     if len(tokens) and not 0 <= int(tokens.min()) <= int(tokens.max()) <= MAX_ID:
         for number, ids in enumerate(documents, first):
-            if len(bad := ids[(ids < 0) | (ids > MAX_ID)]):
+            bad = ids[(ids < 0) | (ids > MAX_ID)]
+            if len(bad):
                 raise ValueError(f"document {number} holds the id {bad[0]}; ids must be from 0 to {MAX_ID}")
     return Chunk(tokens, lengths)
 
@@ -89,13 +105,17 @@ def join_ids(documents: list[Array], first: int) -> Chunk:
 def _chunks(documents: Iterable[Any], loss_masks: Iterable[Any] | None) -> Iterator[Chunk]:
     held: list[Array] = []
     flags: list[Array] = []
-    first = size = 0
+    first = 0
+    size = 0
 
     def flush() -> Chunk:
-        nonlocal held, flags, first, size
+        nonlocal first, size
         chunk = join_ids(held, first)
         mask = None if loss_masks is None else np.concatenate(flags)
-        held, flags, first, size = [], [], first + len(held), 0
+        first += len(held)
+        size = 0
+        held.clear()
+        flags.clear()
         return Chunk(chunk.tokens, chunk.lengths, mask)
 
     masks = itertools.repeat(None) if loss_masks is None else iter(loss_masks)

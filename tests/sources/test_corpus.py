@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxstream as js
+from jaxstream.corpus.formats import native
 from tests.support import column, command, corpus_in, documents, finish, start_python
 
 
@@ -103,6 +104,28 @@ def test_a_folder_of_other_things_is_left_alone(tmp_path):
     with pytest.raises(FileExistsError, match=r"thesis\.tex"):
         js.write_tokens(tmp_path, [[1]])
     assert os.listdir(tmp_path) == ["thesis.tex"]
+
+
+def test_a_corpus_from_prepare_is_left_alone(tmp_path):
+    (tmp_path / "a.txt").write_text("hi\n")
+    js.prepare(tmp_path / "a.txt", tmp_path / "out", workers=1)
+    with pytest.raises(FileExistsError, match="is a corpus from prepare, which write_tokens would destroy"):
+        js.write_tokens(tmp_path / "out", [[1]])
+    assert listed(js.open_tokens(tmp_path / "out")) == [[104, 105, 256]]
+
+
+def test_a_manifest_of_ours_opens_and_is_replaced_however_large_it_is(tmp_path, monkeypatch):
+    monkeypatch.setattr(native, "_LARGE_MANIFEST", 100)
+    assert listed(js.write_tokens(tmp_path / "a", [[1], [2]], shard_tokens=1)) == [[1], [2]]
+    assert listed(js.write_tokens(tmp_path / "a", [])) == []
+    os.truncate(tmp_path / "a/manifest.json", 2**40)
+    with pytest.raises(js.DataError, match=r"manifest\.json is damaged"):
+        js.open_tokens(tmp_path / "a")
+    with open(tmp_path / "a/manifest.json", "r+b") as another_programs:
+        another_programs.write(b"[")
+    np.save(tmp_path / "a/b.npy", [7])
+    assert listed(js.open_tokens(tmp_path / "a")) == [[7]]
+    (tmp_path / "a/manifest.json").unlink()
 
 
 def flip(path):

@@ -175,12 +175,6 @@ def test_a_list_of_every_file_counts_each_once(tmp_path, write):
         js.open_tokens([])
 
 
-def test_files_that_are_passed_over_are_reported(tmp_path, caplog):
-    put(tmp_path, {"a.bin": FIVE, "a.bin.1": FIVE})
-    assert js.open_tokens(tmp_path / "a.*", dtype="uint16").num_tokens == 5
-    assert "passed over 1 file" in caplog.text and "a.bin.1" in caplog.text
-
-
 def test_headerless_files(tmp_path):
     put(tmp_path, {"train.bin": FIVE})
     assert listed(js.open_tokens(tmp_path, dtype=np.uint16)) == [[1, 2, 3, 4, 5]]
@@ -285,7 +279,7 @@ def test_what_a_spark_job_leaves_beside_the_tokens_is_passed_over(tmp_path, capl
     (tmp_path / "_temporary").mkdir()
     put(tmp_path, {f"a{ending}": FIVE, f"_temporary/a{ending}": FIVE, "README.md": "2323", "_SUCCESS": ""})
     assert listed(js.open_tokens(tmp_path / path, dtype="uint16")) == [[1, 2, 3, 4, 5]]
-    assert len(caplog.records) == 1 and "README.md" in caplog.text and "_temporary" in caplog.text
+    assert not caplog.records
 
 
 @pytest.mark.parametrize(("tokens", "index"), [("p0.bin", "p0.idx"), ("p0.BIN", "p0.IDX")])

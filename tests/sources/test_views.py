@@ -1,5 +1,6 @@
 """A view is a corpus: the oracle is a corpus that was written with the view's documents."""
 
+import functools
 import pickle
 import tracemalloc
 from itertools import islice
@@ -57,7 +58,8 @@ def test_any_nesting_of_views_reads_as_its_documents_do(tmp_path_factory, data, 
     for change in data.draw(st.lists(st.sampled_from(["indices", "mask", "part", "random", "concat"]), max_size=4)):
         if change == "indices":
             picks = data.draw(st.lists(st.integers(0, len(held) - 1), min_size=1, max_size=30))
-            view, held = view.select(picks), [held[i] for i in picks]
+            with js.allow("mask-as-indices"):
+                view, held = view.select(picks), [held[i] for i in picks]
         elif change == "mask":
             view, held = view.select(np.arange(len(held)) % 3 != 1), [n for i, n in enumerate(held) if i % 3 != 1]
         elif change == "part" and len(held) > 3:
@@ -176,12 +178,29 @@ def test_bad_selections(tmp_path, selection, error, message):
         corpus_in(tmp_path, documents(5, 3)).select(selection)
 
 
-def test_a_selection_is_copied_and_a_mask_of_integers_is_pointed_out(tmp_path, caplog):
+def test_a_selection_is_copied(tmp_path):
     corpus, picks = corpus_in(tmp_path, [[5], [6], [7]]), np.array([2, 1], np.uint32)
     view = corpus.select(picks)
     picks[:] = 0
-    assert listed(view) == listed(corpus.select(n for n in (2, 1))) == [[7], [6]] and not caplog.records
-    assert listed(corpus.select([1, 0, 1])) == [[6], [5], [6]] and "all are 0 or 1" in caplog.text
+    assert listed(view) == listed(corpus.select(n for n in (2, 1))) == [[7], [6]]
+
+
+def test_a_mask_of_integers_is_refused(tmp_path):
+    def corpus(count):
+        return corpus_in(tmp_path, [[number] for number in range(count)])
+
+    for count, mask in [(4, [0, 0, 1, 1]), (3, [0, 0, 0]), (2, [1, 1]), (30, np.arange(29, dtype="u1") % 2)]:
+        with pytest.raises(ValueError, match=r'are 0 or 1.*pass booleans.*allow\("mask-as-indices"\)'):
+            corpus(count).select(mask)
+    for count, indices in [(2, [1, 0]), (1, [0]), (4, [0, 1, 1]), (30, [0] * 40), (2, [0, 1] * 20), (3, [0, 0, 2])]:
+        assert np.ravel(listed(corpus(count).select(indices))).tolist() == indices
+
+
+def test_what_is_made_from_a_corpus_remembers_what_it_was_allowed(tmp_path):
+    with js.allow("mask-as-indices"):
+        corpus = corpus_in(tmp_path, [[5], [6], [7], [8]])
+    for made in (corpus, corpus.select(range(4)), corpus.split([1, 0])[0], pickle.loads(pickle.dumps(corpus))):
+        assert listed(made.select([0, 0, 1, 1])) == [[5], [5], [6], [6]]
 
 
 def test_a_view_takes_at_most_16_bytes_a_document(tmp_path):
@@ -213,7 +232,8 @@ def test_a_document_without_its_delimiter_stays_one_wherever_it_goes(tmp_path, m
             assert run(LAYOUTS[layout](view)) == run(LAYOUTS[layout](oracle))
         bare = corpus_in(tmp_path, [[token for token in docs[number] if token != 1] for number in held])
         ids = {"batch_size": 9, "num_buckets": 1, "bos_id": 1, "eos_id": 2}
-        assert run(js.bucketed(oracle, view, **ids)) == run(js.bucketed(oracle, bare, **ids))
+        with js.allow("unpaired"):
+            assert run(js.bucketed(oracle, view, **ids)) == run(js.bucketed(oracle, bare, **ids))
 
 
 def test_joined_corpora_number_their_documents_through_the_distinct_ones(tmp_path):
@@ -250,7 +270,7 @@ def test_windows_over_joined_files_need_no_scan(tmp_path, monkeypatch):
     assert not list((tmp_path / "cache").rglob("*.*"))
 
 
-def test_corpora_that_cannot_be_joined(tmp_path, caplog):
+def test_corpora_that_cannot_be_joined(tmp_path):
     one = corpus_in(tmp_path, [[5, 2]], eos_id=2)
     for parts, error, message in [
         ([one, corpus_in(tmp_path, [[5, 3]], eos_id=3)], ValueError, "eos_id is 2 in .* and 3 in"),
@@ -261,10 +281,18 @@ def test_corpora_that_cannot_be_joined(tmp_path, caplog):
     ]:
         with pytest.raises(error, match=message):
             js.concat(parts)
-    (tmp_path / "a.txt").write_text("a b\n")
-    words = [js.Vocabulary({"a": 4 + i, "b": 5 - i}) for i in range(2)]
-    js.concat([js.prepare(tmp_path / "a.txt", tmp_path / str(i), tokenizer=words[i], workers=1) for i in range(2)])
-    assert "part 0 was tokenized with" in caplog.text
+
+
+@pytest.mark.parametrize("view", [lambda corpus: corpus, lambda corpus: corpus.select([1])])
+def test_concat_nests_to_a_limit_and_then_names_the_call_that_gives_the_same_corpus(tmp_path, view):
+    parts = []
+    for number in range(202):
+        np.save(tmp_path / f"{number}.npy", [[number], [number + 1]])
+        parts.append(view(js.open_tokens(tmp_path / f"{number}.npy")))
+    nested = functools.reduce(lambda one, other: js.concat([one, other]), parts[:201])
+    assert nested.fingerprint == js.concat(parts[:201]).fingerprint
+    with pytest.raises(ValueError, match=r"nested more than 200 deep.*concat them once"):
+        js.concat([nested, parts[201]])
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
@@ -338,13 +366,30 @@ def test_a_view_may_have_alignments_of_its_own_and_no_others(parallel):
                 aligned(*map(view, parallel()), [[0]] * count)
 
 
-def test_sides_that_were_not_split_or_selected_alike(parallel, caplog):
+def test_sides_that_were_not_split_or_selected_alike(parallel):
     source, target = parallel()
     with pytest.raises(ValueError, match=r"seed=0, but the target is .* seed=1; split both with the same seed"):
         js.bucketed(source.split([1, 1], seed=0)[0], target.split([1, 1], seed=1)[0], batch_size=2)
     with pytest.raises(ValueError, match="not split at random"):
         js.bucketed(source.split([1, 1], seed=0)[0], target.split([1, 1])[0], batch_size=2)
     js.bucketed(source.select(range(0, 12, 2)), source.select(range(1, 12, 2)), batch_size=2)
-    assert not caplog.records
-    js.bucketed(source.select([1, 2]), target.select([1, 3]), batch_size=2)
-    assert "select both alike" in caplog.text
+    for pair in [
+        (source.select([0, 1]), target.select([1, 2])),
+        (source.split([1, 1])[0], target.split([1, 1])[1]),
+        (source.select(range(11, -1, -1)), target),
+    ]:
+        with pytest.raises(ValueError, match=r'different lines.*select or split both alike.*allow\("unpaired"\)'):
+            js.bucketed(*pair, batch_size=2)
+        with js.allow("unpaired"):
+            js.bucketed(*pair, batch_size=2)
+    js.bucketed(source.split([1, 1])[1], target.select(range(6, 12)), batch_size=2)
+
+
+def test_a_view_pairs_with_a_corpus_of_just_its_lines_and_joins_must_be_in_one_order(tmp_path):
+    one, two, three, other_two = (corpus_in(tmp_path, documents(count, 3, eos=2)) for count in (1, 2, 3, 2))
+    options = {"batch_size": 2, "bos_id": 1, "eos_id": 2}
+    js.bucketed(three.select([2, 0]), two, **options)
+    js.bucketed(js.concat([two, one]), three, **options)
+    js.bucketed(js.concat([two, one]), js.concat([other_two, one]), **options)
+    with pytest.raises(ValueError, match=r"joins corpora of \[2, 1\] lines and the target of \[1, 2\]"):
+        js.bucketed(js.concat([two, one]), js.concat([one, other_two]), **options)

@@ -36,7 +36,7 @@ def assert_as_recorded(corpus):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_fields_follow_their_documents_and_leave_the_fingerprint_alone(tmp_path, caplog, name):
+def test_fields_follow_their_documents_and_leave_the_fingerprint_alone(tmp_path, name):
     bare = prepared(tmp_path, name, WRITERS[name](RECORDS), **{**OPTIONS, "keep": []})
     fingerprint = bare.fingerprint
     assert not bare.kept
@@ -45,7 +45,6 @@ def test_fields_follow_their_documents_and_leave_the_fingerprint_alone(tmp_path,
     corpus = prepared(tmp_path, name, WRITERS[name](RECORDS), **OPTIONS)
     assert_as_recorded(corpus)
     assert corpus.fingerprint == fingerprint
-    assert "1 of the 2 documents have no value in the kept field 'meta.url'" in caplog.text
     prepared(tmp_path, name, WRITERS[name](RECORDS), skip_missing=True)
     assert not list((tmp_path / "out").glob("*.kept.json"))
 

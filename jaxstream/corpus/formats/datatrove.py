@@ -6,15 +6,19 @@ from jaxstream.corpus.shard import Ends, Hints, Shard, whole_column
 from jaxstream.storage.files import DataError, File
 from jaxstream.storage.kinds import check_raw_tokens
 
-RANK, SUFFIXES, COMPANIONS = 0, (".ds",), (".ds.index", ".ds.metadata", ".ds.loss")
+RANK = 0
+SUFFIXES = (".ds",)
+COMPANIONS = (".ds.index", ".ds.metadata", ".ds.loss")
 
 
 def open_shard(file: File, head: bytes, hints: Hints) -> Shard | None:
     if not file.url.lower().endswith(".ds"):
         return None
     check_raw_tokens(file, head, 2)
-    dtype, tokenizer = hints.dtype, None
-    if metadata := hints.beside(f"{file.url}.metadata"):
+    dtype = hints.dtype
+    tokenizer = None
+    metadata = hints.beside(f"{file.url}.metadata")
+    if metadata:
         line = metadata.read(0, min(metadata.size, 4096)).decode("utf-8-sig", "replace").partition("\n")[0]
         tokenizer, _, width = line.strip().rpartition("|")
         if width in ("2", "4"):
@@ -24,7 +28,8 @@ def open_shard(file: File, head: bytes, hints: Hints) -> Shard | None:
     if dtype is None:
         raise DataError(f"{file.url} has no .metadata file to give its dtype; pass dtype='uint16' or 'uint32'")
     tokens = whole_column(file, 0, dtype)
-    index, loss = hints.beside(f"{file.url}.index"), hints.beside(f"{file.url}.loss")
+    index = hints.beside(f"{file.url}.index")
+    loss = hints.beside(f"{file.url}.loss")
     ends = Ends(whole_column(index, 0, np.dtype("<i8")), tokens.count) if index else None
     mask = whole_column(loss, 0, np.dtype("u1"), tokens.count) if loss else None
     return Shard("datatrove", tokens, ends, None if ends else hints.delimiter, mask, tokenizer or None)

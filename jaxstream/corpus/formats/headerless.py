@@ -5,16 +5,18 @@ import gzip
 import io
 import zlib
 from array import array
-from functools import cached_property
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from jaxstream.checks import LIMIT, Array
 from jaxstream.corpus.shard import Hints, Index, Shard, whole_column
+from jaxstream.perprocess import per_process
 from jaxstream.storage.files import DataError, File
 from jaxstream.storage.indexcache import cached_integers
 from jaxstream.storage.kinds import check_raw_tokens
 
-RANK, SUFFIXES, COMPANIONS = 2, (".bin", ".npy"), (".csv.gz",)
+RANK = 2
+SUFFIXES = (".bin", ".npy")
+COMPANIONS = (".csv.gz",)
 
 
 def _span(row: list[str], line: int) -> tuple[int, int]:
@@ -27,15 +29,15 @@ def _span(row: list[str], line: int) -> tuple[int, int]:
 class _CsvIndex(Index):
     """The CSV can only be read from its start, so it is turned into a cached array on first use."""
 
-    knows_count = False
+    needs_pass = True
 
-    @cached_property
+    @per_process
     def _offsets(self) -> Array:
         file = self.file
         offsets = cached_integers(f"spans {file.size} {file.version} {file.sample(2)}", self._convert)
         if offsets[-1] != self.tokens:
             raise self.damaged(f"its documents end at token {offsets[-1]}, and the token file has {self.tokens}")
-        return offsets.copy()  # A map would hold a descriptor for each of perhaps 10,000 files.
+        return offsets.copy()  # Perhaps 10,000 files would otherwise use up the maps that tokens need.
 
     def _convert(self, out: BinaryIO) -> None:
         offsets = array("q", [0])
@@ -57,9 +59,6 @@ class _CsvIndex(Index):
 
     def _starts(self, documents: Array) -> Array:
         return self._offsets[documents]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _CsvIndex, (self.file, self.tokens)
 
 
 def open_shard(file: File, head: bytes, hints: Hints) -> Shard | None:

@@ -7,7 +7,9 @@ import numpy as np
 from jaxstream.corpus.shard import Delimiter, Hints, Shard, whole_column
 from jaxstream.storage.files import DataError, File
 
-RANK, SUFFIXES, COMPANIONS = 1, (".bin",), ()
+RANK = 1
+SUFFIXES = (".bin",)
+COMPANIONS = ()
 
 _HEADER = 1024
 _KINDS = {20240520: (1, "<u2", 50256), 20240801: (7, "<u4", 128000)}  # Magic: version, dtype, delimiter.
@@ -21,4 +23,4 @@ def open_shard(file: File, head: bytes, hints: Hints) -> Shard | None:
     if version != expected or count < 0:
         raise DataError(f"{file.url} has a damaged llm.c header: version {version}, {count} tokens")
     tokens = whole_column(file, _HEADER, np.dtype(dtype), count)
-    return Shard("llm.c", tokens, None, Delimiter(hints.delimiter.id if hints.delimiter else delimiter, True))
+    return Shard("llm.c", tokens, None, Delimiter(hints.delimiter.id if hints.delimiter else delimiter, leads=True))

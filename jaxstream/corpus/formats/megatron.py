@@ -10,14 +10,16 @@ from jaxstream.storage.column import Column
 from jaxstream.storage.files import DataError, File
 from jaxstream.storage.kinds import check_raw_tokens
 
-RANK, SUFFIXES, COMPANIONS = 0, (".bin",), (".idx",)
+RANK = 0
+SUFFIXES = (".bin",)
+COMPANIONS = (".idx",)
 INDEX = ".idx"
 
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
-class _Sequences(Index):
+class _MegatronIndex(Index):
     def __init__(self, file: File, tokens: Column, sequences: int, documents: int) -> None:
         super().__init__(file, tokens.count)
         self._width = tokens.dtype.itemsize
@@ -32,7 +34,8 @@ class _Sequences(Index):
     def _sequence_starts(self, sequences: Array) -> Array:
         if len(sequences) and not 0 <= sequences.min() <= sequences.max() <= self._offsets.count:
             raise self.damaged(f"a document starts outside the {self._offsets.count} sequences")
-        starts, real = np.full(len(sequences), self.tokens), sequences < self._offsets.count
+        starts = np.full(len(sequences), self.tokens)
+        real = sequences < self._offsets.count
         starts[real], rest = np.divmod(self._offsets.take(sequences[real]), self._width)
         if rest.any():
             raise self.damaged("a sequence starts in the middle of a token")
@@ -75,4 +78,4 @@ def open_shard(file: File, head: bytes, hints: Hints) -> Shard | None:
             f"{needed} bytes, and it has {index.size}"
         )
     tokens = whole_column(file, 0, np.dtype(_DTYPES[code]))
-    return Shard("Megatron", tokens, _Sequences(index, tokens, sequences, firsts - 1))
+    return Shard("Megatron", tokens, _MegatronIndex(index, tokens, sequences, firsts - 1))

@@ -1,127 +1,93 @@
 """Our own corpus: a folder of .npy shards and a manifest that lists them. docs/formats.md has the layout."""
 
-import re
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from jaxstream import stored
-from jaxstream.checks import MAX_ID, Array
+from jaxstream.checks import Array
 from jaxstream.corpus.shard import Delimiter, Ends, Shard
+from jaxstream.perprocess import PerProcess
+from jaxstream.saved import manifests, schemas
+from jaxstream.saved.manifests import Manifest, ShardEntry, ShardFile
 from jaxstream.storage.addresses import shown
-from jaxstream.storage.client import Store
 from jaxstream.storage.column import Column
 from jaxstream.storage.files import HEAD, Checksums, DataError, File
+from jaxstream.storage.folder import Folder
 from jaxstream.storage.kinds import kind_of
 from jaxstream.storage.listing import declared
-from jaxstream.stored import ABSENT, COUNT
 
-FORMAT, VERSION = "jaxstream-tokens", 1
-MANIFEST = "manifest.json"
-SHARD_NAME = re.compile(r"\d{5,}-\d{3,}-[0-9a-f]{12}\.(tokens|offsets|mask)\.npy")
 HEADER = 128
-DTYPES = ("uint8", "uint16", "uint32")
-SPECIAL_IDS = ("eos_id", "bos_id", "pad_id")
 
-_MAX_MANIFEST = 1 << 28
-
-_FILE = {"name": SHARD_NAME, "head": str, "sha256": str}
-_SHARD = {
-    "tokens": COUNT,
-    "documents": COUNT,
-    "dtype": DTYPES,
-    "delimited": bool,
-    "files": {"tokens": _FILE, "offsets": _FILE, "mask": (_FILE, ABSENT)},
-}
-# Every key that is used anywhere, so that whoever is given a manifest can trust it. `kept` has a version of its own.
-_SHAPE = {
-    "tokens": COUNT,
-    "documents": COUNT,
-    **dict.fromkeys(SPECIAL_IDS, (range(MAX_ID + 1), None)),
-    "tokenizer": (str, None),
-    "shards": [_SHARD],
-    "tokenizer_file": (re.compile(r"[\w.-]{1,255}", re.ASCII), None, ABSENT),
-    "vocab_size": (COUNT, None, ABSENT),
-    "starts_with_bos": (bool, ABSENT),
-    **dict.fromkeys(["prepared", "length_percentiles"], ({str: COUNT}, ABSENT)),
-    **dict.fromkeys(["trained_tokens", "max_lines", "first_other_spaces"], (COUNT, ABSENT)),
-    "kept": ({"fields": ([str], ABSENT)}, ABSENT),
-}
+_LARGE_MANIFEST = 1 << 28  # A larger file is read only if it starts and ends as ours do.
 
 
-class _Offsets(Ends):
-    """Opening reads no index of ours, and a large one has no checksum checked, so its last end is checked in use."""
+@dataclass(frozen=True, eq=False)
+class CorpusFolder:
+    """The folder of a corpus that is open, and its checked manifest. The list of shards is emptied, to save memory."""
 
-    _end_checked = False
-
-    def _starts(self, documents: Array) -> Array:
-        starts = super()._starts(documents)
-        if len(last := starts[documents == self.count]) and last[0] != self.tokens:
-            raise self.damaged(f"its documents end at token {last[0]}, and the shard has {self.tokens}")
-        return starts
-
-    def locate(self, tokens: Array) -> Array:
-        if not (self._end_checked or self.file.remote):  # A search of a map passes by `_starts`.
-            self._starts(np.array([self.count]))
-            self._end_checked = True
-        return super().locate(tokens)
+    folder: Folder
+    manifest: Manifest
+    meanings: PerProcess[tuple[Array, Array]] = field(default_factory=PerProcess)
+    """The ids and the tokens of its tokenizer, once they have been read to compare them with another's."""
 
 
 def npy_header(dtype: np.dtype, count: int) -> bytes:
-    """A .npy header of fixed size, so that it can be rewritten once the count is known."""
+    """Returns a .npy header of fixed size, so that it can be rewritten once the count is known."""
     fields = f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': ({count},), }}"
     return b"\x93NUMPY\x01\x00" + (HEADER - 10).to_bytes(2, "little") + fields.ljust(HEADER - 11).encode() + b"\n"
 
 
 def read_manifest(file: File) -> dict[str, Any] | None:
-    """The manifest, or None if this manifest.json is some other program's."""
-    if file.size > _MAX_MANIFEST:
-        raise DataError(f"{file.url} has {file.size} bytes, too many for a manifest")
+    """Returns the manifest before any of its values is checked, or None if the file is some other program's."""
+    if file.size > _LARGE_MANIFEST:
+        if not file.head().startswith(manifests.START):
+            return None
+        if file.read(file.size - len(manifests.END), file.size) != manifests.END:
+            raise DataError(schemas.damaged(file.url, "it does not end as a manifest does"))
     text = file.read(0, file.size)
     try:
-        manifest = stored.parse(file.url, text)
+        manifest = schemas.parse(file.url, text)
     except ValueError as error:
         kind = kind_of(text[:HEAD])
         raise DataError(f"{file.url} is {kind}, not JSON" if kind else str(error)) from None
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+    if not isinstance(manifest, dict) or manifest.get("format") != manifests.FORMAT:
         return None
-    stored.check_format(file.url, manifest, FORMAT, VERSION)
+    schemas.check_format(file.url, manifest, manifests.FORMAT, manifests.VERSION)
     return manifest
 
 
-def _check(address: str, manifest: dict[str, Any]) -> None:
-    stored.check_shape(address, manifest, _SHAPE)
+def checked_manifest(folder: Folder, manifest: Any) -> Manifest:
+    """Returns the manifest of the corpus in a folder, once all of its values are known to be sound."""
+    what = shown(folder.path(manifests.FILE_NAME))
+    schemas.check(what, manifest, Manifest, DataError)
     for name in ("tokens", "documents"):
         if manifest[name] != sum(entry[name] for entry in manifest["shards"]):
-            raise ValueError(stored.damaged(address, f"its shards do not add up to {manifest[name]} {name}"))
-    if any(entry["delimited"] for entry in manifest["shards"]):
-        stored.check_shape(address, manifest, {"eos_id": int})
-    if "length_percentiles" in manifest:
-        stored.check_shape(address, manifest, {"trained_tokens": int})
-    if "first_other_spaces" in manifest:
-        stored.check_shape(address, manifest, {"prepared": {"other_spaces": int}})
+            raise DataError(schemas.damaged(what, f"its shards do not add up to {manifest[name]} {name}"))
+    if manifest["eos_id"] is None and any(entry["delimited"] for entry in manifest["shards"]):
+        raise DataError(schemas.damaged(what, "eos_id is None, though a shard says that its documents end with it"))
+    if "length_percentiles" in manifest and "trained_tokens" not in manifest:
+        raise DataError(schemas.damaged(what, "trained_tokens is missing, though length_percentiles is there"))
+    return manifest
 
 
-def open_shards(address: str, manifest: dict[str, Any], store: Store) -> list[Shard]:
-    """The shards that the manifest at `address` lists, once all of it has been checked. No file is touched."""
-    try:
-        _check(shown(address), manifest)
-    except ValueError as error:
-        raise DataError(str(error)) from None
-    folder = address.rpartition("/")[0]
+def open_folder(folder: Folder, unchecked: dict[str, Any]) -> tuple[CorpusFolder, list[Shard]]:
+    """Returns the corpus that a manifest describes, and its shards. No file is touched."""
+    manifest = checked_manifest(folder, unchecked)
+    delimiter = None if manifest["eos_id"] is None else Delimiter(manifest["eos_id"])
 
-    def column(listed: dict[str, Any], dtype: str, count: int, skip: int = 0) -> Column:
+    def column(listed: ShardFile, dtype: str, count: int, skip: int = 0) -> Column:
         width = np.dtype(dtype).itemsize
         checksums = Checksums(listed["head"], listed["sha256"])
-        file = declared(f"{folder}/{listed['name']}", HEADER + (skip + count) * width, checksums, store)
+        file = declared(folder.path(listed["name"]), HEADER + (skip + count) * width, checksums, folder.store)
         return Column(file, HEADER + skip * width, dtype, count)
 
-    def shard(entry: dict[str, Any]) -> Shard:
-        count, files = entry["tokens"], entry["files"]
+    def shard(entry: ShardEntry) -> Shard:
+        count = entry["tokens"]
+        files = entry["files"]
         tokens = column(files["tokens"], entry["dtype"], count)
-        ends = column(files["offsets"], "<i8", entry["documents"], skip=1)
-        delimiter = Delimiter(manifest["eos_id"]) if entry["delimited"] else None
+        index = Ends(column(files["offsets"], "<i8", entry["documents"], skip=1), count)
         mask = column(files["mask"], "u1", count) if "mask" in files else None
-        return Shard("jaxstream", tokens, _Offsets(ends, count), delimiter, mask, manifest["tokenizer"])
+        return Shard("jaxstream", tokens, index, delimiter if entry["delimited"] else None, mask, manifest["tokenizer"])
 
-    return [shard(entry) for entry in manifest["shards"]]
+    return CorpusFolder(folder, {**manifest, "shards": []}), [shard(entry) for entry in manifest["shards"]]

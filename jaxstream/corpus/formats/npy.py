@@ -9,7 +9,9 @@ import numpy as np
 from jaxstream.corpus.shard import Even, Hints, Shard, whole_column
 from jaxstream.storage.files import DataError, File
 
-RANK, SUFFIXES, COMPANIONS = 1, (".npy",), ()
+RANK = 1
+SUFFIXES = (".npy",)
+COMPANIONS = ()
 
 
 def open_shard(file: File, head: bytes, hints: Hints) -> Shard | None:
