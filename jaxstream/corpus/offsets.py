@@ -123,15 +123,16 @@ class Concatenated(Offsets):
     @cached_property
     def _first_documents(self) -> Array:
         """Counting documents can take a pass over the files, which windows never ask for."""
-        slow = self.remote and any(part.needs_pass for part in self._parts)
+        if not (self.remote and any(part.needs_pass for part in self._parts)):
+            return offsets_of([part.count for part in self._parts])
 
         def count() -> Array:
-            return offsets_of(each(lambda part: part.count, self._parts, concurrent=slow)).astype("<i8")
+            return offsets_of(each(lambda part: part.count, self._parts, concurrent=True)).astype("<i8")
 
         def write(out: BinaryIO) -> None:
             out.write(count().data)
 
-        names = [part.identity or "" for part in self._parts] if slow else [""]
+        names = [part.identity or "" for part in self._parts]
         return cached_integers(" ".join(["documents", *names]), write, self._store) if all(names) else count()
 
     @property
@@ -151,9 +152,12 @@ class Concatenated(Offsets):
             number, members = group
             out[members] = ask(self._parts[number], values[members] - given[number]) + wanted[number]
 
-        if self._parts:
-            numbers = np.minimum(given.searchsorted(values, "right"), len(self._parts)) - 1
-            each(fill, groups(numbers), concurrent=self.remote)
+        by_part = groups(np.minimum(given.searchsorted(values, "right"), len(self._parts)) - 1)
+        if self.remote:
+            each(fill, by_part, concurrent=True)
+        elif self._parts:
+            for group in by_part:
+                fill(group)
         return out
 
     def starts(self, documents: Array) -> Array:

@@ -1,12 +1,13 @@
 """Sorted lists of files: filtered, sampled, balanced by label and split."""
 
+import copy
 import json
 import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import accumulate
 from typing import Any
@@ -60,6 +61,8 @@ class FileList:
     classes: tuple[Label, ...] = ()
     _searched: tuple[tuple[str, str], ...] = field(default=(), init=False, compare=False)
     """The folders and patterns in which `find` saw training files beside held-out ones, each with its root."""
+    _listed: Mapping[str, tuple[int, str]] = field(default_factory=dict, init=False, compare=False)
+    """The size and the version that `find` saw of each remote file, by its name."""
     _store: Store | None = field(default=None, init=False, compare=False)
     _allowed: frozenset[str] = field(default_factory=rules.allowed, init=False, compare=False)
 
@@ -87,18 +90,21 @@ class FileList:
         matches = finder.matches()
         base = shared_folder(unpinned(match.root) for match in matches) if root is None else as_url(root)
         prefix = base.rstrip("/") + "/"
-        urls = sorted({unpinned(address_of(file)) for match in matches for file in match.files}, key=name_order)
+        files = {unpinned(address_of(file)): file for match in matches for file in match.files}
+        urls = sorted(files, key=name_order)
         for url in urls:
             if not url.startswith(prefix):
                 raise ValueError(f"{shown(url)} is not under {shown(prefix)}; list files of one store, under one root")
         found = cls(prefix[:-1], tuple(url[len(prefix) :] for url in urls))
         mixed = tuple((match.path, unpinned(match.root)) for match in matches if filerules.mixed_splits(match.names))
-        vars(found).update(_searched=mixed, _store=store)
+        listed = {url[len(prefix) :]: (f.size, f.version) for url, f in files.items() if f.remote and f.version}
+        vars(found).update(_searched=mixed, _listed=listed, _store=store)
         return found
 
     def _with(self, **changes: Any) -> "FileList":
-        changed = replace(self, **changes)
-        vars(changed).update(_searched=self._searched, _store=self._store, _allowed=self._allowed | rules.allowed())
+        """Returns a list that differs in these fields, and remembers all that this one does."""
+        changed = copy.copy(self)
+        vars(changed).update(changes, _allowed=self._allowed | rules.allowed())
         return changed
 
     @rules.remembering
