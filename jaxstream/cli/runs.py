@@ -23,6 +23,7 @@ from jaxstream.tokenizing.tokenizers import as_tokenizer, tokenizer_of
 
 
 def _load(context: click.Context, option: click.Parameter, reference: str) -> js.Batches:
+    """Runs the user's module, and returns the batches that it defines."""
     module, _, name = reference.rpartition(":")
     if not module:
         raise click.BadParameter("write it as module:name or file.py:name")
@@ -65,44 +66,62 @@ def explain(
     Each row is listed with its source, epoch, documents, files, kept fields and text. In a corpus with a loss mask,
     the tokens that are trained on are marked.
     """
-    given = None if tokenizer is None else as_tokenizer(tokenizer)
-    own, kept = functools.cache(tokenizer_of), functools.cache(Kept)
-
-    def described(span: Span) -> tuple[dict[str, Any], list[marking.Run]]:
-        fields = {name: getattr(span, name) for name in ("document", "start", "stop", "files", "masked")}
-        if span.corpus is None:
-            return fields, []
-        tokens, decoder = span.tokens(), given or own(span.corpus)
-        trained = np.zeros(len(tokens), bool)  # With no mask, every token is, and none needs a mark.
-        if span.corpus.loss_mask is not None:
-            trained = span.corpus.trained(np.array([span.first]), np.array([len(tokens)]))
-        runs = marking.runs_of(tokens, trained, decoder)
-        fields |= {"text": decoder.decode(tokens)} if decoder else {"tokens": tokens.tolist()}
-        if span.corpus.loss_mask is not None:
-            fields["trained"] = trained.tolist()
-        if len(tokens) and (values := kept(span.corpus).at(span.first)):
-            fields["kept"] = values
-        return fields, runs
-
-    rows = [
-        (row, [described(span) for span in row.spans]) for row in batches.explain(step) if not only or row.row in only
-    ]
+    reader = _SpanReader(tokenizer)
+    rows = [row for row in batches.explain(step) if not only or row.row in only]
     if as_json:
         listed = [
-            {"row": row.row, "source": row.source, "epoch": row.epoch, "spans": [fields for fields, _ in spans]}
-            for row, spans in rows
+            {"row": row.row, "source": row.source, "epoch": row.epoch, "spans": [reader.read(s)[0] for s in row.spans]}
+            for row in rows
         ]
         click.echo(json.dumps({"step": step, "rows": listed}))
         return
-    for row, spans in rows:
-        say(f"row {row.row}" + (f"  source {row.source}" if row.source else "") + f"  epoch {row.epoch}")
-        for span, runs in spans:
-            what = "record {document}" if span["start"] is None else "document {document}  tokens {start}:{stop}"
-            say(f"  {what.format(**span)}{'  masked' * span['masked']}  {', '.join(span['files'])}".rstrip())
-            if "kept" in span:
-                say(f"    {marking.kept_line(span['kept'])}")
-            if text := marking.marked(runs, chars=chars):
+    for row in rows:
+        source = f"  source {row.source}" if row.source else ""
+        say(f"row {row.row}{source}  epoch {row.epoch}")
+        for span in row.spans:
+            fields, runs = reader.read(span)
+            say(f"  {_heading(span)}")
+            if "kept" in fields:
+                say(f"    {marking.kept_line(fields['kept'])}")
+            text = marking.marked(runs, chars=chars)
+            if text:
                 click.echo(f"    {text}")
+
+
+class _SpanReader:
+    """Reads the text and the kept fields of spans. It opens each corpus's tokenizer and kept fields once."""
+
+    def __init__(self, tokenizer: str | None) -> None:
+        self._given = None if tokenizer is None else as_tokenizer(tokenizer)
+        self._tokenizer_of = functools.cache(tokenizer_of)
+        self._kept_of = functools.cache(Kept)
+
+    def read(self, span: Span) -> tuple[dict[str, Any], list[marking.Run]]:
+        """Returns the span's fields for JSON, and its text in runs that are or are not trained on."""
+        fields = {name: getattr(span, name) for name in ("document", "start", "stop", "files", "masked")}
+        if span.corpus is None:
+            return fields, []
+        tokens = span.tokens()
+        decoder = self._given or self._tokenizer_of(span.corpus)
+        fields |= {"text": decoder.decode(tokens)} if decoder else {"tokens": tokens.tolist()}
+        trained = np.zeros(len(tokens), bool)  # With no mask, every token is, and none needs a mark.
+        if span.corpus.loss_mask is not None:
+            trained = span.corpus.trained(np.array([span.first]), np.array([len(tokens)]))
+            fields["trained"] = trained.tolist()
+        kept = self._kept_of(span.corpus).at(span.first) if len(tokens) else None
+        if kept:
+            fields["kept"] = kept
+        return fields, marking.runs_of(tokens, trained, decoder)
+
+
+def _heading(span: Span) -> str:
+    if span.start is None:
+        parts = [f"record {span.document}"]
+    else:
+        parts = [f"document {span.document}", f"tokens {span.start}:{span.stop}"]
+    if span.masked:
+        parts.append("masked")
+    return "  ".join([*parts, ", ".join(span.files)]).rstrip()
 
 
 @click.command(epilog=_NAMING)

@@ -6,7 +6,7 @@ import click
 
 
 def printable(text: str) -> str:
-    """Shows control and other invisible characters as escapes."""
+    """Returns the text with its control and other invisible characters as escapes."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

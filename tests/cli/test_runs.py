@@ -119,3 +119,24 @@ def test_plan_reads_no_tokens(monkeypatch):
 )
 def test_mistakes_get_a_message(arguments, code, message):
     assert message in command(*arguments, code=code).output
+
+
+DOUBTFUL = """
+import itertools, jaxstream as js
+class Rotating:
+    passes = itertools.count()
+    def __iter__(self):
+        return iter([next(self.passes) % 3])
+batches = js.records(range(3)).sample(Rotating()).batch(1)
+"""
+
+
+@pytest.mark.parametrize("arguments", [["plan"], ["explain", "--step", 0], ["find", "--document", 0]])
+def test_allow_lifts_a_refusal_in_the_users_module_for_one_command(tmp_path, arguments):
+    (tmp_path / "doubtful.py").write_text(DOUBTFUL)
+    arguments = [*arguments, "doubtful.py:batches"]
+    command(*arguments, "--allow", "leak", "--allow", "frozen-sampler")
+    command("plan", "nothing", "--allow", "frozen-sampler", code=2)
+    said = command(*arguments, "--allow", "leak", code=1).output
+    assert said.rstrip().endswith("pass --allow frozen-sampler") and "js.allow" not in said
+    assert "'frozen-sampler'" in command(*arguments, "--allow", "frozen", code=2).output
