@@ -27,14 +27,14 @@ _LARGE = 1 << 16  # An array of this many bytes is sent beside its reply's pickl
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
-def _let_go() -> None:
-    """A forked process must not hold these open: each end learns of the other's death by their closing."""
+def _close_inherited() -> None:
+    """Closes a forked process's copies of the sockets, by whose closing each end learns of the other's death."""
     for inherited in _sockets:
         with contextlib.suppress(OSError), open(os.devnull, "r+b", buffering=0) as nothing:
             os.dup2(nothing.fileno(), inherited.fileno(), inheritable=False)  # Its streams' locks may be held.
 
 
-os.register_at_fork(after_in_child=_let_go)
+os.register_at_fork(after_in_child=_close_inherited)
 
 
 class Worker:
@@ -49,7 +49,8 @@ class Worker:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[theirs.fileno()]
             )
-            self._calls, self._replies = ours.makefile("wb"), ours.makefile("rb")
+            self._calls = ours.makefile("wb")
+            self._replies = ours.makefile("rb")
         _sockets.add(ours)
 
     def send(self, fn: Callable[..., Any], *args: Any) -> None:
@@ -58,7 +59,7 @@ class Worker:
             self._calls.flush()
 
     def receive(self, allocate: Callable[[int], Any] = bytearray) -> Any:
-        """The result of the oldest call that has not been received, or its error.
+        """Returns the result of the oldest call that has not been received, or raises its error.
 
         Its large arrays are read straight into the memory that `allocate(bytes)` gives.
         """
@@ -112,7 +113,7 @@ class Processes(ThreadPoolExecutor):
 
 
 def _portable(error: BaseException) -> bytes:
-    """A pickle of the error, with the worker's traceback as a note. One that will not unpickle is described."""
+    """Pickles an error, with the worker's traceback as a note. One that will not unpickle is described instead."""
     error.add_note("in a worker process:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
     try:
         pickled = cloudpickle.dumps(error)
@@ -123,11 +124,12 @@ def _portable(error: BaseException) -> bytes:
 
 
 def _reply(error: bytes | None, result: Any) -> list[Any]:
-    """What to send: a pickle, and then the memory of its large arrays, which is not copied."""
+    """Returns what to send: a pickle, and then the memory of its large arrays, which is not copied."""
     large: list[memoryview] = []
 
     def is_small(buffer: pickle.PickleBuffer) -> bool:
-        if (memory := buffer.raw()).nbytes >= _LARGE:
+        memory = buffer.raw()
+        if memory.nbytes >= _LARGE:
             large.append(memory)
         return memory.nbytes < _LARGE
 
@@ -136,7 +138,7 @@ def _reply(error: bytes | None, result: Any) -> list[Any]:
 
 
 def serve(descriptor: int) -> None:
-    """A worker's life. Threads do its reading and writing, so that it notices its parent's death even in a call."""
+    """Runs a worker. Threads do its reading and writing, so that it notices its parent's death even in a call."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     parent = socket.socket(fileno=descriptor)
     parent.set_inheritable(False)
@@ -146,15 +148,21 @@ def serve(descriptor: int) -> None:
     replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
     incoming = parent.makefile("rb")
 
-    def until_the_parent_goes(turn: Callable[[], None]) -> None:
+    def receive() -> None:
+        calls.put(pickle.load(incoming))
+
+    def send() -> None:
+        parent.sendall(replies.get())
+
+    def until_the_parent_goes(action: Callable[[], None]) -> None:
         try:
             while True:
-                turn()
+                action()
         finally:
             os._exit(1)
 
-    for turn in (lambda: calls.put(pickle.load(incoming)), lambda: parent.sendall(replies.get())):
-        threading.Thread(target=until_the_parent_goes, args=(turn,), daemon=True).start()
+    for action in (receive, send):
+        threading.Thread(target=until_the_parent_goes, args=(action,), daemon=True).start()
     while True:
         fn, args = calls.get()
         try:

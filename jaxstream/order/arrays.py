@@ -10,14 +10,14 @@ from jaxstream.checks import Array
 
 
 def offsets_of(counts: Array | list[int]) -> Array:
-    """Where each run starts when runs of these lengths lie end to end, and then the total."""
+    """Returns where each run starts when runs of these lengths lie end to end, and then the total."""
     offsets = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=offsets[1:])
     return offsets
 
 
 def spread(starts: Array, counts: Array) -> tuple[Array, Array]:
-    """Every integer of the ranges [start, start + count), and which range each came from.
+    """Returns every integer of the ranges [start, start + count), and which range each came from.
 
     >>> spread(np.array([10, 20]), np.array([2, 1]))
     (array([0, 0, 1]), array([10, 11, 20]))
@@ -27,11 +27,11 @@ def spread(starts: Array, counts: Array) -> tuple[Array, Array]:
 
 
 def groups(labels: Array) -> Iterator[tuple[int, Array]]:
-    """Each distinct label, ascending, with the ascending places at which it occurs."""
+    """Yields each distinct label, ascending, with the ascending places at which it occurs."""
     if not len(labels):
         return
-    low, high = int(labels.min()), int(labels.max())
-    if low == high:
+    low = int(labels.min())
+    if low == labels.max():
         yield low, np.arange(len(labels))
         return
     order = stable_order(labels - low)
@@ -42,19 +42,19 @@ def groups(labels: Array) -> Iterator[tuple[int, Array]]:
 
 
 def stable_order(keys: Array) -> Array:
-    """A stable argsort of keys >= 0. NumPy sorts 16-bit keys by radix, in linear time."""
+    """Returns a stable argsort of keys >= 0. NumPy sorts 16-bit keys by radix, in linear time."""
     small = len(keys) and keys.max() < 2**16
     return np.argsort(keys.astype(np.uint16) if small else keys, axis=-1, kind="stable")
 
 
 def matches(ordered: Array, wanted: Array) -> tuple[Array, Array]:
-    """Every pair (i, j) with wanted[i] == ordered[j]."""
+    """Returns every pair (i, j) with wanted[i] == ordered[j]."""
     first = np.searchsorted(ordered, wanted, "left")
     return spread(first, np.searchsorted(ordered, wanted, "right") - first)
 
 
 def digest(*parts: Array | bytes | str) -> str:
-    """A short content hash, the same on every machine."""
+    """Returns a short hash of the contents, which is the same on every machine."""
     state = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray):
