@@ -20,10 +20,21 @@ MOST_SHOWN = 6
 """How many differences a message lists."""
 
 
-def describe(batches: Node, steps: int, describe_edits: Callable[[EditHistory], Any] | None = None) -> dict[str, Any]:
-    """Returns all that decides the first `steps`. By default skips and masks are in the newest version's words."""
+def describe(
+    batches: Node, steps: int, describe_edits: Callable[[EditHistory], Any] | None = None, *, fingerprints: bool = True
+) -> dict[str, Any]:
+    """Returns all that decides the first `steps`. By default skips and masks are in the newest version's words.
+
+    A history is JSON, but for its edits and its sources. A source is known by its fingerprint, which may read data.
+    """
+
+    def as_json(part: Any) -> Any:
+        if isinstance(part, EditHistory):
+            return (describe_edits or _describe_edits)(part)
+        return part.fingerprint if fingerprints else None
+
     history = batches.history(max(steps, 1))  # A state saved before the first batch still vouches for the data.
-    return json.loads(json.dumps(history, default=describe_edits or _describe_edits))
+    return json.loads(json.dumps(history, default=as_json))
 
 
 def _describe_edits(edits: EditHistory) -> Any:

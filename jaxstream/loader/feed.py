@@ -1,14 +1,16 @@
 """One unbroken run of steps on their way to the devices, made ahead of need."""
 
+import contextlib
 import logging
+import queue
 import threading
 import time
-from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
+from jaxstream import rules
 from jaxstream.loader.placement import Placement
 from jaxstream.loader.workers import Workers
 from jaxstream.pipeline.node import Node
@@ -49,32 +51,46 @@ class Stats:
 
 
 @dataclass(frozen=True)
-class Effort:
+class FeedOptions:
     """How a loader does its work. None of it changes a batch."""
 
     prefetch: int
     workers: int
     threads: int
+    warn_after: float
+    allowed: frozenset[str]
 
 
 class Feed:
-    """After an error it is of no more use: the loader makes another, from the step that failed."""
+    """Gives some steps in turn. After an error it is of no more use, and the loader makes another.
+
+    The threads talk through `SimpleQueue`s, which Ctrl-C cannot leave half changed, as it can a `Condition`.
+    """
 
     def __init__(
-        self, batches: Node, placement: Placement, steps: range, effort: Effort, stats: Stats, warned: set[str]
+        self, batches: Node, placement: Placement, steps: range, options: FeedOptions, stats: Stats, warned: set[str]
     ) -> None:
-        self._placement, self._depth, self._stats = placement, effort.prefetch, stats
-        self._next, self.end = steps.start, steps.stop
-        self._reader = Reader(batches, placement.rows.__getitem__, ahead=self._depth > 0)
-        self._workers = Workers(batches, placement.rows, steps, effort.workers, warned) if effort.workers else None
-        self._job, self._doing, self._bytes_counted = job.Job(threads=effort.threads), _READING, 0
-        self._ready: deque[Any] = deque()
-        self._changed = threading.Condition()
+        self.end = steps.stop
+        self._placement = placement
+        self._options = options
+        self._stats = stats
+        self._reader = Reader(batches, placement.rows.__getitem__, ahead=options.prefetch > 0)
+        self._workers = None
+        if options.workers:
+            self._workers = Workers(batches, placement.rows, steps, options.workers, warned)
+        self._job = job.Job(threads=options.threads)
+        self._doing = _READING
+        self._bytes_counted = 0
+        self._next = steps.start  # The step that the thread makes next.
+        self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()  # What `_make` has returned or raised.
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._starting_or_ending = threading.Lock()
 
     def _make(self, step: int) -> tuple[dict[str, Any], int]:
-        """The batch, and how many of its rows failed."""
-        began, self._job.failed_rows = time.perf_counter(), 0
+        """Returns the batch, and how many of its rows failed."""
+        began = time.perf_counter()
+        self._job.failed_rows = 0
         self._doing = _READING
         with jax.profiler.TraceAnnotation("jaxstream read", step=step):
             size, rows = (self._workers or self._reader).read(step)
@@ -92,82 +108,102 @@ class Feed:
         self._stats.read_seconds += read - began
         self._stats.transfer_seconds += time.perf_counter() - read
         # Other feeds add to the same stats, and reads that run ahead add to the job at any time.
-        before, self._bytes_counted = self._bytes_counted, self._job.bytes_read
-        self._stats.bytes_read += self._bytes_counted - before
+        bytes_read = self._job.bytes_read
+        self._stats.bytes_read += bytes_read - self._bytes_counted
+        self._bytes_counted = bytes_read
         return batch, self._job.failed_rows
-
-    def _has_work(self) -> bool:
-        return self._job.cancelled.is_set() or len(self._ready) < self._depth
 
     def _run(self) -> None:
         job.current.set(self._job)
-        while True:
-            with self._changed:
-                idle = time.monotonic() + _IDLE
-                while not self._has_work() and time.monotonic() < idle:
-                    self._changed.wait(_POLL)
-                if self._job.cancelled.is_set() or len(self._ready) >= self._depth or self._next >= self.end:
-                    self._thread = None
-                    return
-            try:
-                made: Any = self._make(self._next)
-                self._next += 1
-            except BaseException as error:
-                made, self._next = error, self.end
-            with self._changed:
-                self._ready.append(made)
-                self._changed.notify_all()
-            del made
+        with rules.allow(*self._options.allowed):
+            while self._wait_for_room():
+                try:
+                    self._ready.put(self._make(self._next))
+                    self._next += 1
+                except BaseException as error:
+                    self._next = self.end
+                    self._ready.put(error)
 
-    def _wake(self) -> None:
-        if not self._ready:
-            self._changed.notify_all()
-        if self._thread is None and self._next < self.end:
-            self._thread = threading.Thread(target=self._run, name="jaxstream-prefetch", daemon=True)
-            self._thread.start()
+    def _is_full(self) -> bool:
+        return self._ready.qsize() >= self._options.prefetch
 
-    def _warn(self, step: int, seconds: float, cause: str) -> None:
-        log.warning("the training loop has waited %.1f s for step %d, which waits for %s", seconds, step, cause)
+    def _wait_for_room(self) -> bool:
+        """Returns whether the thread is to make another batch. If not, the next `start` makes a new thread."""
+        idle = time.monotonic() + _IDLE
+        while self._is_full() and not self._job.cancelled.is_set() and time.monotonic() < idle:
+            with contextlib.suppress(queue.Empty):
+                self._wakeups.get(timeout=_POLL)
+        with self._starting_or_ending:
+            if self._is_full() or self._job.cancelled.is_set() or self._next >= self.end:
+                self._thread = None
+                return False
+        return True
 
     def start(self) -> None:
-        if self._depth:
-            with self._changed:
-                self._wake()
+        """Sees that the thread is at work, if there is to be one."""
+        if not self._options.prefetch:
+            return
+        if self._ready.empty() and self._wakeups.empty():
+            self._wakeups.put(None)
+        with self._starting_or_ending:
+            if self._thread is None and self._next < self.end:
+                self._thread = threading.Thread(target=self._run, name="jaxstream-prefetch", daemon=True)
+                _start_thread(self._thread)
 
-    def take(self, step: int, warn_after: float) -> tuple[dict[str, Any], int]:
-        if not self._depth:
-            began, outer = time.perf_counter(), job.current.set(self._job)
-            try:
-                made = self._make(step)
-            finally:
-                job.current.reset(outer)
-            if (waited := time.perf_counter() - began) > warn_after:
-                self._warn(step, waited, f"{_READING}, with no prefetch")
-            return made
-        with self._changed:
-            if not self._ready:
-                self._wake()
-                if not self._changed.wait_for(self._has_news, min(warn_after, threading.TIMEOUT_MAX)):
-                    self._warn(step, warn_after, self._job.waiting_for or self._doing)
-                    self._changed.wait_for(self._has_news)
-            self._job.check()
-            made = self._ready.popleft()
-            self._wake()
+    def take(self, step: int) -> tuple[dict[str, Any], int]:
+        """Returns the batch of the step whose turn it is, and how many of its rows failed."""
+        if not self._options.prefetch:
+            return self._make_here(step)
+        self._job.check()
+        if self._ready.empty():
+            self.start()
+        try:
+            made = self._ready.get(timeout=self._options.warn_after)
+        except queue.Empty:
+            _warn_of_wait(step, self._options.warn_after, self._job.waiting_for or self._doing)
+            made = self._ready.get()
+        self._job.check()
+        self.start()
         if isinstance(made, BaseException):
             raise made
         return made
 
-    def _has_news(self) -> bool:
-        return bool(self._ready) or self._job.cancelled.is_set()
+    def _make_here(self, step: int) -> tuple[dict[str, Any], int]:
+        began = time.perf_counter()
+        outer = job.current.set(self._job)
+        try:
+            with rules.allow(*self._options.allowed):
+                made = self._make(step)
+        finally:
+            job.current.reset(outer)
+        waited = time.perf_counter() - began
+        if waited > self._options.warn_after:
+            _warn_of_wait(step, waited, f"{_READING}, with no prefetch")
+        return made
 
     def close(self) -> None:
-        with self._changed:
-            self._job.cancelled.set()
-            self._changed.notify_all()
-            thread = self._thread
+        self._job.cancelled.set()
+        self._wakeups.put(None)
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._ready.get_nowait()
+        self._ready.put(None)  # This wakes a `take` that is waiting.
         if self._workers is not None:
-            self._workers.close()  # First, because the thread may be waiting for one.
-        if thread is not None and thread is not threading.current_thread():
+            self._workers.close()  # Before the join, because the thread may be waiting for one.
+        thread = self._thread
+        # Ctrl-C may have come before the thread could start.
+        if thread is not None and thread.is_alive() and thread is not threading.current_thread():
             thread.join(_PATIENCE)  # A call into a user's code cannot be interrupted; it ends the thread on return.
-        with self._changed:
-            self._ready.clear()
+
+
+def _start_thread(thread: threading.Thread) -> None:
+    try:
+        thread.start()
+    except RuntimeError as error:
+        if isinstance(error.__context__, KeyboardInterrupt):  # It came while `start` had let go of a lock.
+            raise error.__context__ from None
+        raise
+
+
+def _warn_of_wait(step: int, seconds: float, cause: str) -> None:
+    log.warning("the training loop has waited %.1f s for step %d, which waits for %s", seconds, step, cause)

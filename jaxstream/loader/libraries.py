@@ -1,18 +1,17 @@
-"""What Orbax and Grain ask of an iterator. Neither is imported here: that takes seconds, and sets up logging."""
+"""What Orbax and Grain ask of an iterator. Neither is imported before it calls: that takes seconds."""
 
-import json
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-import jax
-
-from jaxstream import stored
+from jaxstream import checks, stored
 from jaxstream.saved.state import FILE
 
 
 class Checkpointable(ABC):
+    """An iterator with a state, which Orbax and Grain can save."""
+
     @abstractmethod
     def get_state(self) -> dict[str, Any]: ...
 
@@ -22,19 +21,14 @@ class Checkpointable(ABC):
     async def save(self, directory: Any) -> Awaitable[None]:
         """Lets Orbax save the loader as a part of a checkpoint. Orbax calls this; you do not need to.
 
-        The state is taken at once, and host 0 writes it in the background.
+        The state is taken at once, and is written in the background by Orbax's primary host, or by each host if it
+        has none.
 
         Args:
             directory: The folder that Orbax is creating for the loader.
         """
-        text, writes = json.dumps(self.get_state()), jax.process_index() == 0
-
-        async def write() -> None:
-            folder = await directory.await_creation()
-            if writes:
-                (folder / FILE).write_text(text)
-
-        return write()
+        orbax = checks.extra("orbax.checkpoint.experimental.v1", "examples")
+        return await orbax.handlers.JsonHandler(FILE).save(directory, self.get_state())
 
     async def load(self, directory: Any) -> Awaitable[None]:
         """Lets Orbax restore the loader from a checkpoint, on any number of hosts. Orbax calls this too.
@@ -50,17 +44,21 @@ class Checkpointable(ABC):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Grain's handlers take a state that is a dict only from a `DatasetIterator`. `isinstance` looks here
-        first, which is the one moment by which Grain is sure to have been imported, if it ever is."""
-        if iterator := getattr(sys.modules.get("grain"), "DatasetIterator", None):
+        """The class, which is first registered as a `DatasetIterator`, since Grain takes a dict only from those.
+
+        `isinstance` looks here, which is the one moment by which Grain is sure to have been imported, if it ever is.
+        """
+        iterator = getattr(sys.modules.get("grain"), "DatasetIterator", None)
+        if iterator is not None:
             iterator.register(Checkpointable)
         return type(self)
 
 
 def grain_dataset(new_loader: Callable[[], Any]) -> Any:
+    """Returns a `grain.IterDataset` each of whose iterators is a new loader."""
     import grain
 
-    class Iterator(grain.DatasetIterator):
+    class LoaderIterator(grain.DatasetIterator):
         def __init__(self) -> None:
             super().__init__()
             self._loader = new_loader()
@@ -80,8 +78,8 @@ def grain_dataset(new_loader: Callable[[], Any]) -> Any:
         def close(self) -> None:
             self._loader.close()
 
-    class Dataset(grain.IterDataset):
-        def __iter__(self) -> Iterator:
-            return Iterator()
+    class LoaderDataset(grain.IterDataset):
+        def __iter__(self) -> LoaderIterator:
+            return LoaderIterator()
 
-    return Dataset()
+    return LoaderDataset()

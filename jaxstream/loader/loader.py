@@ -3,8 +3,6 @@
 import contextlib
 import copy
 import itertools
-import logging
-import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -13,25 +11,21 @@ from typing import Any, Self
 
 import jax
 
-from jaxstream import checks
-from jaxstream.loader import state
+from jaxstream import checks, rules
+from jaxstream.loader import hosts, state
 from jaxstream.loader.cursor import Cursor
-from jaxstream.loader.feed import Effort, Feed, Stats
+from jaxstream.loader.feed import Feed, FeedOptions, Stats
 from jaxstream.loader.libraries import Checkpointable, grain_dataset
-from jaxstream.loader.placement import Shardings
 from jaxstream.loader.schedule import Schedule
+from jaxstream.loader.shardings import Shardings
+from jaxstream.perprocess import this_process
 from jaxstream.pipeline.batches import Batches
 from jaxstream.pipeline.definition import node_of
 from jaxstream.pipeline.sample import Sampled
 from jaxstream.samplers.sampler import is_one_hosts
 from jaxstream.storage import job
 
-_SPENT = (
-    "this loader has given all of its %d steps, so this loop gets none; pass rewind=True to start again at each "
-    "`for`, or repeat() the rows"
-)
-
-log = logging.getLogger("jaxstream")
+_LONGEST_WAIT = 1e8  # Seconds. A queue refuses an endless timeout.
 
 
 class Loader(Checkpointable):
@@ -47,9 +41,9 @@ class Loader(Checkpointable):
     Args:
         batches: What to load, such as the result of `rows.batch(size)` or `js.bucketed`.
         sharding: Where the arrays go. One `NamedSharding` describes the axes `[batch, time, ...]`, and is fitted to
-            fields of every rank, and to `microbatches` and `time_major`. A dict gives each field its own sharding,
-            which is used as it is. By default, the batch is split over all axes of the mesh that `jax.set_mesh` has
-            set, or else over all devices.
+            fields of every rank, and to `microbatches` and `time_major`. Only fields as long as the row have a time
+            axis. A dict gives each field its own sharding, which is used as it is. By default, the batch is split over
+            all axes of the mesh that `jax.set_mesh` has set, or else over all devices.
         start_step: The step of the first batch. Nothing before it is read. Unlike `set_state`, it does not check that
             the data is that of an earlier run.
         prefetch: How many batches a background thread keeps ready on the devices. With 0, each batch is read when it
@@ -62,7 +56,7 @@ class Loader(Checkpointable):
             `{first step: M}` changes M during the run.
         time_major: Whether to swap the batch axis with the one after it, which gives `[time, batch, ...]`.
         rewind: Whether each `for` loop after the first starts again at step 0, as an evaluation wants. Otherwise a
-            new loop goes on from where the last one stopped.
+            new loop goes on from where the last one stopped, and is an error if that was the end.
         into: A function from the dict of placed arrays to what the loop should get, such as a tuple. It runs on the
             thread that calls `next`.
         warn_after: After a wait of this many seconds for one batch, a warning says what the loader is waiting for.
@@ -102,40 +96,40 @@ class Loader(Checkpointable):
         self._batches = node_of(batches)
         self._end = self._batches.end
         self._cursor = Cursor(checks.integer("start_step", start_step, 0, self._end))
-        self._effort = Effort(
+        self._allowed = rules.allowed() | getattr(batches, "_allowed", frozenset())
+        self._options = FeedOptions(
             checks.integer("prefetch", prefetch, 0, 4096),
             checks.integer("workers", workers, 0, 1024),
             checks.integer("threads", threads, 0, 1024),
+            min(max(0.0, float(warn_after)), _LONGEST_WAIT),
+            self._allowed,
         )
         if not (into is None or callable(into)):
             raise TypeError(f"into must be a function of a batch, such as lambda b: (b['x'], b['y']), not {into!r}")
-        self._rewind, self._into, self._warn_after = checks.flag("rewind", rewind), into, float(warn_after)
+        self._into = into
+        self._rewind = checks.flag("rewind", rewind)
         if not isinstance(microbatches, Mapping | None):
             checks.integer("microbatches", microbatches, 1)
         self._schedule = Schedule(self._batches, sharding, microbatches, checks.flag("time_major", time_major))
         # At step 0 a state may yet be restored, so only the shapes at the end are certain to come.
         last = self._end // 2 if self._batches.size is None else self._end - 1
         self._schedule.check(min(self.step or last, self._end - 1))
-        self._check_shares()
-        self._stats, self._closed = Stats(), False
+        self._host_check = self._new_host_check()
+        self._stats = Stats()
+        self._closed = False
         self._warned: set[str] = set()
-        self._twins: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self._copies: weakref.WeakSet[Loader] = weakref.WeakSet()
 
-    def _check_shares(self) -> None:
+    @rules.remembering
+    def _new_host_check(self) -> hosts.HostCheck:
         sharded = any(isinstance(node, Sampled) and is_one_hosts(node.sampler) for node in self._batches.walk())
-        placements = self._schedule.placements.values()
-        spans_hosts = any(placement.spans_hosts for placement in placements)
-        if spans_hosts and sharded:
+        holders = self._schedule.hosts
+        if sharded and holders - {jax.process_index()}:
             raise ValueError(
                 "these rows are one host's shard already, and the loader would shard them again and lose data; "
                 "drop the distributed sampler and use shuffle(seed), the same on every host"
             )
-        if any(each.on_devices for each in placements) and not (spans_hosts or sharded) and jax.process_count() > 1:
-            log.warning(
-                "the job has %d hosts, but this loader's sharding has only this host's devices, so each host that "
-                "does the same gets the same rows; build the mesh from jax.devices(), not jax.local_devices()",
-                jax.process_count(),
-            )
+        return hosts.check_for(self._batches, holders)
 
     @property
     def step(self) -> int:
@@ -168,18 +162,22 @@ class Loader(Checkpointable):
     def __iter__(self) -> Iterator[Any]:
         cursor = self._cursor
         if self._rewind:
-            if cursor.used:
-                self._move(0)
+            if cursor.asked:
+                self._move(Cursor(0, checked=cursor.checked))
             return map(next, itertools.repeat(self))  # Not the loader, which `islice` or `enumerate` would rewind.
-        if cursor.used and cursor.step >= self._end > 0 and _SPENT not in self._warned:
-            self._warned.add(_SPENT)
-            log.warning(_SPENT, self._end)
+        if cursor.is_spent(self._end):
+            raise ValueError(
+                f"this loader has given all of its {self._end} steps, so another loop would get none; pass "
+                "rewind=True to start again at each `for`, or repeat() the rows"
+            )
         return self
 
     def __next__(self) -> Any:
         while True:
-            cursor = self._cursor if self._cursor.process == os.getpid() else self._move(self.step)
-            cursor.used = True
+            cursor = self._cursor
+            if cursor.process is not this_process():
+                cursor = self._move(Cursor(cursor.step))
+            cursor.asked += 1
             with cursor.taking:
                 try:
                     batch, failed = self._take(cursor)
@@ -196,30 +194,34 @@ class Loader(Checkpointable):
                 return batch
 
     def _take(self, cursor: Cursor) -> tuple[Any, int]:
+        """Returns the cursor's batch and how many of its rows failed, and moves the cursor on."""
+        if not cursor.checked and not self._closed:
+            self._host_check.before_reading(cursor.step)
+            cursor.checked = True
         if cursor.step >= self._end:
             raise StopIteration
         if self._closed:
             raise ValueError("the loader is closed")
         began = time.perf_counter()
         try:
-            batch, failed = cursor.feed(self._start).take(cursor.step, self._warn_after)
+            batch, failed = cursor.feed(self._new_feed).take(cursor.step)
             self._stats.wait_seconds += time.perf_counter() - began
+            self._host_check.after_reading(batch)
             shaped = batch if self._into is None else self._into(batch)
         except StopIteration as error:  # From a user's function. It would end the loop as if the data had run out.
             raise RuntimeError(f"reading step {cursor.step} raised StopIteration") from error
         cursor.step += 1
         return shaped, failed
 
-    def _start(self, step: int) -> Feed:
+    def _new_feed(self, step: int) -> Feed:
         self._schedule.check(step)
         steps, placement = self._schedule.at(step)
-        return Feed(self._batches, placement, steps, self._effort, self._stats, self._warned)
+        return Feed(self._batches, placement, steps, self._options, self._stats, self._warned)
 
-    def _move(self, step: int) -> Cursor:
-        if self._cursor.process != os.getpid():
-            for placement in self._schedule.placements.values():
-                placement.after_fork()
-        left, cursor = self._cursor, Cursor(step)
+    def _move(self, cursor: Cursor) -> Cursor:
+        left = self._cursor
+        if left.process is not this_process():
+            self._schedule.after_fork()
         self._cursor = cursor
         left.end()
         return cursor
@@ -231,8 +233,12 @@ class Loader(Checkpointable):
         """
         cursor = self._cursor
         with cursor.taking, contextlib.suppress(job.Cancelled):
-            if cursor.step < self._end and not self._closed and cursor.process == os.getpid():
-                cursor.feed(self._start).start()
+            if cursor.step < self._end and not self._closed and cursor.process is this_process():
+                try:
+                    cursor.feed(self._new_feed).start()
+                except BaseException:
+                    cursor.stop()
+                    raise
 
     def to_grain(self) -> Any:
         """Returns a `grain.IterDataset` of these batches, for libraries that take one, such as Keras.
@@ -240,13 +246,14 @@ class Loader(Checkpointable):
         Each of its iterators is a new loader with this one's options, which starts at this one's step and leaves this
         one where it is. They add to this loader's `stats`, and close when it does.
         """
-        return grain_dataset(self._twin)
+        return grain_dataset(self._copy)
 
-    def _twin(self) -> "Loader":
-        twin = copy.copy(self)
-        twin._cursor, twin._twins = Cursor(self.step), weakref.WeakSet()
-        self._twins.add(twin)
-        return twin
+    def _copy(self) -> "Loader":
+        loader = copy.copy(self)
+        loader._cursor = Cursor(self.step)
+        loader._copies = weakref.WeakSet()
+        self._copies.add(loader)
+        return loader
 
     def get_state(self) -> dict[str, Any]:
         """Returns the loader's place in the run, to save with a checkpoint.
@@ -273,25 +280,25 @@ class Loader(Checkpointable):
         """
         step = state.step_from(self._batches, saved)
         self._schedule.check(step)
-        self._move(step)
+        self._move(Cursor(step))
 
     def check_hosts(self) -> None:
         """Checks that all hosts have the same definition of the batches, the same data and the same step.
 
-        This is the only call in which loaders talk to each other, so every host must make it, at the same point in
-        the program.
+        The first `next` compares definitions and steps by itself, but reads no data and waits only a few seconds. This
+        also compares fingerprints of the data, and waits for every host, so all must call it at the same point.
 
         Raises:
             ValueError: On every host, if any of them differs. The message names the host and the difference.
         """
-        state.check_hosts(self._batches, self.step)
+        hosts.check_all_hosts(self._batches, self.step)
 
     def close(self) -> None:
         """Ends the loader's threads and processes. `step`, `stats` and `get_state` still work afterwards."""
         self._closed = True
         self._cursor.end()
-        for twin in list(self._twins):
-            twin.close()
+        for loader in list(self._copies):
+            loader.close()
 
     def __enter__(self) -> Self:
         return self

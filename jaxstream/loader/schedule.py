@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxstream.loader.placement import Placement, Shardings
+from jaxstream.loader.placement import Placement
+from jaxstream.loader.shardings import Shardings
 from jaxstream.order.ramp import Ramp
 from jaxstream.pipeline.node import Node
 from jaxstream.pipeline.shapes import specs_between
@@ -15,23 +16,25 @@ class Schedule:
     def __init__(
         self, batches: Node, sharding: Shardings, microbatches: int | Mapping[int, int] | None, time_major: bool
     ) -> None:
-        counts: list[tuple[int, Any]] = [(0, None)]
+        counts: dict[int, int | None] = {0: None}  # The number of microbatches, by the first step that has it.
         if microbatches is not None:
-            counts = [
-                stage for stage in Ramp(microbatches, "microbatch count").stages if stage[0] < max(batches.end, 1)
-            ]
-        self._batches, specs = batches, batches.specs
-        self.placements = {count: Placement(specs, sharding, count, time_major) for count in dict(counts).values()}
-        ends = [first for first, _ in counts[1:]] + [batches.end]
-        self._stages = [(range(first, end), self.placements[n]) for (first, n), end in zip(counts, ends, strict=True)]
+            stages = Ramp(microbatches, "microbatch count").stages
+            counts = {first: count for first, count in stages if first < max(batches.end, 1)}
+        self._batches = batches
+        specs = batches.specs
+        placements = {count: Placement(specs, sharding, count, time_major) for count in dict.fromkeys(counts.values())}
+        ends = [*list(counts)[1:], batches.end]
+        self._stages = [(range(first, end), placements[counts[first]]) for first, end in zip(counts, ends, strict=True)]
 
     def at(self, step: int) -> tuple[range, Placement]:
-        """The steps from this one on that are placed alike, and their placement."""
+        """Returns the steps from this one on that are placed alike, and their placement."""
         return next((range(step, steps.stop), placement) for steps, placement in self._stages if step < steps.stop)
 
     def check(self, step: int) -> None:
         """Refuses if a batch from this step on cannot be placed."""
-        for steps, placement in (stage for stage in self._stages if stage[1].refusals):
+        for steps, placement in self._stages:
+            if not placement.refusals:
+                continue
             specs = specs_between(self._batches, max(step, steps.start), steps.stop) if steps else self._batches.specs
             try:
                 placement.check(specs)
@@ -39,6 +42,15 @@ class Schedule:
                 if len(self._stages) > 1:
                     error.add_note(f"the microbatches are those from step {steps.start}")
                 raise
+
+    def after_fork(self) -> None:
+        for _, placement in self._stages:
+            placement.after_fork()
+
+    @property
+    def hosts(self) -> set[int]:
+        """The hosts whose devices get a part of some batch."""
+        return {device.process_index for _, placement in self._stages for device in placement.devices}
 
     @property
     def specs(self) -> list[dict[str, Any]]:

@@ -2,21 +2,16 @@
 
 import json
 import reprlib
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-import numpy as np
-from jax.experimental import multihost_utils
-
 from jaxstream import checks, stored
 from jaxstream.loader import version1
-from jaxstream.loader.description import MOST_SHOWN, describe, differences
+from jaxstream.loader.description import describe, differences
 from jaxstream.order import ORDER_VERSION
 from jaxstream.order.arrays import digest
 from jaxstream.pipeline.node import Node
-from jaxstream.saved.state import FORMAT, VERSION
+from jaxstream.saved.state import FORMAT, VERSION, comparable
 
 
 def state_at(batches: Node, step: int) -> dict[str, Any]:
@@ -44,7 +39,7 @@ def step_from(batches: Node, state: Mapping[str, Any]) -> int:
         raise ValueError("the state is damaged or was edited; to start from a step of your choice, pass start_step")
     taken = min(batches.end, step)
     counted = version1.description(batches, taken, quick=False) if state["version"] == 1 else None
-    now = counted or describe(batches, taken)
+    now = comparable(counted or describe(batches, taken), state["definition"])
     changes = [f"these batches end at step {batches.size}"] if taken < step else []
     if now != state["definition"]:
         changes.append(differences(state["definition"], now, "was", "is"))
@@ -65,22 +60,3 @@ def _is_intact(state: Mapping[str, Any], step: int) -> bool:
         return bool(state.get("checksum") == _checksum(step, state["definition"]))
     except (KeyError, TypeError, ValueError, RecursionError):  # Its definition is not the JSON that was saved.
         return False
-
-
-def check_hosts(batches: Node, step: int) -> None:
-    """Every host sends its whole definition, and not a hash, so that the error can say what differs."""
-    view = {"step": step, "num_steps": batches.size, "of": describe(batches, batches.end)}
-    data = np.frombuffer(json.dumps({**view, "specs": repr(batches.specs)}, sort_keys=True).encode(), np.uint8)
-    longest = int(multihost_utils.process_allgather(np.int32(len(data))).max())
-    padded = np.pad(data, (0, longest - len(data)), constant_values=ord(" "))
-    gathered = multihost_utils.process_allgather(padded).reshape(jax.process_count(), -1)
-    views = [row.tobytes() for row in gathered]
-    usual = views.index(Counter(views).most_common(1)[0][0])
-    odd = [
-        f"host {host} differs from host {usual}: "
-        + differences(json.loads(views[usual]), json.loads(own), f"on host {usual} is", f"on host {host} is")
-        for host, own in enumerate(views)
-        if own != views[usual]
-    ]
-    if odd:
-        raise ValueError("the hosts disagree. " + ". ".join(odd[:MOST_SHOWN]))

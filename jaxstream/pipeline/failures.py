@@ -3,19 +3,23 @@
 import logging
 from collections import deque
 
+from jaxstream import rules
 from jaxstream.storage.files import DataError
 
-# A run stops if this share of a function's recent calls has failed, once there have been at least a few.
-_SHARE, _RECENT, _FEWEST = 0.9, 1000, 32
+_SHARE = 0.25  # A run stops if more than this share of a function's recent calls has failed.
+_RECENT = 1000
+_FEWEST_CALLS = 100  # The share is taken of at least this many, so that a bad start is not mistaken for a rate.
+_FEW_ROWS = 4  # This many bad records never stop a run, however small the data is.
 _CLIENTS = "urllib.", "urllib3.", "http.", "requests.", "httpx.", "aiohttp.", "botocore.", "google.api_core.", "gcsfs."
 
 log = logging.getLogger("jaxstream")
 
 
 def is_the_records_fault(error: Exception) -> bool:
-    """Not so a failed read, even one inside the function: it may fail on one host alone, or only today.
+    """Returns whether an error comes from the record itself, and so would come on every host and on every day.
 
-    The system's errors have a number. Decoders raise OSError too, but with none. Network clients have their own.
+    A failed read does not, even inside the function. The system's errors have a number, and network clients have their
+    own classes. Decoders raise OSError too, but with no number.
     """
     seen: list[BaseException] = []
     cause: BaseException | None = error
@@ -35,17 +39,30 @@ class Failures:
     """How one function's latest calls in this process have gone. It decides no batch, only whether the run stops."""
 
     def __init__(self, name: str, rows: int) -> None:
-        self._name, self._fewest = name, min(_FEWEST, rows)
+        self._name = name
+        self._allowed = rules.allowed()
+        self._fewest_calls = min(_FEWEST_CALLS, rows)
         self._recent: deque[bool] = deque(maxlen=_RECENT)
+        self._failed_rows: set[str] = set()  # Only until there are more than a few.
 
     def note(self, failed: bool) -> None:
         self._recent.append(failed)
 
+    @rules.remembering
     def report(self, error: Exception, row: str) -> None:
+        """Logs that a row is lost, or refuses to go on if it is one of too many."""
+        if len(self._failed_rows) <= _FEW_ROWS:
+            self._failed_rows.add(row)
         recent = list(self._recent)
-        if len(recent) >= self._fewest and sum(recent) >= _SHARE * len(recent):
-            raise RuntimeError(
-                f"{self._name} has failed on {sum(recent)} of its last {len(recent)} rows, too many for "
-                f"on_error='mask' to hide; mend the function or the data. On {row} it raised {error!r:.300}"
-            ) from error
+        failed = sum(recent)
+        if len(self._failed_rows) > _FEW_ROWS and failed > _SHARE * max(len(recent), self._fewest_calls):
+            try:
+                rules.refuse(
+                    "failures",
+                    f"{self._name} has failed on {failed} of its last {len(recent)} rows, and on {row} it raised "
+                    f"{error!r:.300}. More than {_SHARE:.0%} is too many for on_error='mask' to hide; mend the "
+                    "function or the data",
+                )
+            except rules.Refused as refusal:
+                raise refusal from error
         log.warning("%s is a filler row, because %s raised %.300r", row, self._name, error)

@@ -1,16 +1,18 @@
-"""One host of test_hosts.py. It reports what it read and what its devices got."""
+"""What the hosts of real jobs run. `main` reports what its host read and what its devices got."""
 
 import json
-import logging.handlers
+import os
 from itertools import islice
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from orbax.checkpoint import v1
 
 import jaxstream as js
 from tests.cluster import local_pieces
+from tests.support import numbers
 
 
 class Source:
@@ -59,10 +61,16 @@ def refusal(call):
         return str(error)
 
 
-def warnings_of(batches, sharding):
-    logging.getLogger("jaxstream").addHandler(kept := logging.handlers.BufferingHandler(99))
-    js.Loader(batches, sharding)
-    return [record.getMessage() for record in kept.buffer]
+def save_to_own_disk(folder):
+    """Orbax wants one path on every host, so each host's working folder stands for its disk."""
+    disk = folder / f"disk{jax.process_index()}"
+    disk.mkdir()
+    os.chdir(disk)
+    context = v1.Context()
+    context.multiprocessing.primary_host = None
+    with context, js.Loader(numbers(36).batch(4)) as loader:
+        next(loader)
+        v1.save_checkpointables("run/1", {"data": loader})
 
 
 def main(state):
@@ -90,10 +98,4 @@ def main(state):
     shard = js.DistributedSampler(32, num_shards=jax.process_count(), shuffle=False)
     report["first index"] = next(iter(shard))
     report["sharded twice"] = refusal(lambda: js.Loader(js.records(range(32)).sample(js.RandomSampler(shard)).batch(4)))
-    local = NamedSharding(Mesh(np.array(jax.local_devices()), ("a",)), P("a"))
-    report["warnings"] = {
-        "all devices": warnings_of(define(Source()), None),
-        "local mesh": warnings_of(define(Source()), local),
-        "local mesh, own shard": warnings_of(js.records(range(32)).sample(shard).batch(4), local),
-    }
     print("REPORT", json.dumps(report, default=lambda array: np.asarray(array).tolist()))

@@ -4,6 +4,7 @@ import io
 import json
 from urllib.error import URLError
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -98,22 +99,54 @@ def test_a_read_that_fails_inside_the_function_is_not_masked(error, wrapped):
         list(numbers(8).map(read, on_error="mask").batch(4))
 
 
-@pytest.mark.parametrize(("count", "steps"), [(10**6, 3), (20, 2)])
-def test_a_run_in_which_nearly_everything_fails_stops(count, steps):
-    batches = numbers(count).map(lambda row: 1 // int(row["x"] % 50 == 0), on_error="mask").batch(8)
-    with js.Loader(batches, prefetch=0) as loader:
-        for _ in range(2):
-            with pytest.raises(RuntimeError, match=r"failed on \d+ of its last \d+ rows.*ZeroDivisionError"):
-                list(loader)
-            assert loader.step == steps
+class DecoderError(RuntimeError):
+    """What an audio library raises for a file that is missing, as for one that is damaged."""
 
 
-def test_a_source_that_goes_bad_stops_a_mixture_but_scattered_failures_do_not():
-    late = numbers(10**6).map(lambda row: 1 // int(row["x"] < 2000), on_error="mask")
-    with pytest.raises(RuntimeError, match="too many"):
-        column(js.mix({"bad": late, "good": numbers(10**6).map(len)}, {"bad": 1, "good": 1}).batch(64), "data", 100)
-    half = numbers(4096).map(lambda row: 1 // int(row["x"] % 2), on_error="mask")
-    assert half.batch(4096)[0]["mask"].sum() == 2048
+def decoding(count, is_bad):
+    def decode(row):
+        if is_bad(int(row["x"])):
+            raise DecoderError("cannot open it")
+        return row
+
+    return numbers(count).map(decode, on_error="mask")
+
+
+@pytest.mark.parametrize("options", [{"prefetch": 0}, {"threads": 2}, {"workers": 2}], ids=str)
+def test_a_run_stops_if_half_of_the_files_are_missing(options):
+    with js.Loader(decoding(10**6, lambda x: x % 2).batch(8), **options) as loader:
+        with pytest.raises(ValueError, match=r"failed on \d+ of its last \d+ rows.*DecoderError.*25%.*\"failures\""):
+            list(loader)
+        assert loader.step < 16
+
+
+@pytest.mark.parametrize("count", [10, 40, 1200])
+@pytest.mark.parametrize("half", ["odd", "first", "last"])
+def test_any_half_of_any_data_is_too_many_unless_it_is_allowed(count, half):
+    is_bad = {"odd": lambda x: x % 2, "first": lambda x: 0 < x <= count // 2, "last": lambda x: x >= count // 2}[half]
+    with pytest.raises(ValueError, match="too many"):
+        column(decoding(count, is_bad).batch(4))
+    batches = decoding(count, is_bad).batch(8)
+    with js.allow("failures"):
+        loader = js.Loader(batches)
+    with loader:
+        assert sum(int(np.sum(batch["mask"])) for batch in map(jax.device_get, loader)) == count // 2
+
+
+@pytest.mark.parametrize(
+    ("count", "is_bad"),
+    [(8, lambda x: x in (1, 2, 3)), (10**6, lambda x: 0 < x <= 20), (10**6, lambda x: x % 10 == 5)],
+    ids=["small data", "a bad start", "a tenth"],
+)
+def test_a_few_bad_records_do_not_stop_a_run(count, is_bad):
+    kept = column(decoding(count, is_bad).repeat().batch(8), steps=150)
+    assert kept == [x % count for x in range(1200) if not is_bad(x % count)]
+
+
+def test_a_source_that_goes_bad_stops_a_mixture():
+    late = decoding(10**6, lambda x: x >= 2000)
+    with pytest.raises(ValueError, match="too many"):
+        column(js.mix({"bad": late, "good": numbers(10**6)}, {"bad": 1, "good": 1}).batch(64), steps=100)
     with pytest.raises(ZeroDivisionError):
         numbers(99).map(lambda row: 1 // 0, on_error="mask").batch(4)
 

@@ -42,10 +42,7 @@ def test_layouts_restores_and_agreement():
             assert report["sums"] == [batches[step]["tokens"].sum() for step in range(2)]
             assert report["state"] == state_after(batches, 2) and report["agreeing"] is None
             assert report["first index"] == host and len(report["ten"]) == 3
-            warned = {case for case, said in report["warnings"].items() if said}
-            assert warned == ({"local mesh"} if hosts > 1 else set())
             if hosts > 1:
-                assert "jax.devices()" in report["warnings"]["local mesh"][0]
                 for case, word in (("odd seed", "seed"), ("odd step", "step"), ("odd data", "data fingerprint")):
                     assert f"host {hosts - 1} differs from host 0" in report[case] and word in report[case]
                 assert "shard them again" in report["sharded twice"]

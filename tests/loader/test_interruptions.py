@@ -1,12 +1,17 @@
 """Other threads and forks, while a loader runs."""
 
+import itertools
+import linecache
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 import jaxstream as js
+from tests.forks import Fork
 from tests.loader.test_loader import our_threads
 from tests.support import eventually, finish, numbers, start_python, state_after
 
@@ -66,6 +71,46 @@ def test_the_step_and_the_data_agree_whenever_set_state_comes(prefetch):
 def test_threads_that_share_a_loader_get_each_batch_once():
     with js.Loader(numbers(400).batch(4), prefetch=0) as loader, ThreadPoolExecutor(4) as pool:
         assert sorted(pool.map(lambda _: int(next(loader)["x"][0]), range(100))) == list(range(0, 400, 4))
+
+
+def interrupted_at(line, call):
+    """Raises KeyboardInterrupt at that line of the feed and of a thread's start, and says if it got so far."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        code = frame.f_code
+        starts_thread = code.co_filename == threading.__file__ and code.co_name in ("start", "wait")
+        if not (starts_thread or code.co_filename.endswith("feed.py")):
+            return None
+        # Python takes no interrupt as a `with` block is left, though a trace function is called there.
+        is_with = linecache.getline(code.co_filename, frame.f_lineno).strip().startswith("with ")
+        if event == "line" and not is_with and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+def interrupt_at_every_line():
+    batches = numbers(8).batch(4)
+    for begin in (next, js.Loader.start_prefetch):
+        for line in itertools.count():
+            with js.Loader(batches) as loader:
+                if not interrupted_at(line, partial(begin, loader)):
+                    break
+                assert [int(batch["x"][0]) for batch in loader] == [0, 4]
+        assert line > 25
+
+
+def test_ctrl_c_as_the_thread_starts_is_a_keyboard_interrupt_and_loses_no_step():
+    finish(Fork(interrupt_at_every_line))  # In a process of its own, since Python keeps threads that half started.
 
 
 FORKS = """

@@ -13,6 +13,8 @@ import pytest
 from orbax.checkpoint import v1
 
 import jaxstream as js
+from tests.cluster import launched
+from tests.loader.host import save_to_own_disk
 from tests.loader.test_loader import our_threads
 from tests.rows.test_records import Logged
 from tests.support import eventually, finish, numbers, start_python, state_after
@@ -35,12 +37,16 @@ def test_the_length_is_that_of_a_pass_and_a_loader_is_always_true():
         len(endless)
 
 
-def test_a_loop_over_a_spent_loader_warns_once(caplog):
-    with loader_of(3, start_step=3) as restarted, loader_of(3) as loader:
-        assert [list(restarted), list(islice(loader, 1)), list(loader)] == [[], [0], [1, 2]] and not caplog.messages
-        assert list(loader) == list(loader) == []
-    (warning,) = caplog.messages
-    assert "3 steps" in warning and "rewind=True" in warning
+def test_a_second_loop_over_a_spent_loader_is_an_error():
+    with loader_of(3, start_step=3) as restarted, loader_of(3) as loader, loader_of(3) as counted:
+        assert [list(restarted), list(islice(loader, 1)), list(loader)] == [[], [0], [1, 2]]
+        assert list(islice(counted, 3)) == [0, 1, 2]
+        for spent in (restarted, loader, counted):
+            with pytest.raises(ValueError, match=r"3 steps.*rewind=True.*repeat\(\)"):
+                list(spent)
+            assert next(spent, "the end") == "the end"
+        loader.set_state(state_after(numbers(12).batch(4), 2))
+        assert [next(loader), *loader] == [2]
 
 
 def test_rewind_starts_again_at_each_loop(caplog):
@@ -99,6 +105,14 @@ def test_orbax_saves_a_loader_beside_a_model(tmp_path):
     with pytest.raises(KeyError) as refusal:  # Orbax's own, with ours as its cause.
         v1.load_checkpointables(tmp_path / "1", {"data": loader_of(10)})
     assert "records was 36 and is 40" in "".join(traceback.format_exception(refusal.value))
+
+
+def test_each_host_writes_the_state_if_orbax_has_no_primary_host(tmp_path):
+    with launched(save_to_own_disk, 2, 1, tmp_path) as processes:
+        for process in processes:
+            finish(process)
+    states = [json.loads((tmp_path / f"disk{host}/run/1/data/state.json").read_text()) for host in range(2)]
+    assert states == [state_after(numbers(36).batch(4), 1)] * 2
 
 
 @pytest.mark.parametrize("make", [lambda loader: loader, lambda loader: iter(loader.to_grain().map(int))])

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax._src import mesh_utils
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jaxstream as js
 from tests.loader.test_loader import grid
-from tests.support import numbers, plain, state_after
+from tests.support import corpus_in, documents, numbers, plain, state_after
 
 pytestmark = pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices")
 
@@ -86,3 +87,44 @@ def test_a_start_is_refused_just_when_a_step_from_it_on_does_not_divide(sizes, e
             js.Loader(batches, start_step=start)
     else:
         assert js.Loader(batches, start_step=start).step == start
+
+
+def split_over_time(batches, **options):
+    """The fields that `P("data", "model")` splits over "model"."""
+    with js.Loader(batches, NamedSharding(grid(), P("data", "model")), **options) as loader:
+        assert "time_major" in options or plain(next(loader)) == plain(batches[0])
+        return {name for spec in loader.specs for name, each in spec.items() if "model" in each.sharding.spec}
+
+
+@pytest.mark.parametrize("options", [{}, {"time_major": True, "microbatches": 2}], ids=str)
+def test_only_fields_as_long_as_the_row_have_a_time_axis(options):
+    fields = {"x": np.ones((4, 16, 3)), "y": np.ones((4, 16)), "box": np.ones((4, 4)), "odd": np.ones((4, 3))}
+    assert split_over_time(js.records(fields).batch(4), **options) == {"x", "y"}
+
+
+def test_tokens_say_how_long_a_row_is(tmp_path):
+    corpus = corpus_in(tmp_path, documents(20, 5, shortest=1), bos_id=1, eos_id=2)
+    rows = js.windows(corpus, 8).map(lambda row: {"inputs": row["inputs"], "embedding": np.ones(32)})
+    assert split_over_time(rows.batch(4)) == {"inputs"}
+    pairs = js.packed(corpus, 16, target=corpus, target_len=8).batch(4)
+    assert split_over_time(pairs) == {name for name, spec in pairs.specs[0].items() if len(spec.shape) > 1}
+
+
+def test_a_field_whose_length_varies_has_a_time_axis():
+    first, later = (js.records({"x": np.ones((4, n)), "box": np.ones((4, 4))}).batch(4) for n in (2, 8))
+    assert split_over_time(first.then(later)) == {"x"}
+
+
+def test_a_spec_may_be_reduced_but_not_unreduced_or_unconstrained():
+    batches = js.records({"x": np.arange(8).reshape(4, 2)}).batch(4)
+    reduced = NamedSharding(grid(explicit=True), P("data", reduced={"model"}))
+    for sharding in (reduced, {"x": reduced, "mask": reduced}):
+        with js.Loader(batches, sharding) as loader:
+            batch = next(loader)
+        assert plain(batch) == plain(batches[0]) and batch["x"].sharding == batch["mask"].sharding == reduced
+    with pytest.raises(ValueError, match="partial sums"):
+        js.Loader(batches, NamedSharding(grid(explicit=True), P("data", unreduced={"model"})))
+    loose = NamedSharding(grid(), P("data", P.UNCONSTRAINED))
+    for sharding in (loose, {"x": loose, "mask": loose}):
+        with pytest.raises(ValueError, match="unconstrained, which only jit can do"):
+            js.Loader(batches, sharding)
