@@ -9,7 +9,7 @@ from jaxstream.checks import Array
 from jaxstream.order.arrays import offsets_of, spread, stable_order
 
 LOOK_BACK = 64
-"""In rows. A document that began further before a block's edge is cut at the edge, so no search is unbounded."""
+"""A document that began more than this many rows before a block's edge is cut there, so no search is unbounded."""
 
 
 class PackedBlock(NamedTuple):
@@ -21,7 +21,7 @@ class PackedBlock(NamedTuple):
 
 
 def _edge(starts: Array, token: int, width: int) -> int:
-    """The first token from this one on at which a piece may start."""
+    """Returns the first token from this one on at which a piece may start."""
     after = int(starts.searchsorted(token, "right"))
     if not after or token - starts[after - 1] > LOOK_BACK * width:
         return token
@@ -39,12 +39,14 @@ def pack_block(starts: Array, first: int, stop: int, width: int, rows: int) -> P
     >>> block.firsts.tolist(), block.start.tolist(), block.pairs.tolist()
     ([0, 1, 4], [5, 0, 3, 9], [4, 2, 1, 1])
     """
-    low, high = _edge(starts, first, width), _edge(starts, stop, width)
+    low = _edge(starts, first, width)
+    high = _edge(starts, stop, width)
     bounds = np.concatenate([[low], starts[(starts > low) & (starts < high)], [high]])
     needed = np.diff(bounds) - 1
     needed[-1] += high not in starts  # A document that goes on has a target for its last input here.
     document, part = spread(np.zeros_like(needed), -(-needed.clip(0) // width))
-    start, pairs = bounds[document] + part * width, np.minimum(needed[document] - part * width, width)
+    start = bounds[document] + part * width
+    pairs = np.minimum(needed[document] - part * width, width)
     order = stable_order(width - pairs)
     row, start, pairs = (np.array(column, np.int64) for column in _fit(start[order], pairs[order], width, rows))
     order = stable_order(row)
@@ -52,30 +54,39 @@ def pack_block(starts: Array, first: int, stop: int, width: int, rows: int) -> P
 
 
 def _fit(start: Array, pairs: Array, width: int, rows: int) -> tuple[list[int], list[int], list[int]]:
-    """Best fit, for pieces of falling length: (row, start, pairs). Those that find no gap are cut across the gaps."""
+    """Returns the row, start and length of each piece, by best fit. The pieces must come longest first.
+
+    Those that find no gap are cut across the gaps.
+    """
     gaps = list(range(width * rows, (width + 1) * rows))  # Each is room x rows + row, ascending.
-    row, starts, lengths, homeless = [], start.tolist(), pairs.tolist(), []
+    starts = start.tolist()
+    lengths = pairs.tolist()
+    row = [0] * len(lengths)
+    unplaced = []
     for piece, length in enumerate(lengths):
-        if (at := bisect.bisect_left(gaps, length * rows)) == len(gaps):
-            homeless.append(piece)
-            row.append(0)
-        else:
-            row.append((gap := gaps.pop(at)) % rows)
-            bisect.insort(gaps, gap - length * rows)
-    for piece in homeless:
+        tightest = bisect.bisect_left(gaps, length * rows)
+        if tightest == len(gaps):
+            unplaced.append(piece)
+            continue
+        gap = gaps.pop(tightest)
+        row[piece] = gap % rows
+        bisect.insort(gaps, gap - length * rows)
+    for piece in unplaced:
         while lengths[piece] > gaps[-1] // rows:
             room, roomiest = divmod(gaps.pop(), rows)
             row.append(roomiest)
             starts.append(starts[piece])
             lengths.append(room)
-            starts[piece], lengths[piece] = starts[piece] + room, lengths[piece] - room
-        row[piece] = (gap := gaps.pop(bisect.bisect_left(gaps, lengths[piece] * rows))) % rows
+            starts[piece] += room
+            lengths[piece] -= room
+        gap = gaps.pop(bisect.bisect_left(gaps, lengths[piece] * rows))
+        row[piece] = gap % rows
         bisect.insort(gaps, gap - lengths[piece] * rows)
     return row, starts, lengths
 
 
 def spread_out(block: PackedBlock, rows: int) -> PackedBlock:
-    """The block in exactly `rows` rows. Each row that would be empty takes a piece from one that has several."""
+    """Returns the block in exactly `rows` rows. A row that would be empty takes a piece from one with several."""
     counts = np.diff(block.firsts)
     row = np.arange(len(counts)).repeat(counts)
     moved = np.flatnonzero(row[1:] == row[:-1])[: rows - len(counts)] + 1

@@ -12,7 +12,7 @@ from jaxstream.order.permutation import permute, shuffled
 
 
 def least_padding(widths: list[int], counts: list[int], buckets: int) -> list[int]:
-    """At most `buckets` boundaries that minimise the padding of counts[i] records of widths[i], ascending.
+    """Returns at most `buckets` boundaries that minimise the padding of counts[i] records of widths[i], ascending.
 
     cost[j] = min over i < j of previous[i] + widths[j - 1] * (total[j] - total[i]) is a lower envelope of
     lines queried left to right, so each added bucket takes linear time.
@@ -26,14 +26,18 @@ def least_padding(widths: list[int], counts: list[int], buckets: int) -> list[in
     cost = [0] + [width * upto for width, upto in zip(widths, total[1:], strict=True)]
     cuts = []
     for _ in range(buckets - 1):
-        previous, cost, cut = cost, [0], [0]
-        hull: deque[int] = deque()
+        previous = cost  # The least cost of each prefix of the widths, with one bucket fewer.
+        cost = [0]
+        cut = [0]  # Where the last bucket of each prefix starts.
+        hull: deque[int] = deque()  # The lines of the lower envelope.
         for i, width in enumerate(widths):
             while len(hull) > 1:
-                a, b = hull[-2], hull[-1]
-                if (previous[b] - previous[a]) * (total[i] - total[b]) < (previous[i] - previous[b]) * (
-                    total[b] - total[a]
-                ):
+                before = hull[-2]
+                last = hull[-1]
+                # Where the last line crosses the one before and the new one, over a common denominator.
+                takes_over = (previous[last] - previous[before]) * (total[i] - total[last])
+                gives_way = (previous[i] - previous[last]) * (total[last] - total[before])
+                if takes_over < gives_way:
                     break
                 hull.pop()
             hull.append(i)
@@ -51,7 +55,7 @@ def least_padding(widths: list[int], counts: list[int], buckets: int) -> list[in
 
 
 class BucketOrder:
-    """Step -> bucket and records, for counts[b] > 0 records in batches of sizes[b].
+    """The bucket and the records of each step, for counts[b] > 0 records in batches of sizes[b].
 
     Records are named by rank, short to long. An epoch lines up each bucket's records, shuffled if there is a
     seed, and cuts that line into batches. Where carry[b], bucket b's last few records start the next bucket's
@@ -59,7 +63,10 @@ class BucketOrder:
     """
 
     def __init__(self, counts: Array, sizes: Array, seed: int | None, carry: Array, replacement: bool) -> None:
-        self.counts, self.sizes, self._seed, self.replacement = counts, sizes, seed, replacement
+        self.counts = counts
+        self.sizes = sizes
+        self.replacement = replacement
+        self._seed = seed
         self._first_rank = offsets_of(counts)
         cuts = [0]
         for bucket, (end, size) in enumerate(zip(self._first_rank[1:].tolist(), sizes.tolist(), strict=True)):
@@ -74,19 +81,22 @@ class BucketOrder:
         return {"seed": self._seed, "replacement": self.replacement, "records by bucket": np.diff(self._cuts).tolist()}
 
     def _batch(self, values: Array, epochs: Array, inverse: bool = False) -> Array:
+        """Returns the batch that each step takes, or with `inverse`, the step of each batch."""
         if self._seed is None:
             return values
         return shuffled(values, self.steps, self._seed, "bucket steps", epochs, inverse)
 
     def _lined(self, values: Array, epochs: Array, inverse: bool = False) -> Array:
+        """Returns the rank at each place in the epoch's line, or with `inverse`, the place of each rank."""
         if self._seed is None:
             return values
         bucket = np.searchsorted(self._first_rank, values, "right") - 1
-        first, key = self._first_rank[bucket], keyed(self._seed, "bucket records", epochs, bucket)
+        first = self._first_rank[bucket]
+        key = keyed(self._seed, "bucket records", epochs, bucket)
         return first + permute(values - first, self.counts[bucket], key, inverse=inverse)
 
     def at(self, steps: Array, epochs: Array) -> tuple[Array, Array, Array]:
-        """Each step's bucket, its number of records, and its `start`, which `ranks` takes."""
+        """Returns each step's bucket, its number of records, and its `start`, which `ranks` takes."""
         if self.replacement:
             assert self._seed is not None
             drawn = below(keyed(self._seed, "bucket draw", steps), self._first_rank[-1])
@@ -98,14 +108,14 @@ class BucketOrder:
         return bucket, np.minimum(self.sizes[bucket], self._cuts[bucket + 1] - start), start
 
     def ranks(self, bucket: Array, start: Array, row: Array, epochs: Array) -> Array:
-        """The record in each of these rows, given its step's bucket and start. No other row is worked out."""
+        """Returns the record in each of these rows, given its step's bucket and start. No other row is worked out."""
         if self.replacement:
             assert self._seed is not None
             return self._first_rank[bucket] + below(keyed(self._seed, "bucket rows", start, row), self.counts[bucket])
         return self._lined(start + row, epochs)
 
     def step_of(self, ranks: Array, epochs: Array) -> Array:
-        """The step that holds each rank in its epoch."""
+        """Returns the step that holds each rank in its epoch."""
         places = self._lined(ranks, epochs, inverse=True)
         bucket = np.searchsorted(self._cuts, places, "right") - 1
         batch = self._first_batch[bucket] + (places - self._cuts[bucket]) // self.sizes[bucket]

@@ -24,7 +24,7 @@ def fold(key: Array, part: Array | int) -> Array:
 
 
 def keyed(seed: int, purpose: str, *parts: Array | int) -> Array:
-    """64 well-mixed bits for each element of the broadcast `parts`.
+    """Returns 64 well-mixed bits for each element of the broadcast `parts`.
 
     The parts are hashed one after another, never added, so seed 0's second epoch is not seed 1's first.
     """
@@ -36,10 +36,10 @@ def keyed(seed: int, purpose: str, *parts: Array | int) -> Array:
 
 
 def below(bits: Array, size: Array | int) -> Array:
-    """Integers in [0, size), from hashes. They are uniform to within a share of size / 2**64."""
+    """Turns hashes into integers in [0, size), which are uniform to within a share of size / 2**64."""
     return (bits % np.asarray(size).astype(np.uint64)).astype(np.int64)
 
 
 def unit(bits: Array) -> Array:
-    """Uniform floats strictly between 0 and 1, from hashes."""
+    """Turns hashes into uniform floats that lie strictly between 0 and 1."""
     return ((bits >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52

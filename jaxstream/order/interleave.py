@@ -9,11 +9,13 @@ import numpy as np
 from jaxstream.checks import LIMIT, Array
 
 _ONE = 2**64
-_LOW, _SHIFT, _HALF = np.uint64(2**32 - 1), np.uint64(32), np.uint64(2**63)
+_HALF = np.uint64(2**63)
+_LOW = np.uint64(2**32 - 1)
+_SHIFT = np.uint64(32)
 
 
 class Interleave:
-    """Splits positions down a binary tree built by weight, as Huffman's is.
+    """An order of sources, made by sending positions down a Huffman tree of their weights.
 
     Of the first n positions that reach a node, round(n x ratio) go to its lighter child. A source's error is
     the sum of those roundings, each scaled by its share of the node. Shares in such a tree shrink at least as
@@ -25,44 +27,52 @@ class Interleave:
         scale = math.lcm(*(weight.denominator for weight in weights))
         heap = [(w.numerator * (scale // w.denominator), source) for source, w in enumerate(weights) if w]
         heapq.heapify(heap)
-        nodes = [(0, 0, 0)] * self.sources
+        nodes = [(0, 0, 0)] * self.sources  # Each is (left, right, ratio), and the sources are the first.
         while len(heap) > 1:
-            (light, left), (heavy, right) = heapq.heappop(heap), heapq.heappop(heap)
+            light, left = heapq.heappop(heap)
+            heavy, right = heapq.heappop(heap)
             heapq.heappush(heap, (light + heavy, len(nodes)))
             nodes.append((left, right, max(light * _ONE // (light + heavy), 1)))
         self._root = heap[0][1]
-        self._left, self._right = (np.array([node[side] for node in nodes]) for side in (0, 1))
-        self._ratio = np.array([node[2] for node in nodes], np.uint64)
+        self._left = np.array([left for left, _, _ in nodes])
+        self._right = np.array([right for _, right, _ in nodes])
+        self._ratio = np.array([ratio for _, _, ratio in nodes], np.uint64)
 
     def at(self, positions: Array) -> tuple[Array, Array]:
-        """The source of each position, and how many earlier positions that source has had."""
-        node, rank = np.full(len(positions), self._root), positions.astype(np.uint64)
+        """Returns the source of each position, and how many earlier positions that source has had."""
+        node = np.full(len(positions), self._root)
+        rank = positions.astype(np.uint64)
         active = np.flatnonzero(node >= self.sources)
         while len(active):
-            here, seen = node[active], rank[active]
+            here = node[active]
+            seen = rank[active]
             ratio = self._ratio[here]
             went_left, fraction = _rounded_product(seen, ratio)
             goes_left = fraction + ratio < fraction  # The rounded product steps up when its fraction wraps.
             rank[active] = np.where(goes_left, went_left, seen - went_left)
-            node[active] = here = np.where(goes_left, self._left[here], self._right[here])
-            active = active[here >= self.sources]
+            child = np.where(goes_left, self._left[here], self._right[here])
+            node[active] = child
+            active = active[child >= self.sources]
         return node, rank.view(np.int64)
 
     def counts(self, positions: Array) -> Array:
-        """[positions, sources]: each source's count among the positions before each."""
+        """Returns each source's count before each of these positions, as [positions, sources]."""
         counts = np.zeros((len(self._ratio), len(positions)), np.uint64)
         counts[self._root] = positions
         level = np.array([self._root])
-        while len(level := level[level >= self.sources]):
-            left, right = self._left[level], self._right[level]
+        level = level[level >= self.sources]
+        while len(level):
+            left = self._left[level]
+            right = self._right[level]
             counts[left] = _rounded_product(counts[level], self._ratio[level, None])[0]
             counts[right] = counts[level] - counts[left]
-            level = np.concatenate([left, right])
+            children = np.concatenate([left, right])
+            level = children[children >= self.sources]
         return counts[: self.sources].T.astype(np.int64)
 
-    def reach(self, stocks: list[int]) -> int:
-        """How many positions pass before a source would be asked for more than its stock."""
-        reach = list(stocks)
+    def reach(self, sizes: list[int]) -> int:
+        """Returns how many positions pass before a source would be asked for more than its size."""
+        reach = list(sizes)
         inner = (part[self.sources :].tolist() for part in (self._left, self._right, self._ratio))
         for left, right, ratio in zip(*inner, strict=True):
             by_left = (reach[left] * _ONE + _ONE // 2 - 1) // ratio
@@ -71,8 +81,9 @@ class Interleave:
         return reach[self._root]
 
     def position(self, source: int, ranks: Array) -> Array:
-        """The inverse of `at`, for one source."""
-        places, node = ranks.astype(object), source  # Python integers: the products need 128 bits.
+        """Returns the position of each of one source's ranks, which is the inverse of `at`."""
+        places = ranks.astype(object)  # Python integers: the products need 128 bits.
+        node = source
         while node != self._root:
             inner = slice(self.sources, None)
             parent = self.sources + int(np.argmax((self._left[inner] == node) | (self._right[inner] == node)))
@@ -86,8 +97,11 @@ class Interleave:
 
 
 def _rounded_product(n: Array, ratio: Array) -> tuple[Array, Array]:
-    """The high and low 64 bits of n x ratio + 2**63."""
-    n_high, n_low, r_high, r_low = n >> _SHIFT, n & _LOW, ratio >> _SHIFT, ratio & _LOW
+    """Returns the high and low 64 bits of n x ratio + 2**63."""
+    n_high = n >> _SHIFT
+    n_low = n & _LOW
+    r_high = ratio >> _SHIFT
+    r_low = ratio & _LOW
     middle = n_high * r_low + (n_low * r_low >> _SHIFT)
     high = n_high * r_high + (middle >> _SHIFT) + (n_low * r_high + (middle & _LOW) >> _SHIFT)
     low = n * ratio

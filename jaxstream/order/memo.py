@@ -7,7 +7,10 @@ T = TypeVar("T")
 
 
 class Memo:
-    """Remembers the last few results. It pickles as empty, and threads may share it."""
+    """A memo of the last few results. It pickles as empty, and threads may share it.
+
+    It holds no lock, so a forked child goes on using its parent's results.
+    """
 
     def __init__(self, size: int = 2) -> None:
         self._size = size

@@ -25,13 +25,15 @@ class Stage:
 
     start: int
     before: Array
+    """Each source's count in the earlier stages."""
     weights: list[Fraction]
     tree: Interleave
     reach: int
+    """How long the stage could go on before a source runs out."""
     seed: int | None
 
     def _blocks(self, blocks: Array) -> tuple[Array, Array]:
-        """The source and rank at every position of these blocks, as [blocks, BLOCK].
+        """Returns the source and rank at every position of these blocks, as [blocks, BLOCK].
 
         Only the sources trade places; ranks are dealt out afterwards, so each source keeps its own order. The
         shuffle ends where a source runs out and ignores later stages, so adding one never changes the past.
@@ -57,22 +59,25 @@ class Stage:
         return sources, ranks.reshape(sources.shape)
 
     def _laid_out(self, positions: Array) -> Iterator[tuple[Array, Array, Array, Array]]:
-        """Yields (members, their lines, sources, ranks) for the blocks that hold these positions."""
+        """Yields (members, their lines, sources, ranks) for a few of the blocks that hold these positions at a time."""
         blocks, lines = np.unique(positions // BLOCK, return_inverse=True)
         for chunk, members in groups(lines // _AT_ONCE):
             sources, ranks = self._blocks(blocks[chunk * _AT_ONCE : (chunk + 1) * _AT_ONCE])
             yield members, lines[members] % _AT_ONCE, sources, ranks
 
     def at(self, positions: Array) -> tuple[Array, Array]:
+        """Returns the source of each position, and how many earlier positions that source has had."""
         if self.seed is None:
             return self.tree.at(positions)
         source, rank = np.empty((2, len(positions)), np.int64)
         for members, lines, sources, ranks in self._laid_out(positions):
-            cells = lines, positions[members] % BLOCK
-            source[members], rank[members] = sources[cells], ranks[cells]
+            within = positions[members] % BLOCK
+            source[members] = sources[lines, within]
+            rank[members] = ranks[lines, within]
         return source, rank
 
     def counts(self, position: int) -> Array:
+        """Returns each source's count before a position."""
         if self.seed is None or position >= self.reach or position % BLOCK == 0:
             return self.tree.counts(np.array([position]))[0]
         block, within = divmod(position, BLOCK)
@@ -80,6 +85,7 @@ class Stage:
         return self.counts(block * BLOCK) + np.bincount(sources[0, :within], minlength=len(self.weights))
 
     def position(self, source: int, ranks: Array) -> Array:
+        """Returns the position of each of one source's ranks."""
         positions = self.tree.position(source, ranks)
         if self.seed is not None:
             for members, _, sources, dealt in self._laid_out(positions):
@@ -90,22 +96,24 @@ class Stage:
 
 
 class MixtureOrder:
-    """Position -> (source, that source's next position). Each stage starts from the last one's counts.
+    """The source that fills each position, and the position in that source.
 
-    `schedule` maps first positions to weights. A source's size is None if it is endless.
+    `schedule` maps first positions to weights, and each stage starts from the last one's counts. A source's size is
+    None if it is endless.
     """
 
     def __init__(
         self, sizes: list[int | None], schedule: dict[int, list[Fraction]], stop: str, seed: int | None
     ) -> None:
-        stocks = np.array([LIMIT if size is None else size for size in sizes])
+        available = np.array([LIMIT if size is None else size for size in sizes])
         self.stages: list[Stage] = []
-        position, used = 0, np.zeros(len(sizes), np.int64)
+        position = 0
+        used = np.zeros(len(sizes), np.int64)
         starts = sorted(schedule)
         for start, end in zip(starts, [*starts[1:], LIMIT], strict=True):
             weights = schedule[start]
             while position < end:
-                left = (stocks - used).tolist()
+                left = (available - used).tolist()
                 if stop == "all":
                     weights = [weight if rest else _NONE for weight, rest in zip(weights, left, strict=True)]
                     if not any(weights):
@@ -116,7 +124,8 @@ class MixtureOrder:
                 stage = Stage(position, used, weights, tree, reach, seed)
                 self.stages.append(stage)
                 length = min(reach, end - position)
-                position, used = position + length, used + stage.counts(length)
+                position += length
+                used = used + stage.counts(length)  # A new array, since the stage keeps the old one.
                 if stop == "first":
                     break
             if stop == "first" and position < end:
@@ -134,13 +143,13 @@ class MixtureOrder:
         return source, rank
 
     def counts(self, position: int) -> Array:
-        """Each source's count before `position`, which may lie in a later epoch of a finite mixture."""
+        """Returns each source's count before `position`, which may lie in a later epoch of a finite mixture."""
         epochs, position = divmod(position, self.length) if self.length else (0, position)
         stage = self.stages[np.searchsorted(self._starts, position, "right") - 1]
         return epochs * self.totals + stage.before + stage.counts(position - stage.start)
 
     def position(self, source: int, ranks: Array) -> Array:
-        """The inverse of `at`, for ranks below the source's total."""
+        """Returns the position of each of one source's ranks, which must be below its total."""
         befores = np.array([stage.before[source] for stage in self.stages])
         positions = np.empty(len(ranks), np.int64)
         for number, members in groups(np.searchsorted(befores, ranks, "right") - 1):
@@ -149,7 +158,7 @@ class MixtureOrder:
         return positions
 
     def history(self, count: int, names: list[str]) -> dict[str, Any]:
-        """What decides the first `count` positions, and nothing that only decides later ones."""
+        """Returns what decides the first `count` positions, and nothing that only decides later ones."""
         count = min(count, self.length or LIMIT)
         history: dict[str, Any] = {}
         previous = [_NONE] * len(names)
@@ -163,5 +172,6 @@ class MixtureOrder:
             last_block = stage.reach // BLOCK * BLOCK
             if stage.seed is not None and min(count, end) - stage.start > last_block:
                 entry["a source runs out at"] = stage.start + stage.reach
-            history[f"from position {stage.start}"], previous = entry, stage.weights
+            history[f"from position {stage.start}"] = entry
+            previous = stage.weights
         return history

@@ -22,7 +22,7 @@ Patterns = list[tuple[Pattern, int]]
 
 
 def _best_fit(lengths: list[int], counts: list[int], width: int) -> Patterns:
-    """Best-fit decreasing. Rows with equal patterns are filled together."""
+    """Packs by best-fit decreasing. Rows with equal patterns are filled together."""
     by_room: dict[int, Patterns] = {width: [(None, sum(counts))]}
     rooms = [width]
 
@@ -33,7 +33,8 @@ def _best_fit(lengths: list[int], counts: list[int], width: int) -> Patterns:
             by_room.setdefault(room, []).append((pattern, rows))
 
     for kind in reversed(range(len(lengths))):
-        length, left = lengths[kind], counts[kind]
+        length = lengths[kind]
+        left = counts[kind]
         while left:
             place = bisect.bisect_left(rooms, length)
             room = rooms[place]
@@ -61,36 +62,43 @@ class _Pace(NamedTuple):
 
 
 def _paced(lengths: list[int], counts: list[int], width: int, most: int, pace: _Pace) -> Patterns:
-    """Rows of at most `most` pieces.
+    """Packs rows of at most `most` pieces.
 
     Best fit would leave the short pieces for last, to sit `most` to a row with room to spare. So each row starts as
     the longest piece and its share of short ones, and then swaps those for the longest that fit.
     """
-    left, kinds = dict(zip(lengths, counts, strict=True)), {length: kind for kind, length in enumerate(lengths)}
-    stock, patterns = list(lengths), []
-    pieces, slots = sum(counts), sum(length * count for length, count in left.items())
+    kinds = {length: kind for kind, length in enumerate(lengths)}
+    left = dict(zip(lengths, counts, strict=True))  # How many pieces of each length have no row yet.
+    available = list(lengths)  # The lengths of which some are left, ascending.
+    pieces = sum(counts)
+    slots = sum(length * count for length, count in left.items())
+    patterns = []
 
     def add(length: int, count: int) -> int:
+        """Changes how many pieces of a length are left, and returns the length."""
         if not left[length]:
-            bisect.insort(stock, length)
+            bisect.insort(available, length)
         left[length] += count
         if not left[length]:
-            del stock[bisect.bisect_left(stock, length)]
+            del available[bisect.bisect_left(available, length)]
         return length
 
     def take(limit: int) -> int:
-        """The longest piece within the limit, or else the shortest."""
-        return add(stock[max(bisect.bisect_right(stock, limit) - 1, 0)], -1)
+        """Takes the longest piece within the limit, or else the shortest, and returns its length."""
+        return add(available[max(bisect.bisect_right(available, limit) - 1, 0)], -1)
 
-    while stock:
+    while available:
         share = min(pace.share(Fraction(pieces * width, slots)), most)
-        row, held = [take(width)], list[int]()
+        row = [take(width)]
+        held: list[int] = []  # Short pieces, which keep places in the row until they are swapped.
         room = width - row[0]
-        while stock and (wanted := share - 1 - len(held)) > 0 and stock[0] <= room:
-            held.append(take(room // wanted if room // wanted <= pace.even else pace.short))
+        while available and len(held) < share - 1 and available[0] <= room:
+            even = room // (share - 1 - len(held))
+            held.append(take(even if even <= pace.even else pace.short))
             room -= held[-1]
-        while len(row) < most and (held or (stock and stock[0] <= room)):
-            room += add(held.pop(), 1) if held else 0
+        while len(row) < most and (held or (available and available[0] <= room)):
+            if held:
+                room += add(held.pop(), 1)
             row.append(take(room))
             room -= row[-1]
         pattern: Pattern = None
@@ -101,12 +109,13 @@ def _paced(lengths: list[int], counts: list[int], width: int, most: int, pace: _
             if more:
                 add(length, -more * count)
         patterns.append((pattern, more + 1))
-        pieces, slots = pieces - (more + 1) * len(row), slots - (more + 1) * (width - room)
+        pieces -= (more + 1) * len(row)
+        slots -= (more + 1) * (width - room)
     return patterns
 
 
 def _runs(pattern: Pattern) -> Iterator[tuple[int, int]]:
-    """Each (kind, copies), the last to be added first."""
+    """Yields each (kind, copies), the last to be added first."""
     while pattern is not None:
         pattern, kind, copies = pattern
         yield kind, copies
@@ -117,12 +126,13 @@ def _rows(patterns: Patterns) -> int:
 
 
 def _fewest_rows(lengths: Array, counts: Array, width: int, most: int) -> int:
-    """A number of rows that no packing goes below. Some piece must be at most half a row long.
+    """Returns a number of rows that no packing goes below. Some piece must be at most half a row long.
 
     Take any such length. The pieces too long to sit beside it need a row each, and the others from that length up
     need slots and segments in further rows.
     """
-    pieces, slots = offsets_of(counts), offsets_of(counts * lengths)
+    pieces = offsets_of(counts)
+    slots = offsets_of(counts * lengths)
     low = np.flatnonzero(lengths <= width // 2)
     high = lengths.searchsorted(width - lengths[low], "right")
     shared = np.maximum(-((slots[low] - slots[high]) // width), -((pieces[low] - pieces[high]) // most))
@@ -130,21 +140,22 @@ def _fewest_rows(lengths: Array, counts: Array, width: int, most: int) -> int:
 
 
 def _further_paces(lengths: Array, counts: Array) -> list[_Pace]:
-    """Up to 28 settings, from the lengths at each eighth of the pieces."""
+    """Returns up to 28 settings, from the lengths at each eighth of the pieces."""
     eighths = np.unique(lengths[counts.cumsum().searchsorted(counts.sum() * np.arange(1, 8) // 8)])[::-1].tolist()
     paces = [_Pace(share, length, length) for share in (round, math.floor, math.ceil) for length in eighths]
     return paces + [_Pace(math.floor, length, length // 2) for length in eighths]
 
 
 def row_patterns(lengths: Array, counts: Array, width: int, most: int | None) -> tuple[Patterns, int]:
-    """Rows of `width` slots and at most `most` pieces, for counts[k] pieces of lengths[k], ascending.
+    """Returns rows of `width` slots and at most `most` pieces, for counts[k] pieces of lengths[k], ascending.
 
     Where slots and segments both run out, no one pace suits every histogram. So further ones are tried until the
     rows are within 0.5% of the fewest. The second result says which of those was kept, from 1, or is 0 if none was.
     Saved states hold it, because it decides the order.
     """
-    histogram = lengths.tolist(), counts.tolist()
-    best, kept = _best_fit(*histogram, width), 0
+    histogram = (lengths.tolist(), counts.tolist())
+    best = _best_fit(*histogram, width)
+    kept = 0
     if most is None or all(sum(copies for _, copies in _runs(pattern)) <= most for pattern, _ in best):
         return best, kept
     best = min((_paced(*histogram, width, most, _Pace(share)) for share in (math.ceil, lambda _: most)), key=_rows)
@@ -152,20 +163,24 @@ def row_patterns(lengths: Array, counts: Array, width: int, most: int | None) ->
     for number, pace in enumerate(_further_paces(lengths, counts), 1):
         if 200 * _rows(best) <= 201 * fewest:
             break
-        if _rows(patterns := _paced(*histogram, width, most, pace)) < _rows(best):
-            best, kept = patterns, number
+        patterns = _paced(*histogram, width, most, pace)
+        if _rows(patterns) < _rows(best):
+            best = patterns
+            kept = number
     return best, kept
 
 
 class Packing:
-    """Row -> pieces, for counts[k] pieces of lengths[k], ascending. Pieces are numbered in that order.
+    """The pieces of each row, for counts[k] pieces of lengths[k], ascending. Pieces are numbered in that order.
 
     A slot in a pattern is "the n-th piece of length L". Each epoch, one permutation per length says which
     piece that is, and one more orders the rows.
     """
 
     def __init__(self, lengths: Array, counts: Array, patterns: Patterns, seed: int) -> None:
-        self._lengths, self._counts, self._seed = lengths, counts, seed
+        self._lengths = lengths
+        self._counts = counts
+        self._seed = seed
         self._first_piece = offsets_of(counts)
         runs = [(number, *run) for number, (pattern, _) in enumerate(patterns) for run in _runs(pattern)]
         self._pattern, self._kind, self._copies = np.array(runs, np.int64).reshape(-1, 3).T.copy()
@@ -179,21 +194,24 @@ class Packing:
         self.rows = int(self._first_row[-1])
 
     def _dealt(self, numbers: Array, kind: Array, epochs: Array, inverse: bool) -> Array:
-        first, key = self._first_piece[kind], keyed(self._seed, "companions", epochs, self._lengths[kind])
+        """Returns the piece in each of these slots of the patterns, or with `inverse`, the slot of each piece."""
+        first = self._first_piece[kind]
+        key = keyed(self._seed, "companions", epochs, self._lengths[kind])
         return first + permute(numbers - first, self._counts[kind], key, inverse=inverse)
 
     def pieces(self, rows: Array, epochs: Array) -> tuple[Array, Array, Array]:
-        """(index into `rows`, piece, length) for every piece of these rows, row by row."""
+        """Returns (index into `rows`, piece, length) for every piece of these rows, row by row."""
         rows = shuffled(rows, self.rows, self._seed, "packed rows", epochs)
         pattern = np.searchsorted(self._first_row, rows, "right") - 1
         row, run = spread(self._first_run[pattern], self._first_run[pattern + 1] - self._first_run[pattern])
         copies = self._copies[run]
         which, slots = spread(self._first_slot[run] + (rows - self._first_row[pattern])[row] * copies, copies)
-        row, kind = row[which], self._kind[run[which]]
+        row = row[which]
+        kind = self._kind[run[which]]
         return row, self._dealt(slots, kind, epochs[row], False), self._lengths[kind]
 
     def rows_of(self, pieces: Array, epochs: Array) -> Array:
-        """The row that holds each piece in its epoch."""
+        """Returns the row that holds each piece in its epoch."""
         slots = self._dealt(pieces, np.searchsorted(self._first_piece, pieces, "right") - 1, epochs, True)
         run = self._by_kind[np.searchsorted(self._slot_starts, slots, "right") - 1]
         rows = self._first_row[self._pattern[run]] + (slots - self._first_slot[run]) // self._copies[run]

@@ -10,7 +10,7 @@ _POWERS_OF_TWO = 2 ** np.arange(32)
 
 
 def kinds_of(lengths: Array) -> tuple[Array, Array]:
-    """The [2, kinds] room that is kept for each kind, ascending, and the kind of each of these [2, n] lengths.
+    """Returns the [2, kinds] room that is kept for each kind, ascending, and the kind of each of these [2, n] lengths.
 
     Past `MAX_KINDS`, lengths that agree in their leading bits share a kind, with room for the longest.
     """
@@ -25,18 +25,19 @@ def kinds_of(lengths: Array) -> tuple[Array, Array]:
 
 
 def _rounded_up(values: Array, bits: int) -> Array:
-    """For each of these ascending values, the largest of them that has the same size and leading `bits`."""
+    """Returns, for each of these ascending values, the largest that has the same size and leading `bits`."""
     dropped = np.maximum(_POWERS_OF_TWO.searchsorted(values, "right") - bits, 0)
     coarse = values >> dropped << dropped
     return values[coarse.searchsorted(coarse, "right") - 1]
 
 
 def pair_patterns(lengths: Array, counts: Array, widths: tuple[int, int], most: int) -> Patterns:
-    """Rows for counts[k] pieces of lengths[:, k], ascending, with up to `most` in a row.
+    """Returns rows for counts[k] pieces of lengths[:, k], ascending, with up to `most` in a row.
 
     One row is filled, and repeated until one of its kinds runs out. So there are about as many patterns as kinds.
     """
-    kinds, left = np.arange(len(counts)), counts.copy()
+    kinds = np.arange(len(counts))  # Those of which some pieces are left.
+    left = counts.copy()
     patterns = []
     while len(kinds):
         taken = _fill_row(lengths, left, widths, most)
@@ -47,7 +48,9 @@ def pair_patterns(lengths: Array, counts: Array, widths: tuple[int, int], most: 
             pattern = pattern, int(kinds[kind]), copies
         patterns.append((pattern, more + 1))
         live = np.flatnonzero(left)
-        kinds, lengths, left = kinds[live], lengths.take(live, axis=1), left[live]
+        kinds = kinds[live]
+        lengths = lengths.take(live, axis=1)
+        left = left[live]
     return patterns
 
 
@@ -55,9 +58,14 @@ def _fill_row(lengths: Array, left: Array, widths: tuple[int, int], most: int) -
     """Takes one row's pieces from `left`: the longest, and then those that fill both sides of the rest most evenly."""
     sources, targets = lengths
     needs = [total / width for total, width in zip((lengths @ left).tolist(), widths, strict=True)]
-    tighter, crowded = int(needs[1] >= needs[0]), int(left.sum()) > most * max(needs)
-    (source_room, target_room), taken = widths, dict[int, int]()
-    while most and len(fit := np.flatnonzero((sources <= source_room) & (targets <= target_room) & (left > 0))):
+    tighter = int(needs[1] >= needs[0])  # The side that needs more rows.
+    crowded = int(left.sum()) > most * max(needs)
+    source_room, target_room = widths
+    taken: dict[int, int] = {}  # How many copies of each kind the row has.
+    while most:
+        fit = np.flatnonzero((sources <= source_room) & (targets <= target_room) & (left > 0))
+        if not len(fit):
+            break
         shares = sources[fit] * target_room, targets[fit] * source_room  # Of the room, over one denominator.
         if not taken:
             kind = fit[np.maximum(*shares).argmax()]
@@ -73,10 +81,13 @@ def _fill_row(lengths: Array, left: Array, widths: tuple[int, int], most: int) -
                 exact = (keys[other] == rest) & ((keys != rest) | (left[fit] > 1))
                 if exact.any():  # Two pieces fill the row to the last slot.
                     kind = fit[(score * exact).argmax()]
-        source, target = int(sources[kind]), int(targets[kind])
+        source = int(sources[kind])
+        target = int(targets[kind])
         # Copies make wide rows quick to plan. They take a third of the room, so the rest can even the sides out.
         copies = max(min(min(source_room // source, target_room // target, most) // 3, int(left[kind])), 1)
         taken[int(kind)] = taken.get(int(kind), 0) + copies
         left[kind] -= copies
-        source_room, target_room, most = source_room - copies * source, target_room - copies * target, most - copies
+        source_room -= copies * source
+        target_room -= copies * target
+        most -= copies
     return taken

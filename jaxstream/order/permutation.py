@@ -8,7 +8,8 @@ from jaxstream.order.hashing import FIRST, SECOND, fold, keyed
 
 # A Feistel network mixes slowly when its halves have few values. So sizes up to _TINY are ranked by hash,
 # which is exactly uniform, and sizes up to _SMALL get twice the rounds.
-_TINY, _SMALL = 32, 4096
+_TINY = 32
+_SMALL = 4096
 _ROUND_KEYS = keyed(0, "feistel", np.arange(16)) | np.uint64(1)
 _POWERS_OF_FOUR = 4 ** np.arange(32, dtype=np.int64)
 _CHUNK = 8192  # Keeps the working arrays in the processor's cache.
@@ -16,7 +17,7 @@ _HALF = np.uint64(32)
 
 
 def permute(values: Array, size: Array | int, key: Array, *, inverse: bool = False) -> Array:
-    """Where the permutation named by (size, key) sends each value, or with `inverse`, where it came from.
+    """Returns where the permutation named by (size, key) sends each value, or with `inverse`, where it came from.
 
     `size` and `key` hold one entry, or one for each value, so a single call serves many groups.
 
@@ -29,22 +30,30 @@ def permute(values: Array, size: Array | int, key: Array, *, inverse: bool = Fal
     out = np.empty(len(values), np.int64)
     for start in range(0, len(values), _CHUNK):
         chunk = slice(start, start + _CHUNK)
-        x, n, k = values[chunk], _pick(sizes, chunk), _pick(key, chunk)
-        for tier, members in groups(np.searchsorted((_TINY, _SMALL), n)):
-            part = slice(None) if len(members) == len(n) else members
-            if tier == 0:
-                out[chunk][part] = _ranked(x[part], _pick(n, part), _pick(k, part), inverse)
-            else:
-                rounds = 16 if tier == 1 else 8
-                out[chunk][part] = _walked(x[part], _pick(n, part), _pick(k, part), rounds, inverse)
+        out[chunk] = _permuted_chunk(values[chunk], _pick(sizes, chunk), _pick(key, chunk), inverse)
+    return out
+
+
+def _permuted_chunk(x: Array, size: Array, key: Array, inverse: bool) -> Array:
+    """Permutes each value by the method that suits its size."""
+    out = np.empty(len(x), np.int64)
+    for tier, members in groups(np.searchsorted((_TINY, _SMALL), size)):
+        part = slice(None) if len(members) == len(size) else members
+        if tier == 0:
+            out[part] = _ranked(x[part], _pick(size, part), _pick(key, part), inverse)
+        else:
+            rounds = 16 if tier == 1 else 8
+            out[part] = _walked(x[part], _pick(size, part), _pick(key, part), rounds, inverse)
     return out
 
 
 def _pick(array: Array, part: Array | slice) -> Array:
+    """Returns the entries for some of the values, from an array that may have one entry for them all."""
     return array if len(array) == 1 else array[part]
 
 
 def _ranked(x: Array, size: Array, key: Array, inverse: bool) -> Array:
+    """Permutes a tiny range by sorting a hash of each of its members."""
     members = np.arange(size.max())
     # The member's number in the low bits makes the scores distinct, so any sort gives the same order.
     scores = (fold(key[:, None], members) >> np.uint64(8) << np.uint64(5)).astype(np.int64) | members
@@ -76,15 +85,17 @@ def _feistel(x: Array, size: Array, key: Array, rounds: int, inverse: bool) -> A
     height = (size.astype(np.uint64) + mask) >> bits
     top = np.uint64(64) - bits
     cell = x.astype(np.uint64)
-    high, low = cell >> bits, cell & mask
-    shift, spare = np.empty_like(cell), np.empty_like(cell)
+    high = cell >> bits
+    low = cell & mask
+    shift = np.empty_like(cell)
+    spare = np.empty_like(cell)
     keys = _ROUND_KEYS[:rounds, None] * key
-    for turn in reversed(range(rounds)) if inverse else range(rounds):
-        np.add(low if turn % 2 else high, keys[turn], out=shift)
+    for number in reversed(range(rounds)) if inverse else range(rounds):
+        np.add(low if number % 2 else high, keys[number], out=shift)
         shift *= FIRST
         shift ^= np.right_shift(shift, _HALF, out=spare)
         shift *= SECOND
-        if turn % 2:
+        if number % 2:
             shift >>= _HALF
             shift *= height
             shift >>= _HALF
@@ -99,6 +110,6 @@ def _feistel(x: Array, size: Array, key: Array, rounds: int, inverse: bool) -> A
 
 
 def shuffled(values: Array, size: int, seed: int, purpose: str, epochs: Array, inverse: bool = False) -> Array:
-    """`permute` with a new key for each epoch."""
+    """Permutes each value with a key that is made from the seed, the purpose and its epoch."""
     same = len(epochs) > 1 and epochs.min() == epochs.max()
     return permute(values, size, keyed(seed, purpose, epochs[:1] if same else epochs), inverse=inverse)

@@ -12,7 +12,7 @@ MAX_BATCH = 2**24
 
 
 class Ramp:
-    """Step <-> row position, for one batch size or for {first step: size}.
+    """The positions of each step's rows, for one batch size or for {first step: size}.
 
     >>> ramp = Ramp({0: 2, 3: 8})
     >>> ramp.position(4), ramp.steps_for(15)
@@ -32,7 +32,7 @@ class Ramp:
         self._first_positions = np.array([min(self.position(step), LIMIT) for step, _ in self.stages])
 
     def position(self, step: int) -> int:
-        """How many rows come before `step`."""
+        """Returns how many rows come before `step`."""
         ends = [first for first, _ in self.stages[1:]] + [step]
         spans = zip(self.stages, ends, strict=True)
         return sum(size * max(min(end, step) - first, 0) for (first, size), end in spans)
@@ -45,13 +45,13 @@ class Ramp:
         return self._first_positions[stage] + (steps - self.first_steps[stage]) * self.sizes[stage]
 
     def locate(self, positions: Array) -> tuple[Array, Array]:
-        """The step and the row of each position."""
+        """Returns the step and the row of each position."""
         stage = np.searchsorted(self._first_positions, positions, "right") - 1
         steps, rows = np.divmod(positions - self._first_positions[stage], self.sizes[stage])
         return self.first_steps[stage] + steps, rows
 
     def steps_for(self, rows: int, whole: bool = False) -> int:
-        """How many steps `rows` rows make; with `whole`, not counting a last, partial one."""
+        """Returns how many steps so many rows make. With `whole`, a last, partial step does not count."""
         steps, rest = self.locate(np.array([rows]))
         return int(steps[0]) + bool(rest[0] and not whole)
 

@@ -15,7 +15,8 @@ class Regrouping:
 
     def __init__(self, counts: Array, labels: Array) -> None:
         self._order = stable_order(labels)
-        self._first_place, self._first_rank = offsets_of(counts), offsets_of(counts[self._order])
+        self._first_place = offsets_of(counts)
+        self._first_rank = offsets_of(counts[self._order])
         self._shift = np.empty(len(counts), np.int64)
         self._shift[self._order] = self._first_place[self._order] - self._first_rank[:-1]
         self._moves = bool(self._shift.any())

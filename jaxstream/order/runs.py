@@ -11,7 +11,7 @@ from jaxstream.order.arrays import digest, offsets_of, spread
 
 
 class Runs:
-    """Row -> first record, for rows of `length` records that start `stride` apart in each run.
+    """The first record of each row, for rows of `length` records that start `stride` apart in each run.
 
     `breaks` yields, ascending, the records that start a new run. Only the runs that hold a row are kept.
 
@@ -21,11 +21,15 @@ class Runs:
     """
 
     def __init__(self, breaks: Iterable[Array], records: int, length: int, stride: int) -> None:
-        self.length, self.stride, self.longest = length, stride, 0
-        start, kept = 0, []
+        self.length = length
+        self.stride = stride
+        self.longest = 0
+        start = 0
+        kept = []
         for some in itertools.chain(breaks, [np.array([records])]):
             edges = np.append(start, some)
-            start, sizes = edges[-1], np.diff(edges)
+            start = edges[-1]
+            sizes = np.diff(edges)
             kept.append(np.stack([edges[:-1], (sizes - length) // stride + 1])[:, sizes >= length])
             self.longest = max(self.longest, int(sizes.max(initial=0)))
         self._starts, self._counts = np.hstack(kept)
@@ -50,13 +54,13 @@ class Runs:
         return self._starts[run] + (rows - self._first_row[run]) * self.stride
 
     def rows_before(self, records: Array) -> Array:
-        """How many rows start before each of these records."""
+        """Returns how many rows start before each of these records."""
         if not self.rows:
             return np.zeros_like(records)
         run = np.maximum(self._starts.searchsorted(records, "right") - 1, 0)
         return self._first_row[run] + np.clip(-((self._starts[run] - records) // self.stride), 0, self._counts[run])
 
     def rows_of(self, records: Array) -> tuple[Array, Array]:
-        """(index into `records`, row) for every row that holds one of them."""
+        """Returns (index into `records`, row) for every row that holds one of them."""
         first = self.rows_before(records - self.length + 1)
         return spread(first, self.rows_before(records + 1) - first)

@@ -11,11 +11,12 @@ from jaxstream.checks import LIMIT, Array
 from jaxstream.order.buckets import least_padding
 
 MAX_SHAPES = 128
-_MAIN_MARKS, _OTHER_MARKS = 256, 128
+_MAIN_MARKS = 256  # How many candidate widths the field with the most slots has.
+_OTHER_MARKS = 128  # How many combinations of candidate widths the other fields have between them.
 
 
 def first_fit(lengths: Array, shapes: Array) -> Array:
-    """The first shape that holds each record, or `len(shapes)` if none does. Shapes of one field must rise."""
+    """Returns the first shape that holds each record, or `len(shapes)` if none does. One field's shapes must rise."""
     if len(lengths) == 1:
         return np.searchsorted(shapes[:, 0], lengths[0])
     found = np.full(lengths.shape[1], len(shapes))
@@ -25,7 +26,7 @@ def first_fit(lengths: Array, shapes: Array) -> Array:
 
 
 def tightened(lengths: Array, bucket: Array, count: int) -> Array:
-    """For each of `count` buckets, the least shape that holds its records."""
+    """Returns, for each of `count` buckets, the least shape that holds its records."""
     shapes = np.ones((len(lengths), count + 1), np.int64)
     for widths, values in zip(shapes, lengths, strict=True):
         np.maximum.at(widths, bucket, values)
@@ -33,7 +34,7 @@ def tightened(lengths: Array, bucket: Array, count: int) -> Array:
 
 
 def least_padded(lengths: Array, counts: Array, weights: Array, most: int, marks: int) -> Array:
-    """At most `most` shapes with little padding for counts[i] records of lengths[:, i], the smallest first.
+    """Returns at most `most` shapes with little padding for counts[i] records of lengths[:, i], the smallest first.
 
     A shape's size is the sum of its widths times their `weights`. With one field the padding is the least there is,
     among `marks` candidate widths. With more, the problem is hard, and this is the better of two local optima.
@@ -55,17 +56,19 @@ def least_padded(lengths: Array, counts: Array, weights: Array, most: int, marks
     while True:  # A tighter shape may change the order of sizes, and so which shape holds a record first.
         shapes = shapes[np.argsort(shapes @ weights, kind="stable")]
         used, bucket = np.unique(first_fit(lengths, shapes), return_inverse=True)
-        loose, shapes = shapes, tightened(lengths, bucket, len(used))
+        loose = shapes
+        shapes = tightened(lengths, bucket, len(used))
         if np.array_equal(loose, shapes):
             return shapes
 
 
 def _marks(values: Array, counts: Array, most: int) -> Array:
-    """At most so many of the values, the largest among them. Half follow the records, and half are evenly apart."""
+    """Returns at most so many of the values, with the largest. Half follow the records, and half are evenly apart."""
     distinct, which = np.unique(values, return_inverse=True)
     if len(distinct) <= most:
         return distinct
-    total, parts = np.cumsum(np.bincount(which, counts).astype(np.int64)), (most + 1) // 2
+    total = np.cumsum(np.bincount(which, counts).astype(np.int64))
+    parts = (most + 1) // 2
     steps = np.arange(1, parts + 1)
     even = distinct[0] + (distinct[-1] - distinct[0]) * steps // parts
     return distinct[np.union1d(total.searchsorted(total[-1] * steps // parts), distinct.searchsorted(even))]
@@ -85,13 +88,14 @@ class _Grid:
         self._top: Corner = tuple(len(own) - 1 for own in self.marks)
 
     def strips(self, field: int, most: int) -> list[Corner]:
-        """The best shapes that differ in that field alone."""
-        own, counts = self.marks[field], np.moveaxis(self.counts, field, 0).reshape(len(self.marks[field]), -1).sum(1)
+        """Returns the best shapes that differ in that field alone."""
+        own = self.marks[field]
+        counts = np.moveaxis(self.counts, field, 0).reshape(len(own), -1).sum(1)
         ends = own.searchsorted(least_padding(own.tolist(), counts.tolist(), most)).tolist()
         return [(*self._top[:field], end, *self._top[field + 1 :]) for end in ends]
 
     def _costs(self, corners: list[Corner]) -> Array:
-        """For each cell, the size of the smallest of these shapes that holds it."""
+        """Returns, for each cell, the size of the smallest of these shapes that holds it."""
         costs = np.full(self.counts.shape, LIMIT)
         for corner in sorted(corners, key=self._sizes.item, reverse=True):
             costs[tuple(slice(at + 1) for at in corner)] = self._sizes[corner]
@@ -101,7 +105,7 @@ class _Grid:
         return int((self._costs(corners) * self.counts).sum())
 
     def _best_beside(self, corners: list[Corner]) -> Corner:
-        """The shape that saves most if it is added to these. It must hold what they do not."""
+        """Returns the shape that saves most if it is added to these. It must hold what they do not."""
         costs = self._costs(corners)
         left = np.nonzero((costs == LIMIT) & (self.counts > 0))
         change = self._sizes * self.counts[left].sum()

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def exact_weight(name: str, value: Any) -> Fraction:
-    """The weight as it was written: 0.7 is 7/10, so that 0.7 : 0.3 and 70 : 30 split alike."""
+    """Returns the weight as it was written: 0.7 is 7/10, so that 0.7 : 0.3 and 70 : 30 split alike."""
     try:
         if isinstance(value, str):
             raise ValueError
@@ -28,7 +28,7 @@ def normalised(weights: list[Fraction]) -> list[Fraction]:
 
 
 def shares(weights: Iterable[Any]) -> list[Fraction]:
-    """The weights as exact fractions of 1."""
+    """Returns the weights as exact fractions of 1."""
     return normalised([exact_weight(f"weight {i}", weight) for i, weight in enumerate(weights)])
 
 
