@@ -34,7 +34,8 @@ def write_data(folder: Path) -> None:
         {"prompt": f"{a}+{b}?", "chosen": f"Gladly: {a + b}.", "rejected": f"Just {a + b}."}
         for a, b in itertools.product(range(10), repeat=2)
     ]
-    rng, chats = random.Random(0), []
+    rng = random.Random(0)
+    chats = []
     for _ in range(1000):
         said = [
             (pair["prompt"], pair[rng.choice(["chosen", "rejected"])]) for pair in rng.sample(pairs, rng.randint(1, 3))
@@ -47,7 +48,7 @@ def write_data(folder: Path) -> None:
 
 
 def log_likelihood(graph: nnx.GraphDef, params: nnx.State, batch: Batch, side: str) -> jax.Array:
-    """Of each row's answer: the prompt and the padding weigh 0."""
+    """Returns the log-likelihood of each row's answer. The prompt and the padding weigh 0."""
     logits = nnx.merge(graph, params)(*(batch[f"{side}/{name}"] for name in ("inputs", "segment_ids", "positions")))
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch[f"{side}/targets"])
     return -(losses * batch[f"{side}/weights"]).sum(axis=1)
@@ -114,11 +115,13 @@ def main() -> None:
 
     graph, params = base_model(args.base)
     optimizer = adamw(5e-3)
-    step, state = partial(train_step, graph, optimizer), TrainState(params, optimizer.init(params))
+    step = partial(train_step, graph, optimizer)
+    state = TrainState(params, optimizer.init(params))
     params = train("tuning", step, state, chats.shuffle(0).repeat().batch(16), args.steps)
 
     optimizer = adamw(3e-4)
-    step, state = partial(dpo_step, graph, optimizer, params), TrainState(params, optimizer.init(params))
+    step = partial(dpo_step, graph, optimizer, params)
+    state = TrainState(params, optimizer.init(params))
     train("DPO", step, state, pairs.shuffle(0).repeat().batch(16), args.steps)
 
 

@@ -16,15 +16,17 @@ import optax
 
 import jaxstream as js
 
-PAST, AHEAD = 24, 6
+PAST = 24
+AHEAD = 6
 HOUR = np.timedelta64(1, "h")
 
 
 def readings(sensors: int, hours: int, seed: int) -> dict[str, np.ndarray]:
-    """A log sorted by sensor and then by time, which lacks the hours of each outage."""
+    """Returns a log sorted by sensor and then by time, which lacks the hours of each outage."""
     rng = np.random.default_rng(seed)
     sensor, hour = np.divmod(np.arange(sensors * hours), hours)
-    level, phase = rng.normal(size=sensors)[sensor], rng.uniform(0, 24, sensors)[sensor]
+    level = rng.normal(size=sensors)[sensor]
+    phase = rng.uniform(0, 24, sensors)[sensor]
     value = level + np.sin((hour + phase) * 2 * np.pi / 24) + rng.normal(0, 0.05, len(hour))
     heard = np.convolve(rng.random(len(hour)) < 0.005, np.ones(9), "same") == 0
     log = {"sensor": sensor, "time": np.datetime64("2024-01-01") + hour * HOUR, "value": value.astype(np.float32)}
@@ -36,7 +38,7 @@ def rows_of(log: dict[str, np.ndarray]) -> js.Rows:
 
 
 def errors(weights: jax.Array, values: jax.Array) -> jax.Array:
-    """Each row's mean error. The model is linear, and forecasts the change from the last value."""
+    """Returns each row's mean error. The model is linear, and forecasts the change from the last value."""
     changes = values - values[:, PAST - 1, None]
     return jnp.abs(changes[:, :PAST] @ weights - changes[:, PAST:]).mean(axis=1)
 
@@ -51,7 +53,8 @@ def train(rows: js.Rows, steps: int, batch_size: int) -> jax.Array:
         return weights + updates, state, loss
 
     weights = jnp.zeros((PAST, AHEAD))
-    state, losses = optimizer.init(weights), []
+    state = optimizer.init(weights)
+    losses = []
     with js.Loader(rows.shuffle(0).repeat().batch(batch_size).select("value")) as loader:
         for batch in islice(loader, steps):
             weights, state, loss = step(weights, state, batch["value"])

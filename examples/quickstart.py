@@ -14,8 +14,9 @@ corpus = js.prepare(sys.argv[1:], "runs/quickstart/corpus", tokenizer="bytes", f
 batches = js.windows(corpus, seq_len=64).shuffle(seed=0).repeat().batch(16)
 
 jax.set_mesh(jax.sharding.Mesh(jax.devices(), ("data",)))  # Each batch is split over these.
-rngs, size = nnx.Rngs(0), corpus.vocab_size
-embed, head = nnx.Embed(size, 32, rngs=rngs), nnx.Linear(64, size, rngs=rngs)
+rngs = nnx.Rngs(0)
+embed = nnx.Embed(corpus.vocab_size, 32, rngs=rngs)
+head = nnx.Linear(64, corpus.vocab_size, rngs=rngs)
 model = nnx.Sequential(embed, nnx.Conv(32, 64, 4, padding="CAUSAL", rngs=rngs), nnx.relu, head)
 optimizer = nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.Param)
 
@@ -34,7 +35,8 @@ def train_step(model, optimizer, batch):
 
 folder = os.path.abspath("runs/quickstart/checkpoints")
 with CheckpointManager(folder) as manager, js.Loader(batches) as loader:
-    if (step := manager.latest_step()) is not None:
+    step = manager.latest_step()
+    if step is not None:
         state = args.StandardRestore(nnx.state((model, optimizer)))
         saved = manager.restore(step, args=args.Composite(state=state, data=args.JsonRestore()))
         nnx.update((model, optimizer), saved["state"])

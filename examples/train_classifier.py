@@ -25,21 +25,26 @@ import jaxstream as js
 Batch = dict[str, jax.Array]
 Row = dict[str, Any]
 
-SIZE, MARGIN = 24, 4
+SIZE = 24
+MARGIN = 4
 
 
 # The data
 
 
 def draw_shard(path: Path, count: int, seed: int) -> str:
-    """Rings, frames and triangles, of any size and colour."""
+    """Writes a shard of rings, frames and triangles, of any size and colour."""
     rng = np.random.default_rng(seed)
     with tarfile.open(path, "w") as shard:
         for number in range(count):
-            image, jpeg = Image.fromarray(rng.integers(0, 80, (48, 48, 3), np.uint8)), io.BytesIO()
-            label, radius, (x, y) = number % 3, int(rng.integers(9, 15)), rng.integers(20, 28, 2).tolist()
-            sides, colour = (32, 4, 3)[label], tuple(rng.integers(140, 256, 3).tolist())
+            label = number % 3
+            sides = (32, 4, 3)[label]
+            image = Image.fromarray(rng.integers(0, 80, (48, 48, 3), np.uint8))
+            radius = int(rng.integers(9, 15))
+            x, y = rng.integers(20, 28, 2).tolist()
+            colour = tuple(rng.integers(140, 256, 3).tolist())
             ImageDraw.Draw(image).regular_polygon((x, y, radius), sides, outline=colour, width=3)
+            jpeg = io.BytesIO()
             image.save(jpeg, "JPEG")
             for field, data in {"jpg": jpeg.getvalue(), "cls": b"%d" % label}.items():
                 member = tarfile.TarInfo(f"{number:06}.{field}")
@@ -88,7 +93,7 @@ def train_step(model: Classifier, optimizer: nnx.Optimizer, batch: Batch) -> jax
 
 @nnx.jit
 def tally(model: Classifier, batch: Batch) -> jax.Array:
-    """How many rows are right, and how many there are. The filler rows of the last batch count in neither."""
+    """Counts the rows that are right, and all the rows. The filler rows of the last batch count in neither."""
     right = model(batch["image"]).argmax(axis=-1) == batch["label"]
     return jnp.stack([(right & batch["mask"]).sum(), batch["mask"].sum()])
 

@@ -73,7 +73,7 @@ def load(record: Row) -> Row:
 
 
 def drop_features(row: Row, rng: np.random.Generator) -> Row:
-    """With so few files, the model would otherwise learn each by a handful of its 4-grams."""
+    """Hides most features, since with so few files the model would learn each by a handful of its 4-grams."""
     return {**row, "features": row["features"] * (rng.random(row["features"].shape) < 0.3)}
 
 
@@ -114,7 +114,8 @@ def train_step(model: Embedder, optimizer: nnx.Optimizer, batch: Batch) -> jax.A
 
 
 def embed(model: Embedder, files: js.FileList) -> tuple[np.ndarray, np.ndarray]:
-    vectors, labels = [], []
+    vectors = []
+    labels = []
     for batch in js.records(files).map(load).batch(256):
         real = batch["mask"]  # Filler rows complete the last batch.
         vectors.append(np.asarray(model(jnp.asarray(batch["features"])))[real])
@@ -123,8 +124,9 @@ def embed(model: Embedder, files: js.FileList) -> tuple[np.ndarray, np.ndarray]:
 
 
 def accuracy(model: Embedder, train: js.FileList, held_out: js.FileList) -> float:
-    """The share of held-out files whose nearest training file is of their own class."""
-    (known, known_labels), (queries, labels) = embed(model, train), embed(model, held_out)
+    """Returns the share of held-out files whose nearest training file is of their own class."""
+    known, known_labels = embed(model, train)
+    queries, labels = embed(model, held_out)
     return float(np.mean(known_labels[(queries @ known.T).argmax(axis=1)] == labels))
 
 
@@ -159,7 +161,8 @@ def main() -> None:
     for name, part in {"train": train, "held_out": held_out}.items():
         (args.workdir / f"{name}.json").write_text(part.to_json())
 
-    p, k = min(args.classes_per_batch, len(files.classes)), args.files_per_class
+    p = min(args.classes_per_batch, len(files.classes))
+    k = args.files_per_class
     sampler = js.PKSampler(len(train), labels=train.labels, num_per_class=k, classes_per_batch=p, seed=args.seed)
     rows = js.records(train).sample(sampler).map(load).random_map(drop_features, args.seed)
     batches = rows.repeat().batch(p * k)

@@ -66,23 +66,26 @@ def prepared_corpus(text: list[str] | None, folder: Path) -> js.Corpus:
 
 
 def split_rows(corpus: js.Corpus, seq_len: int) -> list[js.Rows]:
-    """Training and held-out rows. The text may be one long document, so the last rows are held out, not documents."""
+    """Returns training and held-out rows. The text may be one long document, so the last rows are held out."""
     if corpus.num_tokens < 3:
         sys.exit("the text is too short to hold any of it out")
     rows = js.windows(corpus, min(seq_len, (corpus.num_tokens - 1) // 2))
     held_out = min(max(len(rows) // 10, 1), MAX_HELD_OUT_ROWS)
-    parts = {"num_samples": len(rows) - held_out}, {"start_index": len(rows) - held_out}
-    return [rows.sample(js.SequentialSampler(len(rows), **part)) for part in parts]
+    cut = len(rows) - held_out
+    training = js.SequentialSampler(len(rows), num_samples=cut)
+    rest = js.SequentialSampler(len(rows), start_index=cut)
+    return [rows.sample(training), rows.sample(rest)]
 
 
 # The model
 
 
 def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
-    """Rotary position encoding of [batch, time, heads, size]."""
+    """Applies a rotary position encoding to [batch, time, heads, size]."""
     angles = positions[..., None, None] * jnp.geomspace(1, 1e-3, HEAD_SIZE // 2)
     first, second = jnp.split(x, 2, axis=-1)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos = jnp.cos(angles)
+    sin = jnp.sin(angles)
     return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
 
 
@@ -131,7 +134,7 @@ class TrainState(NamedTuple):
 
 @partial(jax.jit, static_argnums=0)
 def loss_sums(graph: nnx.GraphDef, params: nnx.State, batch: Batch) -> tuple[jax.Array, jax.Array]:
-    """The sum of the weighted losses, and the sum of the weights. Padding and filler rows weigh 0."""
+    """Returns the sum of the weighted losses, and the sum of the weights. Padding and filler rows weigh 0."""
     logits = nnx.merge(graph, params)(batch["inputs"], batch["segment_ids"], batch["positions"])
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
     return (losses * batch["weights"]).sum(), batch["weights"].sum()
@@ -150,7 +153,7 @@ def train_step(
 
 
 def evaluate(graph: nnx.GraphDef, params: nnx.State, batches: js.Batches, sharding: NamedSharding) -> tuple[float, int]:
-    """The loss and the number of targets. It divides once: a mean of batch means would overrate the last batch."""
+    """Returns the loss and the number of targets. A mean of the batches' means would overrate the last batch."""
     with js.Loader(batches, sharding) as loader:
         sums = [jax.device_get(loss_sums(graph, params, batch)) for batch in loader]
     total, weight = np.sum(sums, axis=0, dtype=np.float64)
@@ -235,7 +238,8 @@ def main() -> None:
     start_jax(args)
     workdir = args.workdir.expanduser().resolve()
     mesh = Mesh(jax.devices(), ("data",))
-    by_row, replicated = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())
+    by_row = NamedSharding(mesh, P("data"))
+    replicated = NamedSharding(mesh, P())
     say(f"{mesh.size} {jax.default_backend()} devices in {jax.process_count()} process(es)")
 
     corpus = prepared_corpus(args.text, workdir / "corpus")

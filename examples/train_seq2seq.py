@@ -37,10 +37,11 @@ MAX_WORDS = 40
 
 
 def documented_functions() -> Iterator[tuple[str, str]]:
-    """The source of each function in the standard library's one-file modules, and its docstring's first line."""
+    """Yields the source of each function in the standard library's one-file modules, and its docstring's first line."""
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
         for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.FunctionDef) and (docstring := ast.get_docstring(node)):
+            docstring = ast.get_docstring(node) if isinstance(node, ast.FunctionDef) else None
+            if docstring:
                 del node.body[0]  # The source must not give the answer away.
                 yield ast.unparse(node), docstring.partition("\n")[0]
 
@@ -63,18 +64,18 @@ def prepare_side(text: Path, folder: Path, vocab_size: int) -> tuple[js.Vocabula
 
 
 def sinusoids(positions: jax.Array, width: int) -> jax.Array:
-    """Position encodings without parameters, so that one model serves rows of any width."""
+    """Returns position encodings without parameters, so that one model serves rows of any width."""
     angles = positions[..., None] * jnp.geomspace(1, 1e-3, width // 2)
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
 
 
 def same_pair(queries: jax.Array, keys: jax.Array) -> jax.Array:
-    """An attention mask from segment ids. Padding is segment 0, so no pair sees it."""
+    """Returns an attention mask from segment ids. Padding is segment 0, so no pair sees it."""
     return queries[:, None, :, None] == keys[:, None, None, :]
 
 
 def as_packed(batch: Batch) -> Batch:
-    """A bucket's row is a packed row that holds one pair."""
+    """Gives a bucket the fields of packed rows, since its row is a packed row that holds one pair."""
     if "segment_ids" in batch:
         return batch
     source, target = (jnp.arange(batch[name].shape[1])[None] for name in ("encoder_inputs", "targets"))
@@ -110,14 +111,18 @@ class EncoderDecoder(nnx.Module):
         init = nnx.initializers.normal(1.0)
         self.source_embed = nnx.Embed(source_ids, width, embedding_init=init, rngs=rngs)
         self.target_embed = nnx.Embed(target_ids, width, embedding_init=init, rngs=rngs)
-        self.encoder_attention, self.encoder_mlp = Attention(width, rngs), FeedForward(width, rngs)
-        self.decoder_attention, self.decoder_mlp = Attention(width, rngs), FeedForward(width, rngs)
+        self.encoder_attention = Attention(width, rngs)
+        self.encoder_mlp = FeedForward(width, rngs)
+        self.decoder_attention = Attention(width, rngs)
+        self.decoder_mlp = FeedForward(width, rngs)
         self.cross_attention = Attention(width, rngs)
-        self.encoder_norm, self.decoder_norm = nnx.RMSNorm(width, rngs=rngs), nnx.RMSNorm(width, rngs=rngs)
+        self.encoder_norm = nnx.RMSNorm(width, rngs=rngs)
+        self.decoder_norm = nnx.RMSNorm(width, rngs=rngs)
         self.head = nnx.Linear(width, target_ids, rngs=rngs)
 
     def __call__(self, batch: Batch) -> jax.Array:
-        source, target = batch["encoder_segment_ids"], batch["segment_ids"]
+        source = batch["encoder_segment_ids"]
+        target = batch["segment_ids"]
         x = self.source_embed(batch["encoder_inputs"])
         x = self.encoder_attention(x + sinusoids(batch["encoder_positions"], x.shape[-1]), same_pair(source, source))
         memory = self.encoder_norm(self.encoder_mlp(x))
@@ -133,14 +138,14 @@ class EncoderDecoder(nnx.Module):
 
 
 def loss_sums(model: EncoderDecoder, batch: Batch) -> tuple[jax.Array, jax.Array]:
-    """The sum of the weighted losses, and the sum of the weights. Padding and filler rows weigh 0."""
+    """Returns the sum of the weighted losses, and the sum of the weights. Padding and filler rows weigh 0."""
     logits = model(as_packed(batch))
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
     return (losses * batch["weights"]).sum(), batch["weights"].sum()
 
 
 def compile_ahead(step: Any, state: Any, loader: js.Loader) -> Callable[[Any, Batch], Any]:
-    """The jitted `step`, compiled for each of the loader's shapes. Any other shape is an error, not a stall."""
+    """Returns the jitted `step`, compiled for each of the loader's shapes. Any other shape is an error, not a stall."""
     compiled = {spec["targets"].shape: step.lower(state, spec).compile() for spec in loader.specs}
     print(f"compiled {step.__name__} {len(compiled)} times, for {', '.join(map(str, compiled))}", flush=True)
     return lambda state, batch: compiled[batch["targets"].shape](state, batch)
@@ -171,7 +176,7 @@ def train(model: EncoderDecoder, loader: js.Loader, steps: int, replicated: Name
 
 
 def evaluate(model: EncoderDecoder, loader: js.Loader) -> tuple[float, int]:
-    """The loss and the number of targets. It divides once: a mean of batch means would overrate short lines."""
+    """Returns the loss and the number of targets. A mean of the batches' means would overrate short lines."""
     graph, params = nnx.split(model)
 
     def eval_step(params: nnx.State, batch: Batch) -> tuple[jax.Array, jax.Array]:
@@ -209,7 +214,8 @@ def main() -> None:
     args = parse_arguments()
     args.workdir.mkdir(parents=True, exist_ok=True)
     if args.source is None:
-        args.source, args.target = args.workdir / "functions.txt", args.workdir / "docstrings.txt"
+        args.source = args.workdir / "functions.txt"
+        args.target = args.workdir / "docstrings.txt"
         write_pairs(args.source, args.target)
 
     source_words, source = prepare_side(args.source, args.workdir / "source", args.vocab_size)
@@ -223,16 +229,19 @@ def main() -> None:
     held_out = js.bucketed(*held_out_pair, batch_size=args.batch_size, boundaries=batches.boundaries, overlong="keep")
     print(f"{len(source):,} pairs, {len(source_words):,} source ids, {len(target_words):,} target ids")
     print(f"buckets: {len(batches)} steps an epoch, widths {batches.boundaries}, fill {batches.fill:.1%}")
-    training, evaluations = batches.repeat(), {"held-out": held_out}
+    training = batches.repeat()
+    evaluations = {"held-out": held_out}
     if args.packed is not None:
         rows = js.packed(train_pair[0], args.packed, target=train_pair[1], seed=args.seed)
         print(f"packed: {len(rows) / args.batch_size:.1f} steps an epoch, fill {rows.fill:.1%}")
-        training, longest = rows.repeat().batch(args.batch_size), max(args.packed, *held_out.boundaries)
+        training = rows.repeat().batch(args.batch_size)
+        longest = max(args.packed, *held_out.boundaries)
         packed = js.packed(held_out_pair[0], longest, target=held_out_pair[1])
         evaluations["packed held-out"] = packed.batch(args.batch_size)
 
     mesh = Mesh(jax.devices(), ("data",))
-    by_row, replicated = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())
+    by_row = NamedSharding(mesh, P("data"))
+    replicated = NamedSharding(mesh, P())
     model = EncoderDecoder(len(source_words), len(target_words), args.width, nnx.Rngs(args.seed))
     with js.Loader(training, by_row) as loader:
         train(model, loader, args.steps, replicated)
