@@ -8,9 +8,8 @@ import numpy as np
 from jaxstream import checks, rules
 from jaxstream.checks import Array
 from jaxstream.corpus.kept import Kept
-from jaxstream.corpus.selecting import joined, lengths_of, random_parts, selected
+from jaxstream.corpus.selecting import joined, lengths_of, parts_of, selected
 from jaxstream.corpus.tokens import Tokens
-from jaxstream.order.shares import split_ranges
 
 
 class Corpus:
@@ -139,7 +138,7 @@ class Corpus:
             weights: The parts' relative numbers of documents, such as `[99, 1]`.
             seed: With a seed, the documents are drawn at random, and keep their numbers as they do under `select`. The
                 draw is the same for all corpora of one length, so parallel corpora stay in step. With None, each
-                part is a run of consecutive documents.
+                part is a run of consecutive documents, and a split that would part the copies of one is refused.
 
         Returns:
             One corpus for each weight.
@@ -150,10 +149,8 @@ class Corpus:
             >>> len(train), validation[0].tolist()
             (3, [4])
         """
-        if seed is not None:
-            return [Corpus(part) for part in random_parts(self._tokens, weights, checks.random_seed(seed))]
-        parts = map(self._tokens.documents.slice, split_ranges(len(self), weights))
-        return [Corpus(self._tokens.view(part)) for part in parts]
+        seed = None if seed is None else checks.random_seed(seed)
+        return [Corpus(part) for part in parts_of(self._tokens, weights, seed)]
 
     def __repr__(self) -> str:
         return repr(self._tokens)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from jaxstream.corpus.offsets import Concatenated
-from jaxstream.corpus.scanned import Scanned
+from jaxstream.corpus.offsets import ConcatenatedOffsets
+from jaxstream.corpus.scanned import ScannedOffsets as Scanned
 
 __all__ = ["Indexed", "Scanned"]
 
 
-def Indexed(tape: Any, indexes: Any) -> Concatenated:
-    return Concatenated(indexes)
+def Indexed(tape: Any, indexes: Any) -> ConcatenatedOffsets:
+    return ConcatenatedOffsets(indexes)

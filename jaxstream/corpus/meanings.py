@@ -46,7 +46,7 @@ def first_clash(corpora: Iterable[tuple[str, CorpusFolder]]) -> str | None:
         return None
     compared = list(distinct.values())
     known_ids = np.empty(0, np.int64)
-    known_tokens = np.empty(0, np.dtypes.StringDType())
+    known_tokens: Array = np.empty(0, np.dtypes.StringDType())
     owners = np.empty(0, np.int64)
     for number, (what, corpus) in enumerate(compared):
         ids, tokens = corpus.meanings.get(partial(_meanings, corpus))

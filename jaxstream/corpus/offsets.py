@@ -84,11 +84,11 @@ class Offsets(ABC):
 
     def slice(self, documents: range) -> "Offsets":
         """Returns a run of these documents."""
-        return Sliced(self, documents)
+        return SlicedOffsets(self, documents)
 
     def select(self, count: int, documents: Iterable[Array]) -> "Offsets":
         """Returns any `count` of these documents, whose numbers come a chunk at a time."""
-        return Selected(self.whole, count, map(self.in_whole, documents))
+        return SelectedOffsets(self.whole, count, map(self.in_whole, documents))
 
     def bounds(self, documents: Array) -> tuple[Array, Array]:
         """Returns the first token of each document, and the first after it."""
@@ -108,7 +108,7 @@ class Offsets(ABC):
         return which[inside], tokens[inside]
 
 
-class Concatenated(Offsets):
+class ConcatenatedOffsets(Offsets):
     """The documents of shards or of whole corpora whose tokens lie end to end. None runs on into the next part."""
 
     def __init__(self, parts: Sequence[Offsets], store: Store | None = None, label: str = "") -> None:
@@ -175,7 +175,7 @@ class Concatenated(Offsets):
         return self._by_part(tokens, self._first_tokens, self._first_documents, lambda part, n: part.locate(n))
 
 
-class Sliced(Offsets):
+class SlicedOffsets(Offsets):
     """Consecutive documents of a whole corpus."""
 
     def __init__(self, whole: Offsets, documents: range) -> None:
@@ -211,10 +211,10 @@ class Sliced(Offsets):
 
     def slice(self, documents: range) -> Offsets:
         first = self._documents.start
-        return Sliced(self._whole, range(first + documents.start, first + documents.stop))
+        return SlicedOffsets(self._whole, range(first + documents.start, first + documents.stop))
 
 
-class Selected(Offsets):
+class SelectedOffsets(Offsets):
     """Any documents of a whole corpus, in any order and any number of times. It holds 12 bytes for each."""
 
     renumbered = True

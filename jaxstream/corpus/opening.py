@@ -186,7 +186,7 @@ def _check_ends(shard: Shard) -> None:
         if index:
             index.check_ends()
     except DataError as error:
-        raise DataError(f"{error} (or {shard.tokens.file.url} is truncated)") from None
+        raise DataError(f"{error} (or {shard.tokens.url} is truncated)") from None
 
 
 def _check_some(tokens: Tokens) -> None:
@@ -198,7 +198,7 @@ def _check_some(tokens: Tokens) -> None:
     for file in local[: np.searchsorted(spent, _CHECKED_BYTES)]:
         file.check()
     # In a store each check is a request, so one shard stands for all.
-    sample = next((shard.files for shard in tokens.shards if shard.tokens.file.remote), [])
+    sample = next((shard.files for shard in tokens.shards if shard.tokens.remote), [])
     each(lambda file: file.check(), sample, concurrent=True)
     budget = _CHECKED_BYTES
     for index in filter(None, map(_index_to_check, tokens.shards)):

@@ -17,7 +17,7 @@ from jaxstream.storage.tape import Tape
 _SCAN = 1 << 22
 
 
-class Scanned(Offsets):
+class ScannedOffsets(Offsets):
     """The first use scans the tape once, and keeps the result under `key()`. A document may straddle two files."""
 
     needs_pass = True

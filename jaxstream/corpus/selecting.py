@@ -1,5 +1,6 @@
 """Makes views of corpora, for `select`, random splits and `concat`, and compares them."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from jaxstream import checks, rules
 from jaxstream.checks import Array
-from jaxstream.corpus.offsets import Concatenated, chunks
+from jaxstream.corpus.offsets import ConcatenatedOffsets, chunks
 from jaxstream.corpus.tokens import Tokens, clashing_tokenizers
 from jaxstream.order.arrays import offsets_of
 from jaxstream.order.hashing import keyed
@@ -97,7 +98,31 @@ def selected(tokens: Tokens, given: Any) -> Tokens:
     return view
 
 
-def random_parts(tokens: Tokens, weights: Iterable[float], seed: int) -> list[Tokens]:
+def parts_of(tokens: Tokens, weights: Iterable[float], seed: int | None) -> list[Tokens]:
+    """Returns the parts of a split, which are runs of documents if there is no seed."""
+    opened = Counter(shard.tokens.url for shard in tokens.shards if shard.tokens.count and not shard.columns)
+    for url, times in opened.most_common(1):
+        if times > 1:
+            rules.refuse(
+                "leak",
+                f"{url} was opened {times} times, so its documents could be both trained on and held out; open it "
+                "once, split the corpus, and then repeat the training part with concat",
+            )
+    if seed is not None:
+        return _random_parts(tokens, weights, seed)
+    parts = [tokens.view(tokens.documents.slice(part)) for part in split_ranges(len(tokens), weights)]
+    if not tokens.documents.ascending and rules.applies("leak"):
+        distinct = np.concatenate([np.unique(part.documents.numbers) for part in parts])
+        if len(np.unique(distinct)) < len(distinct):
+            rules.refuse(
+                "leak",
+                "this corpus repeats documents, and the copies of one would fall in different parts; split it "
+                "before you repeat them, or give a seed, which keeps the copies of a document together",
+            )
+    return parts
+
+
+def _random_parts(tokens: Tokens, weights: Iterable[float], seed: int) -> list[Tokens]:
     """A document's part follows from the seed, its place and the number of documents, and from nothing else."""
     count = len(tokens)
     originals = None
@@ -169,7 +194,7 @@ def _whole_of(members: list[Tokens]) -> Tokens:
         [shard for member in members for shard in member.shards],
         ids,
         members[0].store,
-        Concatenated([member.documents for member in members], label=label),
+        ConcatenatedOffsets([member.documents for member in members], label=label),
         folders=[folder for member in members for folder in member.folders],
         members=members,
     )

@@ -9,7 +9,7 @@ import numpy as np
 from jaxstream.checks import Array
 from jaxstream.corpus.offsets import Offsets
 from jaxstream.saved import corpora
-from jaxstream.storage.column import Column
+from jaxstream.storage.column import BaseColumn, Column
 from jaxstream.storage.files import DataError, File
 from jaxstream.storage.recording import identity
 
@@ -152,10 +152,10 @@ class Shard:
     """One token file. With a `delimiter` beside an `index`, the two are known to agree."""
 
     format: str
-    tokens: Column
+    tokens: BaseColumn
     index: Index | None = None
     delimiter: Delimiter | None = None
-    loss_mask: Column | None = None
+    loss_mask: BaseColumn | None = None
     tokenizer: str | None = None
     columns: str = ""
     """Which of a table's columns these are, if the file is a table."""
@@ -173,8 +173,9 @@ class Shard:
 
     @property
     def files(self) -> list[File]:
-        parts = (self.tokens, self.index, self.loss_mask)
-        return list(dict.fromkeys(part.file for part in parts if part is not None))
+        """The file of the tokens, and then the others. A column of a table in memory has none."""
+        files = (getattr(part, "file", None) for part in (self.tokens, self.index, self.loss_mask))
+        return list(dict.fromkeys(filter(None, files)))
 
 
 @dataclass(frozen=True)

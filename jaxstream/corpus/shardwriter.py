@@ -68,7 +68,7 @@ class _GrowingFile:
         path = self._path
         self._start(dtype)
         stream.seek(HEADER)
-        while data := stream.read(_SLICE):
+        for data in iter(partial(stream.read, _SLICE), b""):
             self.append(np.frombuffer(data, narrow))
         stream.close()
         path.unlink()

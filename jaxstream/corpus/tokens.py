@@ -10,8 +10,8 @@ import numpy as np
 from jaxstream.checks import Array
 from jaxstream.corpus.formats.native import CorpusFolder
 from jaxstream.corpus.meanings import first_clash
-from jaxstream.corpus.offsets import Concatenated, Offsets
-from jaxstream.corpus.scanned import Scanned
+from jaxstream.corpus.offsets import ConcatenatedOffsets, Offsets
+from jaxstream.corpus.scanned import ScannedOffsets
 from jaxstream.corpus.shard import CHUNK, Even, Shard
 from jaxstream.order.arrays import digest, offsets_of
 from jaxstream.saved.manifests import Manifest
@@ -92,11 +92,11 @@ class Tokens(Source):
 
     def _offsets_of_shards(self) -> Offsets:
         if self.by_delimiter and self.usual_delimiter:
-            return Scanned(self.tape, self.usual_delimiter, self.content.cache_key, self.store)
+            return ScannedOffsets(self.tape, self.usual_delimiter, self.content.cache_key, self.store)
         if _all_or_none(self.shards, "a delimiter in place of an index", [s.by_delimiter for s in self.shards]):
             raise DataError(f"the files of {self.name} mark their documents in different ways; open them apart")
-        indexes = [s.index or Even(s.tokens.file, s.tokens.count, min(s.tokens.count, 1)) for s in self.shards]
-        return Concatenated(indexes, self.store)
+        indexes = [s.index or Even(s.files[0], s.tokens.count, min(s.tokens.count, 1)) for s in self.shards]
+        return ConcatenatedOffsets(indexes, self.store)
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -126,9 +126,7 @@ class Tokens(Source):
     @cached_property
     def key(self) -> str:
         """It is the same for whole corpora that were opened alike from the same files. No file is read."""
-        places = (
-            f"{s.tokens.file.url} {s.tokens.offset} {s.tokens.count} {s.delimiter}{s.columns}" for s in self.shards
-        )
+        places = (f"{s.tokens.url} {s.tokens.count} {s.tokens.dtype} {s.delimiter}{s.columns}" for s in self.shards)
         return digest(*places, self.documents.whole.label)
 
     @cached_property
@@ -237,6 +235,6 @@ def clashing_tokenizers(corpora: Iterable[tuple[str, Tokens]]) -> str | None:
 def _all_or_none(shards: list[Shard], what: str, has: list[bool]) -> bool:
     """Returns whether the shards have something, and raises if only some of them do."""
     if any(has) and not all(has):
-        one, other = (shards[has.index(value)].tokens.file.url for value in (True, False))
+        one, other = (shards[has.index(value)].tokens.url for value in (True, False))
         raise DataError(f"{one} has {what} and {other} does not; open them apart and mix them")
     return any(has)

@@ -18,7 +18,7 @@ def problems(shard: Shard) -> Iterator[str]:
         tests: list[Callable[[], None]] = [file.check_size, file.check_content]
         if shard.index is not None and file is shard.index.file:
             tests.append(shard.index.check_all)
-        if file is shard.tokens.file and file.checksums is None:
+        if file is shard.files[0] and file.checksums is None:
             tests.append(partial(_check_ids, shard))
         try:
             for test in tests:
@@ -33,4 +33,4 @@ def _check_ids(shard: Shard) -> None:
         ids = tokens[start : min(start + _SLICE, tokens.count)]
         if int(ids.min()) < 0 or int(ids.max()) > MAX_ID:
             place = int(np.argmax((ids < 0) | (ids > MAX_ID)))
-            raise DataError(f"{tokens.file.url} holds the id {ids[place]} at token {start + place}")
+            raise DataError(f"{tokens.url} holds the id {ids[place]} at token {start + place}")

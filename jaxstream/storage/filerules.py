@@ -40,6 +40,8 @@ def mixed_splits(names: Sequence[str]) -> tuple[str, str] | None:
 
     Only the top folder counts, unless every file belongs to a split, as in en/train.txt, en/test.txt and de/train.txt.
     """
+    if not any("train" in name.lower() for name in names):
+        return None
     data = [name for name in names if not name.lower().endswith(CODE)]
     if 2 * len(data) <= len(names):
         return None  # It is a tree of source code.
@@ -100,7 +102,7 @@ def _series(names: Iterable[str]) -> Iterator[list[re.Match[str]]]:
     series: dict[tuple[str, str], list[tuple[str, re.Match[str]]]] = defaultdict(list)
     for name in names:
         folder, _, last = name.rpartition("/")
-        shard = _SHARD.search(last)
+        shard = _SHARD.search(last) if "of" in last else None
         if shard:
             series[last[: shard.start()], shard["count"]].append((folder, shard))
     for members in series.values():

@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import msgspec
 
@@ -36,9 +37,9 @@ class Match:
     @property
     def is_named(self) -> bool:
         """Whether the path is the name of a file, and not a folder or a pattern."""
-        return [file.url for file in self.files] == [self.path]
+        return len(self.files) == 1 and self.files[0].url == self.path
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         """Each file's path under the root."""
         start = len(shown(self.root))
@@ -110,7 +111,8 @@ class Finder:
     def _checked(self, match: Match) -> Match:
         filerules.check_table_log(self.listing, match.root, match.names)
         filerules.check_shards(match.path, match.names)
-        return replace(match, files=self.listing.without_links(match.root, match.files))
+        files = self.listing.without_links(match.root, match.files)
+        return match if len(files) == len(match.files) else replace(match, files=files)
 
 
 def _outside(matches: list[Match], folder: str) -> list[Match]:

@@ -63,7 +63,8 @@ def test_any_nesting_of_views_reads_as_its_documents_do(tmp_path_factory, data, 
         elif change == "mask":
             view, held = view.select(np.arange(len(held)) % 3 != 1), [n for i, n in enumerate(held) if i % 3 != 1]
         elif change == "part" and len(held) > 3:
-            view = view.split([1, 3])[1]
+            with js.allow("leak"):
+                view = view.split([1, 3])[1]
             held = held[-len(view) :]
         elif change == "random":
             view = view.split([3, 1], seed=5)[0]
@@ -138,6 +139,17 @@ def test_the_copies_of_a_document_fall_in_one_part(tmp_path):
     corpus = corpus_in(tmp_path, [[number] for number in range(20)])
     train, held = (np.ravel(listed(p)) for p in js.concat([corpus, corpus.select(range(10))]).split([3, 1], seed=0))
     assert (len(set(train)), len(set(held)), len(train) + len(held)) == (15, 5, 30)
+
+
+def test_a_split_that_would_part_the_copies_of_a_document_is_refused(tmp_path):
+    corpus = corpus_in(tmp_path, [[number] for number in range(4)])
+    twice = js.open_tokens([corpus.name, corpus.name])
+    for repeated, seed in [(js.concat([corpus, corpus.select([1])]), None), (twice, None), (twice, 0)]:
+        with pytest.raises(ValueError, match=r'allow\("leak"\)'):
+            repeated.split([3, 1], seed=seed)
+        with js.allow("leak"):
+            assert len(repeated.split([3, 1], seed=seed)) == 2
+    assert list(map(listed, corpus.select([2, 2, 0, 3]).split([3, 1]))) == [[[2], [2], [0]], [[3]]]
 
 
 def test_the_documents_are_the_fingerprint(tmp_path):
