@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxstream.checks import Array
-from jaxstream.corpus.documents import Scanned
 from jaxstream.corpus.tokens import Tokens
 from jaxstream.order.arrays import offsets_of, spread
 from jaxstream.storage.column import ArrayColumn
@@ -49,7 +48,7 @@ class Stock:
 
 def is_scanned(source: Tokens) -> bool:
     """Whether documents are best found in the tokens: there is no index, or each probe of it would be a request."""
-    return source.delimiter is not None and (source.tape.remote or isinstance(source.documents.whole, Scanned))
+    return source.delimiter is not None and (source.tape.remote or source.by_delimiter)
 
 
 def starts_in(source: Tokens, first: int, tokens: Array) -> Array:

@@ -1,8 +1,5 @@
 """Records from arrays in memory, from memmaps, and from a list of files."""
 
-import logging
-import mmap
-import os
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
@@ -12,10 +9,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
+from jaxstream.sources.fields import as_field, has_masked_values
 from jaxstream.sources.filelist import FileList
 from jaxstream.sources.hashing import HASHED_RECORDS, content_of, evenly
-from jaxstream.sources.hdf5 import Dataset
+from jaxstream.sources.hdf5 import Hdf5Dataset
 from jaxstream.sources.loaded import Columns, Items, Loaded
+from jaxstream.sources.memmaps import Memmap, memmap_of
 from jaxstream.sources.source import Source
 from jaxstream.storage import job
 from jaxstream.storage.addresses import shown
@@ -23,73 +22,99 @@ from jaxstream.storage.buffers import new_array
 
 _HASHED_BYTES = 64 << 20
 
-log = logging.getLogger("jaxstream")
-
 
 class Arrays(Source):
-    """Arrays, memmaps or HDF5 datasets with a record in each row. A lone array is the field `data`."""
+    """Arrays, memmaps or HDF5 datasets with a record in each row. A lone array is the field `data`.
+
+    In a batch, an array of a compound type gives a field for each member.
+    """
 
     def __init__(self, arrays: Mapping[str, Any] | Array) -> None:
         self._lone = not isinstance(arrays, Mapping)
         given = arrays if isinstance(arrays, Mapping) else {"data": arrays}
-        self._arrays = {name: _as_column(name, value) for name, value in given.items()}
-        lengths = {name: len(array) for name, array in self._arrays.items()}
+        self._held = {name: _as_column(name, value) for name, value in given.items()}
+        lengths = {name: len(array) for name, array in self._arrays().items()}
         if len(set(lengths.values())) != 1:
             raise ValueError(f"records need one or more fields, all of one length, but the lengths are {lengths}")
-        self._inodes = {name: _inode(array) for name, array in self._arrays.items()}
+        self._length = next(iter(lengths.values()))
 
     def __len__(self) -> int:
-        return len(next(iter(self._arrays.values())))
+        return self._length
+
+    def _arrays(self) -> dict[str, Any]:
+        return {name: _checked(held) for name, held in self._held.items()}
 
     def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array]:
+        """Returns those fields of these records, or with None all of them, in new arrays."""
+        return self._columns(indices, fields, None)
+
+    def sequences(self, firsts: Array, length: int, fields: Collection[str] | None) -> dict[str, Array]:
+        """Returns what `columns` does, with a second axis for the `length` records from each of `firsts` on."""
+        return self._columns(firsts, fields, length)
+
+    def _columns(self, indices: Array, fields: Collection[str] | None, length: int | None) -> dict[str, Array]:
         columns = {}
-        for name, array in self._arrays.items():
-            if fields is None or name in fields:
-                rows = array[indices] if isinstance(array, Dataset) else _rows(np.asarray(array), indices)
+        for name, held in self._held.items():
+            if fields is None or name in fields or self._may_be_compound(name, fields):
+                array = _checked(held)
+                rows = _rows(array, indices) if length is None else _sequences(array, indices, length)
                 job.current.get().bytes_read += rows.nbytes
-                wanted = np.dtype(object) if rows.dtype.kind in "STU" else rows.dtype.newbyteorder("=")
-                columns[name] = rows.astype(wanted, copy=False)
+                columns[name] = as_field(rows)
         return columns
 
+    def _may_be_compound(self, name: str, fields: Collection[str]) -> bool:
+        return self._lone or any(field.startswith(f"{name}/") for field in fields)
+
     def stretches(self, length: int) -> "Arrays | None":
-        """Views in which record i is records i to i + length, so that one copy reads them. HDF5 has no views."""
-        if not all(isinstance(array, np.ndarray) for array in self._arrays.values()):
+        if not all(isinstance(array, np.ndarray) for array in self._held.values()):
             return None
-        views = {name: sliding_window_view(array, length, 0) for name, array in self._arrays.items()}
+        views = {name: sliding_window_view(array, length, 0) for name, array in self._held.items()}
         return Arrays({name: np.moveaxis(view, -1, 1) for name, view in views.items()})
 
     def records(self, indices: Array, fields: Collection[str] | None = None) -> Loaded:
         columns = self.columns(indices, fields)
-        return Items(self.items(indices)) if columns is None else Columns(columns, self._lone)
+        if columns is None:
+            return Items(self.items(indices))
+        return Columns(columns, self._lone)
 
     @cached_property
     def fingerprint(self) -> str:
         parts: list[Array | bytes | str] = []
-        for name, array in sorted(self._arrays.items()):
+        for name, array in sorted(self._arrays().items()):
             small = array.nbytes <= _HASHED_BYTES
             rows = min(HASHED_RECORDS, max(2, _HASHED_BYTES * len(array) // max(array.nbytes, 1)))
             parts += [name, str(array.shape), *content_of(array if small else array[evenly(len(array), rows)])]
         return digest(*parts)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A memmap goes by its path, unless that no longer leads to its file."""
-        mapped = {name for name, inode in self._inodes.items() if inode and inode == _inode(self._arrays[name])}
-        arrays = {name: _ByPath(array) if name in mapped else array for name, array in self._arrays.items()}
-        return {**self.__dict__, "_arrays": arrays}
+
+def _checked(held: Any) -> Any:
+    """Returns the array or dataset to read, once a memmap's file is known to be unchanged."""
+    if isinstance(held, Memmap):
+        held.check()
+        return held.array
+    return held
 
 
-def _rows(array: Array, indices: Array) -> Array:
+def _rows(array: Any, indices: Array) -> Array:
+    if not isinstance(array, np.ndarray):
+        return array[indices]
+    array = np.asarray(array)
     if not (array.flags.c_contiguous and array.flags.aligned):
         return array[indices]  # `take` is faster, but would first copy all of such an array.
     # In its default mode, `take` fills a second array and copies that.
     return array.take(indices, 0, new_array((len(indices), *array.shape[1:]), array.dtype), "clip")
 
 
+def _sequences(array: Any, firsts: Array, length: int) -> Array:
+    if isinstance(array, np.ndarray):  # A view in which row i is rows i to i + length lets one copy read them all.
+        return _rows(np.moveaxis(sliding_window_view(array, length, 0), -1, 1), firsts)
+    return array[(firsts[:, None] + np.arange(length)).ravel()].reshape(len(firsts), length, *array.shape[1:])
+
+
 def _as_column(name: str, value: Any) -> Any:
-    if isinstance(value, Dataset):
+    """Returns an array, a `Memmap` or an `Hdf5Dataset`."""
+    if isinstance(value, Hdf5Dataset):
         return value
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        log.warning("field %r has masked values, and what lies under the mask is read; give array.filled(value)", name)
     if isinstance(value, list | tuple) and value and isinstance(value[0], str | bytes):
         return np.fromiter(value, object, len(value))
     try:
@@ -98,38 +123,12 @@ def _as_column(name: str, value: Any) -> Any:
         raise ValueError(f"the records of field {name!r} differ in shape") from error
     if array.ndim == 0:
         raise TypeError(f"field {name!r} must be an array with one row for each record, not {value!r:.60}")
-    return array
-
-
-class _ByPath:
-    """Unpickles as a view of a memory-mapped file. A pickled memmap itself would carry all its data."""
-
-    def __init__(self, view: Array) -> None:
-        whole = _whole(view)
-        start = view.ctypes.data - whole.ctypes.data
-        self._arguments = (whole.filename, whole.offset, whole.nbytes, view.shape, view.dtype, start, view.strides)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _remap, self._arguments
-
-
-def _remap(path: str, offset: int, size: int, shape: Any, dtype: Any, start: int, strides: Any) -> Array:
-    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r", offset, size), start, strides)
-
-
-def _whole(array: Any) -> Any:
-    while isinstance(getattr(array, "base", None), np.ndarray):
-        array = array.base
-    return array
-
-
-def _inode(array: Array) -> int | None:
-    """Of the file at the path that the array is mapped from, if another process could map it from there."""
-    whole = _whole(array)
-    shared = isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap) and whole.mode != "c"
-    if shared and whole.filename and array.size and os.path.exists(whole.filename):
-        return os.stat(whole.filename).st_ino
-    return None
+    if has_masked_values(value if isinstance(value, list | tuple) else array):
+        raise ValueError(
+            f"field {name!r} has masked values, and what lies under the mask would be read; give array.filled(value), "
+            "with np.ma.getmaskarray(array) as another field if the loss needs it"
+        )
+    return memmap_of(array) or array
 
 
 class Files(Arrays):

@@ -18,8 +18,7 @@ from jaxstream.storage.buffers import new_array
 
 T = TypeVar("T")
 
-_ATOMS = frozenset((bool, int, float, str, bytes, type(None), *np.sctypeDict.values()))
-_PLAIN = _ATOMS | {np.ndarray}
+_SCALARS = frozenset((bool, int, float, str, bytes, type(None), *np.sctypeDict.values())) - {np.void}
 _UNREACHABLE = ConnectionError, TimeoutError, PermissionError  # No other record would fare better.
 _TRIES = 12
 
@@ -36,34 +35,55 @@ class Spec(NamedTuple):
     dtype: np.dtype
 
 
-def leaves_of(record: Any, opens: Callable[[str, Any], bool] | None = None, prefix: str = "") -> dict[str, Any]:
-    """Keys and attributes name the fields, nested ones as "a/b". A tuple's are "0", "1", ...; a lone value's, "data".
+def leaves_of(
+    record: Any, opens: Callable[[str, Any], bool] | None = None, prefix: str = "", nullable: Collection[str] = ()
+) -> dict[str, Any]:
+    """Returns a record's values by the names of their fields.
+
+    Keys and attributes name the fields, nested ones as "a/b". A tuple's are "0", "1" and so on, and a lone value's is
+    "data". As in JAX, a tuple's None is no field, unless it is among the `nullable` ones.
 
     `opens(prefix, value)` says whether a value inside the record that is not a dict holds several fields. By
-    default a dataclass does and a sequence does not.
+    default a dataclass does, and a sequence or a value of a compound type does not.
     """
     children: Mapping[Any, Any] | None = None
     if isinstance(record, Mapping):
         children = record
     elif isinstance(record, tuple | list):
         if (isinstance(record, tuple) and not prefix) or (opens and opens(prefix, record)):
-            children = elements_of(record)
+            elements = elements_of(record).items()
+            children = {name: part for name, part in elements if part is not None or f"{prefix}{name}" in nullable}
+    elif isinstance(record, np.ndarray | np.void):
+        if record.dtype.names and opens:
+            return members_of(record, prefix)
     elif opens is None or opens(prefix, record):
         children = attributes_of(record)
     if children is None:
         return {prefix[:-1] or "data": record}
     leaves = {}
     for name, value in children.items():
-        if type(value) in _PLAIN:
+        kind = type(value)
+        if kind in _SCALARS or (kind is np.ndarray and value.dtype.names is None):
             leaves[f"{prefix}{name}"] = value
         else:
-            leaves.update(leaves_of(value, opens, f"{prefix}{name}/"))
+            leaves.update(leaves_of(value, opens, f"{prefix}{name}/", nullable))
     return leaves
 
 
-def leaves_like(record: Any, spec: Collection[str]) -> dict[str, Any]:
-    """The record's fields, if it has the structure of the first: its own shapes do not decide what is one array."""
-    return leaves_of(record, lambda prefix, value: _opens_as_in(spec, prefix, value))
+def members_of(compound: Any, prefix: str = "") -> dict[str, Any]:
+    """Returns the members of an array or a scalar of a compound type, as `leaves_of` names them. They are views."""
+    members = {}
+    for name in compound.dtype.names:
+        if compound.dtype[name].base.names:
+            members.update(members_of(compound[name], f"{prefix}{name}/"))
+        else:
+            members[f"{prefix}{name}"] = compound[name]
+    return members
+
+
+def leaves_like(record: Any, spec: Mapping[str, Spec]) -> dict[str, Any]:
+    """Returns a record's fields, if it has the structure of the first. Its own shapes do not say what is one array."""
+    return leaves_of(record, lambda prefix, value: _opens_as_in(spec, prefix, value), nullable=spec)
 
 
 def _opens_as_in(spec: Collection[str], prefix: str, value: Any) -> bool:
@@ -72,9 +92,26 @@ def _opens_as_in(spec: Collection[str], prefix: str, value: Any) -> bool:
     return (prefix[:-1] or "data") not in spec and any(name.startswith(prefix) for name in spec)
 
 
+def has_masked_values(value: Any) -> bool:
+    """Returns whether a value is a masked array with some entry masked, or a list of arrays with such among them."""
+    if isinstance(value, list | tuple):
+        return bool(value) and isinstance(value[0], np.ndarray) and any(map(has_masked_values, value))
+    if type(value) is np.ndarray or not isinstance(value, np.ndarray):  # This spares the import of `np.ma`.
+        return False
+    # The mask of a compound type is compound too, so it is seen as bytes.
+    return isinstance(value, np.ma.MaskedArray) and b"\1" in np.ma.getmask(value).tobytes()
+
+
 def as_array(value: Any, field: str, record: Callable[[], str]) -> Array:
-    if isinstance(value, str | bytes | os.PathLike):
-        return np.array(value, object)  # As an object: NumPy's own string types drop trailing NULs.
+    """Returns a field's value as an array. `record()` says whose it is, for an error."""
+    if type(value) is not np.ndarray:
+        if isinstance(value, str | bytes | os.PathLike):
+            return np.array(value, object)  # NumPy's own string types drop trailing NULs.
+        if has_masked_values(value):
+            raise ValueError(
+                f"field {field!r} of {record()} has masked values, and what lies under the mask would be read; "
+                "fill them with map, as in array.filled(value)"
+            )
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -82,21 +119,28 @@ def as_array(value: Any, field: str, record: Callable[[], str]) -> Array:
     return np.array(value, object) if array.dtype.kind in "STU" else array
 
 
-def holds_fields(_: str, value: Any) -> bool:
-    """For `leaves_of`, where no first record has set the structure."""
+def as_field(array: Array) -> Array:
+    """Returns a source's array as a batch holds it: with text as objects, and numbers in this machine's byte order."""
+    wanted = np.dtype(object) if array.dtype.kind in "STU" else array.dtype.newbyteorder("=")
+    return array.astype(wanted, copy=False)
+
+
+def _holds_fields(_: str, value: Any) -> bool:
+    """Is the `opens` of `leaves_of` where no first record has set the structure."""
     return not (isinstance(value, tuple | list) and is_one_array(value))
 
 
 def spec_of(record: Any) -> dict[str, Spec]:
+    """Returns the shape and dtype of each of a first record's fields."""
     if record is None:
         raise TypeError("a record is None; a function given to map must return the new record")
-    leaves = leaves_of(record, holds_fields)
+    leaves = leaves_of(record, _holds_fields)
     arrays = {name: as_array(value, name, lambda: "the first record") for name, value in leaves.items()}
     return {name: Spec(array.shape, array.dtype) for name, array in arrays.items()}
 
 
 def from_first(count: int, read: Callable[[int], T]) -> T:
-    """`read(0)`, or if that raises, the first of `read(1)`, `read(2)`, `read(4)`, ... that does not.
+    """Returns `read(0)`, or if that raises, the first of `read(1)`, `read(2)`, `read(4)`, ... that does not.
 
     Shapes are learnt in this way, so that a bad first record can be masked like any other.
     """
@@ -115,12 +159,15 @@ class Stack:
     """New arrays of those `fields`, filled a row at a time. `name(row)` names a record that does not match `spec`."""
 
     def __init__(self, rows: int, spec: dict[str, Spec], fields: Collection[str], name: Callable[[int], str]) -> None:
-        self._spec, self._name = spec, name
+        self._spec = spec
+        self._name = name
         self.columns = {key: new_array((rows, *s.shape), s.dtype) for key, s in spec.items() if key in fields}
 
     def put(self, row: int, record: Any) -> dict[str, Any]:
-        """Gives the record's own fields."""
-        spec, name, leaves = self._spec, partial(self._name, row), leaves_like(record, self._spec)
+        """Copies a record into a row, and returns the record's own fields."""
+        spec = self._spec
+        name = partial(self._name, row)
+        leaves = leaves_like(record, spec)
         if leaves.keys() != spec.keys():
             raise ValueError(f"{name()} has the fields {list(leaves)}, but the first record has {list(spec)}")
         for key, column in self.columns.items():
@@ -137,6 +184,7 @@ class Stack:
 def stack(
     records: list[Any], spec: dict[str, Spec], fields: Collection[str], name: Callable[[int], str]
 ) -> dict[str, Array]:
+    """Returns those fields of the records, each in a new array."""
     stacked = Stack(len(records), spec, fields, name)
     for row, record in enumerate(records):
         stacked.put(row, record)
@@ -144,22 +192,23 @@ def stack(
 
 
 def unstack(columns: Mapping[str, Array]) -> list[Any]:
+    """Returns a dict for each row of these arrays."""
     cells = (map(detached, column) if column.dtype == object else column for column in columns.values())
     return [dict(zip(columns, values, strict=True)) for values in zip(*cells, strict=True)]
 
 
 def detached(value: Any) -> Any:
-    """A copy of containers and arrays. A user's function may edit them, and their maker may use them again."""
+    """Returns a copy of containers and arrays, which a user's function may edit, and their maker may use again."""
     kind = type(value)
-    if kind in _ATOMS:
+    if kind in _SCALARS:
         return value
     if kind is dict:
         return {name: detached(part) for name, part in value.items()}
     if kind is list or kind is tuple:
-        return kind(value if _ATOMS.issuperset(map(type, value)) else map(detached, value))
+        return kind(value if _SCALARS.issuperset(map(type, value)) else map(detached, value))
     if kind is np.ndarray or kind is np.memmap:
         return np.array(value)
-    if isinstance(value, np.ndarray | bytearray | ArrayType):
+    if isinstance(value, np.ndarray | np.void | bytearray | ArrayType):
         return copy.copy(value)
     if isinstance(value, tuple) and hasattr(kind, "_asdict"):
         return tuple.__new__(kind, map(detached, value))

@@ -21,12 +21,14 @@ _PIECES = 256  # Of all the files together.
 
 
 def evenly(size: int, count: int) -> Array:
+    """Returns up to `count` evenly spaced numbers below `size`, with the first and the last among them."""
     return np.arange(size) if size <= count else np.array([(size - 1) * i // (count - 1) for i in range(count)])
 
 
 def sampled(files: list[File], store: Store) -> list[str]:
-    """A hash of each file: its checksum if a manifest gives one, or else of samples. Those of remote files are kept."""
-    unlisted, pieces = [file for file in files if not file.checksums], max(2, _PIECES // max(len(files), 1))
+    """Returns a hash of each file: a manifest's checksum, or else one of samples, which for remote files is kept."""
+    unlisted = [file for file in files if not file.checksums]
+    pieces = max(2, _PIECES // max(len(files), 1))
     remote = any(file.remote for file in unlisted)
 
     def sample() -> bytes:
@@ -38,7 +40,7 @@ def sampled(files: list[File], store: Store) -> list[str]:
 
 
 def content_of(value: Any) -> Iterable[Array | bytes | str]:
-    """What to hash of a value: the same in every process, so never an address or a set's order."""
+    """Yields what to hash of a value. It is the same in every process, so never an address or a set's order."""
     if isinstance(value, str | bytes):
         yield value
     elif isinstance(value, Mapping):
@@ -56,6 +58,6 @@ def content_of(value: Any) -> Iterable[Array | bytes | str]:
         yield from content_of({field.name: getattr(value, field.name) for field in fields(value)})
     elif hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         array = np.asarray(value)
-        yield from content_of(array.tolist()) if array.dtype.kind in "OSTU" else [array]
+        yield from content_of(array.tolist()) if array.dtype.hasobject or array.dtype.kind in "STU" else [array]
     else:
         yield type(value).__name__

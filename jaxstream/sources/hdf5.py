@@ -1,45 +1,64 @@
 """h5py's datasets, read in place, in this process or in a worker."""
 
 import os
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from jaxstream import checks
 from jaxstream.checks import Array
+from jaxstream.perprocess import PerProcess, per_process
+from jaxstream.sources.changes import FileWatch
 from jaxstream.storage.files import DataError
 
 _UNPACKED_ONCE = 64 << 20
+_SELECTED = 64  # Rows in one selection, whose cost in HDF5 grows faster than its length.
 
 
 def in_place(dataset: Any) -> Any:
-    """A `Dataset`. One that no path leads back to, as in a file object, is read into an array."""
+    """Returns an `Hdf5Dataset`. One that no path leads back to, as in a file object, is read into an array."""
     lasting = dataset.file.driver in ("sec2", "stdio", "direct") and os.path.isfile(dataset.file.filename)
-    return Dataset(dataset) if lasting and dataset.name and dataset.shape and dataset.size else np.asarray(dataset)
+    return Hdf5Dataset(dataset) if lasting and dataset.name and dataset.shape and dataset.size else np.asarray(dataset)
 
 
-class Dataset:
-    """Indexed by an integer or an array of them. It outlives the user's handle, and is pickled by its path."""
+class Hdf5Dataset:
+    """Is indexed by an integer or an array of them. It outlives the user's handle, and is pickled by its path."""
 
     def __init__(self, dataset: Any) -> None:
-        self._handle, self._path, self._name = dataset, os.path.abspath(dataset.file.filename), dataset.name
-        self.shape, self.dtype, self.nbytes = dataset.shape, dataset.dtype, dataset.nbytes
+        self.shape = dataset.shape
+        self.dtype = dataset.dtype
+        self.nbytes = dataset.nbytes
+        self._path = os.path.abspath(dataset.file.filename)
+        self._name = dataset.name
+        self._handle = PerProcess[Any]()
+        self._handle.value = dataset
+        writable = dataset.file.mode != "r" or dataset.file.swmr_mode
+        self._watch = FileWatch(self._path, f"{self._name} in {self._path}", dataset, writable)
 
     def _open(self) -> Any:
-        if not self._handle:  # As a closed one is.
-            h5py = checks.extra("h5py", "hdf5")
+        """Returns an open handle, after making sure that the file has not changed."""
+        if not self._handle.value:  # A closed handle is false too.
+            self._handle.value = self._reopened()
+        self._watch.check(self._handle.value)
+        return self._handle.value
+
+    def _reopened(self) -> Any:
+        h5py = checks.extra("h5py", "hdf5")
+        try:
             try:
                 file = h5py.File(self._path, "r")
             except OSError:  # The process that started this worker has it open for writing.
                 file = h5py.File(self._path, "r", locking=False)
-            handle = file.get(self._name)
-            if (getattr(handle, "shape", None), getattr(handle, "dtype", None)) != (self.shape, self.dtype):
-                raise DataError(f"{self._name} in {self._path} has changed since it was opened")
-            self._handle = handle
-        return self._handle
+        except FileNotFoundError:
+            raise DataError(f"{self._path} is missing") from None
+        except OSError as error:
+            raise DataError(f"{self._path} has changed since it was opened, or cannot be read: {error}") from None
+        handle = file.get(self._name)
+        if (getattr(handle, "shape", None), getattr(handle, "dtype", None)) != (self.shape, self.dtype):
+            raise self._watch.changed()
+        return handle
 
-    @cached_property
+    @per_process
     def _unpacked(self) -> Array | None:
         """All of a small dataset, if a shuffle would otherwise unpack a chunk for each row."""
         dataset = self._open()
@@ -49,16 +68,17 @@ class Dataset:
         return self.shape[0]
 
     def __getitem__(self, indices: Any) -> Any:
+        dataset = self._open()
         if self._unpacked is not None:
             return self._unpacked[indices]
-        dataset = self._open()
         if np.ndim(indices) == 0:
             return dataset[indices]
-        # HDF5 wants a selection in order, and its cost grows faster than the selection's length.
-        rows, which = np.unique(indices, return_inverse=True)
+        rows, which = np.unique(indices, return_inverse=True)  # HDF5 wants a selection in order.
         parts = [dataset[:0]]
-        for part in (rows[first : first + 64] for first in range(0, len(rows), 64)):
-            parts.append(dataset[slice(part[0], part[-1] + 1) if part[-1] - part[0] < len(part) else part])
+        for first in range(0, len(rows), _SELECTED):
+            part = rows[first : first + _SELECTED]
+            is_run = part[-1] - part[0] < len(part)
+            parts.append(dataset[slice(part[0], part[-1] + 1) if is_run else part])
         return np.concatenate(parts, dtype=parts[0].dtype)[which]
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
@@ -68,6 +88,8 @@ class Dataset:
         return np.asarray(self._open(), dtype)
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._handle and self._handle.file.mode != "r":
-            self._handle.file.flush()
-        return {name: value for name, value in self.__dict__.items() if name != "_unpacked"} | {"_handle": None}
+        """A worker opens the file anew, so what this process has written must be in it."""
+        handle = self._handle.value
+        if handle and handle.file.mode != "r":
+            handle.file.flush()
+        return self.__dict__

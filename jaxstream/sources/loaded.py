@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from jaxstream.checks import Array
-from jaxstream.sources.fields import Spec, stack, unstack
+from jaxstream.sources.fields import Spec, as_field, members_of, stack, unstack
 
 Call = Callable[[], Any]
 """Makes one record, from data that has been read already. Any thread may run it."""
@@ -61,4 +61,15 @@ class Columns(Loaded):
         return [record["data"] for record in records] if self.lone else records
 
     def stacked(self, spec: dict[str, Spec], fields: Collection[str], name: Namer) -> dict[str, Array]:
-        return {field: array for field, array in self.arrays.items() if field in fields}
+        return {field: array for field, array in self.flat().items() if field in fields}
+
+    def flat(self) -> dict[str, Array]:
+        """Returns the arrays, with one for each member in place of any of a compound type."""
+        arrays = {}
+        for name, array in self.arrays.items():
+            if array.dtype.names is None:
+                arrays[name] = array
+            else:
+                members = members_of(array, "" if self.lone else f"{name}/")
+                arrays.update({field: as_field(member.copy()) for field, member in members.items()})
+        return arrays

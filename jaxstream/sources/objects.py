@@ -1,5 +1,6 @@
 """Records from a user's own object."""
 
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +9,7 @@ from jaxstream.order.arrays import digest
 from jaxstream.sources.fields import detached
 from jaxstream.sources.generators import DrawWatch
 from jaxstream.sources.hashing import HASHED_RECORDS, content_of, evenly
+from jaxstream.sources.loaded import Items, Loaded
 from jaxstream.sources.source import Source
 from jaxstream.storage import job
 
@@ -15,9 +17,13 @@ from jaxstream.storage import job
 class Objects(Source):
     """Anything with `__len__` and `__getitem__`, with `__getitems__` and `prefetch` used where it has them."""
 
+    runs_code = True
+
     def __init__(self, source: Any) -> None:
-        self._source, self._length = source, len(source)
-        self._draws, self._tried = DrawWatch(f"the source {type(source).__name__}"), False
+        self._source = source
+        self._length = len(source)
+        self._draws = DrawWatch(f"the source {type(source).__name__}")
+        self._tried = False
 
     def __len__(self) -> int:
         return self._length
@@ -30,12 +36,12 @@ class Objects(Source):
             error.add_note(f"jaxstream was reading record {index}")
             raise
 
-    def items(self, indices: Array) -> list[Any]:
+    def records(self, indices: Array, fields: Collection[str] | None = None) -> Loaded:
         if self._tried and not job.current.get().in_worker:
-            return self._items(indices.tolist())
+            return Items(self._items(indices.tolist()))
         self._tried = True
         with self._draws.watching():
-            return self._items(indices.tolist())
+            return Items(self._items(indices.tolist()))
 
     def _items(self, wanted: list[int]) -> list[Any]:
         batched = getattr(self._source, "__getitems__", None)
@@ -53,14 +59,16 @@ class Objects(Source):
         return items
 
     def prefetch(self, indices: Array) -> None:
-        if callable(tell := getattr(self._source, "prefetch", None)):
+        tell = getattr(self._source, "prefetch", None)
+        if callable(tell):
             tell(indices.tolist())
 
     @cached_property
     def fingerprint(self) -> str:
         """Samples the content of plain containers. Other code may be costly or random, so it is not run."""
         source = self._source
-        if isinstance(own := getattr(source, "fingerprint", None), str):
+        own = getattr(source, "fingerprint", None)
+        if isinstance(own, str):
             return own
         if type(source).__module__ == "datasets.arrow_dataset":
             table = source.with_format("arrow")[evenly(len(self), HASHED_RECORDS).tolist()]

@@ -11,7 +11,7 @@ _LEAVES = np.ndarray, np.generic, int, float, str, bytes, type(None)
 
 
 def attributes_of(value: Any) -> dict[str, Any] | None:
-    """The children of a dataclass or a registered node, less static fields and those that are None, as in JAX."""
+    """Returns the children of a dataclass or a registered node, less static fields and None, as in JAX."""
     if isinstance(value, (*_LEAVES, tuple, list)):
         return None
     trees = getattr(sys.modules.get("jax"), "tree_util", None)  # With JAX not imported, nothing is registered.
@@ -26,16 +26,19 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
 
 
 def elements_of(sequence: tuple | list) -> dict[str, Any]:
+    """Returns a sequence's entries, by a namedtuple's names or else by their numbers."""
     return dict(zip(getattr(sequence, "_fields", map(str, range(len(sequence)))), sequence, strict=True))
 
 
 def is_one_array(sequence: tuple | list) -> bool:
-    """Whether this is one field, as (height, width) is, and not several, as (image, label) is.
+    """Returns whether this is one field, as (height, width) is, and not several, as (image, label) is.
 
     A list of lists or of dicts is data, however uneven, and the number of its entries is no part of its structure.
     """
     if isinstance(sequence, list) and all(isinstance(part, list | Mapping) for part in sequence):
         return True
+    if hasattr(sequence, "_fields") and any(part is None for part in sequence):
+        return False
     if any(isinstance(part, Mapping) or attributes_of(part) is not None for part in sequence):
         return False
     try:

@@ -20,6 +20,7 @@ Progress = Callable[[int], None]
 
 
 def unwatched(done: int) -> None:
+    """Is a `Progress` that shows nothing, but still stops when the job is cancelled."""
     job.current.get().check()
 
 
@@ -29,10 +30,12 @@ def key_of(file: File) -> str:
 
 
 def scan_each(scan: Callable[[T, Progress], R], items: Sequence[T], sizes: Sequence[int], remote: bool) -> list[R]:
-    """`scan` of each item. The bar shows once that has taken a second, and a failure stops the other scans."""
+    """Returns `scan` of each item. The bar shows once that has taken a second, and a failure stops the other scans."""
     from tqdm import tqdm
 
-    lock, pool, work = threading.Lock(), Pool(16 if remote else min(os.cpu_count() or 1, 8)), job.Job()
+    lock = threading.Lock()
+    pool = Pool(16 if remote else min(os.cpu_count() or 1, 8))
+    work = job.Job()
 
     def watched(item: T, size: int) -> R:
         shown = 0

@@ -52,7 +52,10 @@ class Source(ABC):
         """The shape and dtype of each field. They are the first record's, unless a source knows them without it."""
         columns = self.columns(np.empty(0, np.int64), None)
         if columns is not None:
-            return {name: Spec(array.shape[1:], array.dtype) for name, array in columns.items()}
+            return {
+                name: Spec(array.shape[1:], array.dtype)
+                for name, array in Columns(columns, getattr(self, "_lone", False)).flat().items()
+            }
         if not len(self):
             return {}
         return spec_of(from_first(len(self), lambda index: self.records(np.array([index])).items()[0]))
@@ -129,8 +132,8 @@ class _BlockReading(Reading):
 class Options:
     """What a format of records is told beside its files: the arguments of `records`, and the folder that they named."""
 
-    columns: Sequence[str] | None
-    fills: Mapping[str, Any]
+    columns: Sequence[Any] | None
+    fills: Mapping[Any, Any]
     cache_bytes: int
     store: Store
     root: str = ""
@@ -144,7 +147,7 @@ class Options:
             raise ValueError("fill_nulls= is for Parquet files and other tables; fill other sources' values with map")
 
     def chosen(self, names: list[str], owner: str) -> Sequence[str]:
-        """The columns to read, of the `names` that `owner` has."""
+        """Returns the columns to read, of the `names` that `owner` has."""
         for name in (*(self.columns or ()), *self.fills):
             if name not in names:
                 raise ValueError(f"{owner} has no column {name!r}; it has {names}")

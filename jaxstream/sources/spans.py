@@ -20,7 +20,6 @@ from jaxstream.storage.kinds import kind_of
 from jaxstream.storage.pool import each
 from jaxstream.storage.ranges import Range, Ranges, merge
 
-_VERSION = "record edges 1"
 _WINDOW = 64 << 20  # Neighbours share a request if they are needed within one such stretch of a plan's bytes.
 _UNPACKERS = {"gzip": "gunzip", "zstd": "unzstd", "xz": "unxz", "bz2": "bunzip2", "LZ4": "unlz4", "zlib": "pigz -dz"}
 
@@ -30,14 +29,18 @@ class Spans(BlockSource):
 
     KIND: str
     """What such a file is, in the words of `kind_of`."""
+    SCAN_VERSION = 1
+    """A format raises this when its `scan` comes to say more, so that what was kept of older passes is not used."""
     fetches_by_plan = True
     runs_code = True
     blocks_further = 256
 
     def __init__(self, files: list[File], options: Options) -> None:
-        self.files, self.options = files, options
+        self.files = files
+        self.options = options
         self._remote = any(file.remote for file in files)
-        self._keys = [f"{_VERSION} {self.KIND} {key}" for key in each(key_of, files, concurrent=self._remote)]
+        kind = f"record edges {self.SCAN_VERSION} {self.KIND}"
+        self._keys = [f"{kind} {key}" for key in each(key_of, files, concurrent=self._remote)]
         self.about: list[dict[str, Any]] = json.loads(
             cached_bytes(f"about {digest(*self._keys)}", self._scan_all, options.store)
         )
@@ -46,11 +49,11 @@ class Spans(BlockSource):
 
     @abstractmethod
     def scan(self, file: File, progress: Progress) -> tuple[Array, dict[str, Any]]:
-        """Where each record starts and then where the last ends, and what else to keep, whatever the options."""
+        """Returns where each record starts and the last ends, and what else to keep, whatever the options."""
 
     @abstractmethod
     def decode(self, data: memoryview, index: int) -> Any:
-        """A record from its bytes. Raises ValueError, with the cause, if they are damaged."""
+        """Returns the record that these bytes hold. Raises ValueError, with the cause, if they are damaged."""
 
     def _scanned(self, number: int, progress: Progress) -> tuple[dict[str, Any], bytes]:
         """Each file's pass is kept too, so that it serves an interrupted start and any other set of files."""
@@ -63,7 +66,8 @@ class Spans(BlockSource):
         return json.loads(about), edges
 
     def _scan_all(self) -> bytes:
-        numbers, sizes = range(len(self.files)), [file.size for file in self.files]
+        numbers = range(len(self.files))
+        sizes = [file.size for file in self.files]
         return json.dumps(scan_each(lambda *a: self._scanned(*a)[0], numbers, sizes, self._remote)).encode()
 
     @per_process
@@ -78,10 +82,11 @@ class Spans(BlockSource):
         return int(self.firsts[-1])
 
     def number_of(self, indices: Any) -> Any:
+        """Returns the number of each record's file."""
         return self.firsts.searchsorted(indices, "right") - 1
 
     def spans(self, indices: Array) -> tuple[Array, Array, Array]:
-        """Each record's file, first byte and end."""
+        """Returns each record's file, first byte and end."""
         numbers = self.number_of(indices)
         return numbers, self._edges[indices + numbers], self._edges[indices + numbers + 1]
 
@@ -121,7 +126,7 @@ class Spans(BlockSource):
 
     @cached_property
     def fingerprint(self) -> str:
-        chosen = sorted(self.options.columns or ())
+        chosen = sorted(map(str, self.options.columns or ()))
         return digest(*sampled(self.files, self.options.store), self.KIND, *chosen, *content_of(self.options.fills))
 
     def check_kind(self, file: File) -> None:
@@ -137,7 +142,7 @@ class Spans(BlockSource):
         check_kind(file, self.KIND)
 
     def broken(self, file: File, record: int, byte: int, cause: str) -> DataError:
-        """The error for a pass that cannot go on."""
+        """Returns the error for a pass that cannot go on."""
         if not byte:
             self.check_kind(file)
         return DataError(
@@ -147,5 +152,5 @@ class Spans(BlockSource):
 
 
 def buffer_for(file: File) -> int:
-    """For a pass over headers. In a store, a request for each would take longer than reading what lies between."""
+    """Returns how much a pass over headers reads at once. A request for each would take longer than what is between."""
     return 4 << 20 if file.remote else 8 << 10

@@ -25,13 +25,13 @@ def is_http(url: str) -> bool:
 
 
 def split_query(address: str) -> tuple[str, str]:
-    """What comes before a web address's `?`, and the rest. In any other path, `?` is part of a name."""
+    """Returns what comes before a web address's `?`, and the rest. In any other path, `?` is part of a name."""
     path, mark, query = address.partition("?") if is_http(address) else (address, "", "")
     return path, mark + query
 
 
 def as_url(path: str | os.PathLike[str]) -> str:
-    """A URL as it is, or an absolute path, so that a later change of directory does no harm."""
+    """Returns a URL as it is, or an absolute path, so that a later change of directory does no harm."""
     text = os.fspath(path).removeprefix("file://")
     if not is_remote(text):
         return os.path.abspath(os.path.expanduser(text))
@@ -46,12 +46,12 @@ def as_urls(paths: Paths) -> list[str]:
 
 
 def name_order(url: str) -> list[str]:
-    """The sort key of a path: by code point, a folder at a time, whatever the locale or the store."""
+    """Returns the sort key of a path: by code point, a folder at a time, whatever the locale or the store."""
     return url.split("/")
 
 
 def shared_folder(folders: Iterable[str]) -> str:
-    """The deepest folder that is, or holds, each of these."""
+    """Returns the deepest folder that is, or holds, each of these."""
     levels = zip(*(folder.split("/") for folder in folders), strict=False)
     return "/".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
 
@@ -61,12 +61,12 @@ def shown_together(addresses: list[str]) -> str:
 
 
 def unpinned(address: str) -> str:
-    """A Hub address without the commit that it was found at. `backends.hub` says how one is pinned."""
+    """Returns a Hub address without the commit that it was found at. `backends.hub` says how one is pinned."""
     return shown(address) if address.startswith("hf://") else address
 
 
 def shown(address: str) -> str:
-    """The address without its login or query. A hash stands for the query, which may be all that tells two apart.
+    """Returns the address without its login, and with a hash for its query, which may be all that tells two apart.
 
     >>> shown("https://me:password@example.org/a.bin?signature=secret")
     'https://example.org/a.bin?<hidden d80c202c772b>'
@@ -79,7 +79,7 @@ def shown(address: str) -> str:
 
 
 def scrubbed(text: str, address: str, options: Mapping[str, Any]) -> str:
-    """What a client or a server said of a request, less logins, queries and the secrets among its `options`."""
+    """Returns what a client or a server said of a request, less logins, queries and the secrets in `options`."""
     text = _QUERY.sub("?<hidden>", _LOGIN.sub("", text))
     quoted = [*re.findall(r"=([^&]{8,})", split_query(address)[1]), *_secrets(options, False)]
     # "Bearer X" may come back as X alone. Very short words would match by chance.

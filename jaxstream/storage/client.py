@@ -1,6 +1,5 @@
 """A store's connections, threads and cache in one process, and what a failed request means."""
 
-import importlib
 import os
 import random
 import threading
@@ -15,13 +14,25 @@ from jaxstream.perprocess import per_process
 from jaxstream.storage import job
 from jaxstream.storage.addresses import scrubbed, shown
 from jaxstream.storage.backends.base import Backend, Entry
+from jaxstream.storage.backends.gcs import GcsBackend
+from jaxstream.storage.backends.http import HttpBackend
+from jaxstream.storage.backends.hub import HubBackend
+from jaxstream.storage.backends.s3 import S3Backend
 from jaxstream.storage.files import DataError
 from jaxstream.storage.pagecache import PageCache
 from jaxstream.storage.pool import Pool
 
 T = TypeVar("T")
 
-_BACKENDS = {"http": "http", "https": "http", "s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hub"}
+_BACKENDS: dict[str, type[Backend]] = {
+    "http": HttpBackend,
+    "https": HttpBackend,
+    "s3": S3Backend,
+    "s3a": S3Backend,
+    "gs": GcsBackend,
+    "gcs": GcsBackend,
+    "hf": HubBackend,
+}
 
 _jitter = random.Random()  # Its own generator: the user's seeded one must not move.
 
@@ -81,8 +92,11 @@ class Outdated(OSError):
 
 
 class Client:
+    """A store's threads, connections and disk cache in one process."""
+
     def __init__(self, store: Store) -> None:
-        self._store, self.pool = store, Pool(store.concurrency, linger=0.25)
+        self.pool = Pool(store.concurrency, linger=0.25)
+        self._store = store
         self._backends: dict[str, Backend] = {}
         self._locks: dict[str, threading.Lock] = {}
 
@@ -94,12 +108,13 @@ class Client:
         return self._locks.setdefault(name, threading.Lock())
 
     def _backend(self, address: str) -> Backend:
-        protocol, store = address.partition("://")[0], self._store
+        protocol = address.partition("://")[0]
+        store = self._store
         if protocol not in self._backends:
             with self.lock(protocol):
                 if protocol not in self._backends:
-                    module = importlib.import_module(f"jaxstream.storage.backends.{_BACKENDS.get(protocol, 'base')}")
-                    self._backends[protocol] = module.Backend(protocol, store.options, store.timeout, store.concurrency)
+                    backend = _BACKENDS.get(protocol, Backend)
+                    self._backends[protocol] = backend(protocol, store.options, store.timeout, store.concurrency)
         return self._backends[protocol]
 
     def request(self, address: str, attempt: Callable[[Backend], T]) -> T:
@@ -108,17 +123,18 @@ class Client:
         The S3 client retries time-outs, resets, 429 and 5xx itself, so no new attempt starts once `timeout` x
         `attempts` has passed, and its own count towards that.
         """
-        store, caller = self._store, job.current.get()
-        deadline, attempts = time.monotonic() + store.timeout * store.attempts, 1
+        store = self._store
+        caller = job.current.get()
+        deadline = time.monotonic() + store.timeout * store.attempts
+        attempts = 1
         while True:
             try:
                 return attempt(self._backend(address))
             except (DataError, ImportError):
                 raise
             except Exception as error:
-                failure = self._failure(
-                    address, error, attempts, attempts == store.attempts or time.monotonic() > deadline
-                )
+                last = attempts == store.attempts or time.monotonic() > deadline
+                failure = self._failure(address, error, attempts, last)
             if failure is not None:
                 raise failure  # Out here, it has no context: a client's own error holds the request's headers.
             caller.cancelled.wait(min(0.05 * 2**attempts, 5) * _jitter.uniform(0.5, 1))
@@ -126,8 +142,9 @@ class Client:
             attempts += 1
 
     def _failure(self, address: str, error: Exception, attempts: int, last: bool) -> OSError | None:
-        """The error to raise, or None to try again."""
-        status, url = _status(error), shown(address)
+        """Returns the error to raise, or None to try again."""
+        status = _status(error)
+        url = shown(address)
         reason = scrubbed(" ".join(str(error).split()) or "no reply", address, self._store.options)[:600]
         if isinstance(error, FileNotFoundError) or status == 404:
             # The Hub says the same of a private repository, so it adds a hint to log in.
@@ -147,7 +164,7 @@ class Client:
     def entries(
         self, folder: str, stem: str = "", *, deep: bool = False, pages: int = checks.LIMIT
     ) -> list[Entry] | None:
-        """A folder's entries whose names start with `stem`: all of them, or None if they need more `pages`.
+        """Returns all of a folder's entries whose names start with `stem`, or None if they need more `pages`.
 
         The objects that consoles make to stand for empty folders are left out.
         """
@@ -167,7 +184,7 @@ class Client:
 
 
 def _status(error: BaseException) -> int | None:
-    """The HTTP status, wherever each client keeps it."""
+    """Returns the HTTP status, wherever each client keeps it."""
     if isinstance(error, OSError) and str(error).startswith("Forbidden"):  # gcsfs
         return 403
     if FileExistsError in (type(error), type(error.__cause__)):  # gcsfs

@@ -34,6 +34,9 @@ class BaseColumn(ABC):
 
     remote = False
     """Whether the values are fetched from a store. If so, this is a `Column`."""
+    file: File | None = None
+    """The file that the values are in, from byte `offset`, or are made from, if there is one."""
+    offset = 0
     memory: InMemory | None = None
     """The values, once `mapped` has given them."""
 
@@ -84,6 +87,8 @@ class Column(BaseColumn):
     For values that are made from the file and kept elsewhere, a subclass clears `remote`, and overrides `_map`,
     `_read` and `advise`.
     """
+
+    file: File
 
     def __init__(self, file: File, offset: int, dtype: Any, count: int) -> None:
         super().__init__(file.url, dtype, count)

@@ -24,7 +24,8 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 CHECKED_WHOLE = 4 << 20
 """A local file up to this size has its whole checksum checked on first use."""
 
-_TRUSTED_SECONDS = 1.0
+TRUSTED_SECONDS = 1.0
+"""How long a file is taken to be unchanged, where asking on every read would cost too much."""
 
 
 class DataError(ValueError):
@@ -46,21 +47,27 @@ class File(ABC):
     """`size` bytes at `url`. `version` changes when the file is replaced; None means not looked up yet."""
 
     remote = False
+    remembered: dict[str, bytes] | None = None
+    """While this is set, a remote file puts each range that it reads here, and takes it from here the next time."""
 
     def __init__(self, url: str, size: int, version: str | None, checksums: Checksums | None = None) -> None:
-        self.url, self.size, self.version, self.checksums = url, size, version, checksums
+        self.url = url
+        self.address = url  # With any credentials: for finding its neighbours, never for showing.
+        self.size = size
+        self.version = version
+        self.checksums = checksums
         self._checked = False
 
     @abstractmethod
     def _stat(self) -> tuple[int, str]:
-        """The size and version now. Raises FileNotFoundError."""
+        """Returns the size and version now. Raises FileNotFoundError."""
 
     @abstractmethod
     def _read(self, start: int, stop: int) -> bytes: ...
 
     @abstractmethod
     def open(self, buffer: int = 1 << 16) -> BinaryIO:
-        """A seekable stream that reads at least `buffer` bytes at a time."""
+        """Returns a seekable stream that reads at least `buffer` bytes at a time."""
 
     def read(self, start: int, stop: int) -> bytes:
         self.check()
@@ -70,6 +77,7 @@ class File(ABC):
         return self.read(0, min(HEAD, self.size))
 
     def check_size(self) -> None:
+        """Raises `DataError` unless the file still has its size and version."""
         try:
             self._compare(*self._stat())
         except FileNotFoundError:
@@ -97,6 +105,7 @@ class File(ABC):
         self._checked = True
 
     def check_content(self) -> None:
+        """Reads the whole file, and raises `DataError` unless it has the manifest's checksum."""
         if self.checksums is None:
             return
         state = hashlib.sha256()
@@ -109,7 +118,7 @@ class File(ABC):
         return DataError(f"{self.url} is damaged or was replaced: its checksum is not the manifest's")
 
     def sample(self, pieces: int) -> str:
-        """A hash of the size and of `pieces` evenly spaced 4 KiB pieces: of everything, if they cover it."""
+        """Returns a hash of the size and of `pieces` evenly spaced 4 KiB pieces, or of all if they cover the file."""
         if self.size <= pieces * 4096:
             return digest(self.read(0, self.size))
         starts = [(self.size - 4096) * piece // (pieces - 1) for piece in range(pieces)]
@@ -122,7 +131,7 @@ class File(ABC):
         return None
 
     def mapped(self) -> maps.Map | None:
-        """The whole file in memory, where that is possible."""
+        """Returns the whole file in memory, where that is possible."""
         return None
 
     def check_map(self, now: float) -> float:
@@ -184,14 +193,14 @@ class LocalFile(File):
     def check_map(self, now: float) -> float:
         mapped = self._map
         if mapped is None:
-            return now + _TRUSTED_SECONDS
+            return now + TRUSTED_SECONDS
         if now >= mapped.trusted_until:
             # A file that was removed, or replaced by a rename, lives on unchanged for those that have it mapped.
             with contextlib.suppress(FileNotFoundError):
                 status = os.stat(self.url)
                 if os.path.samestat(status, mapped.status):
                     self._compare(*local_stat(status))
-            mapped.trusted_until = now + _TRUSTED_SECONDS
+            mapped.trusted_until = now + TRUSTED_SECONDS
         return mapped.trusted_until
 
     def advise(self, start: int, stop: int) -> None:

@@ -45,7 +45,7 @@ class Folder:
         return file.read(0, file.size) if file else None
 
     def scratch(self) -> Path:
-        """A local name to write to before `publish`, on the same disk if the folder is local."""
+        """Returns a local name to write to before `publish`, on the same disk if the folder is local."""
         return Path(tempfile.gettempdir() if is_remote(self.url) else self.url, SCRATCH + uuid.uuid4().hex)
 
     def flush(self, scratch: Path) -> None:
@@ -57,6 +57,7 @@ class Folder:
             _sync(scratch)
 
     def publish(self, scratch: Path, name: str) -> None:
+        """Moves a finished scratch file to its name in the folder, in one step."""
         if is_remote(self.url):
             client_of(self.store).request(self.path(name), lambda backend: backend.put(str(scratch), self.path(name)))
             scratch.unlink()
@@ -79,8 +80,9 @@ class Folder:
             self.publish(scratch, name)
 
     def replace(self, name: str, data: bytes, old: File | None) -> None:
-        """As `write`, but a store that can be told so raises OSError if the name no longer means `old`."""
-        address, version = self.path(name), old.version if old else None
+        """Writes as `write` does, but a store that can be told so raises OSError if the name no longer means `old`."""
+        address = self.path(name)
+        version = old.version if old else None
         if not is_remote(self.url) or version == "":
             return self.write(name, data)
         with self._staged(data) as scratch:

@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest, offsets_of, stable_order
+from jaxstream.perprocess import per_process
 from jaxstream.storage.addresses import as_url, is_remote
 from jaxstream.storage.client import Store
 from jaxstream.storage.files import NO_ROOM
@@ -24,7 +25,8 @@ from jaxstream.storage.sealed import Sealed, seal
 from jaxstream.storage.sharing import SharedCopy
 
 _VERSION = "index-2"
-_ALL, _NONE = slice(None), slice(0)
+_ALL = slice(None)
+_NONE = slice(0)
 _ABANDONED_SECONDS = 24 * 3600
 
 log = logging.getLogger("jaxstream")
@@ -33,7 +35,7 @@ Builder = Callable[[BinaryIO], None]
 
 
 def _folders(store: Store | None) -> tuple[Path, str | None]:
-    """The folder on a disk that holds indexes, and the one in a bucket, if there is one."""
+    """Returns the folder on a disk that holds indexes, and the one in a bucket, if there is one."""
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxstream")
     named = [as_url(path) for path in (store and store.index_dir, os.environ.get("JAXSTREAM_CACHE"), default) if path]
     return Path(next(path for path in named if not is_remote(path))), named[0] if is_remote(named[0]) else None
@@ -49,12 +51,12 @@ def _sweep(folder: Path) -> None:
 
 
 def cached_integers(key: str, build: Builder, store: Store | None = None) -> Array:
-    """All the values of an `Integers`, checked at once."""
+    """Returns all the values of an `Integers`, checked at once."""
     return Integers(key, build, store, _ALL)[_ALL]
 
 
 def cached_bytes(key: str, make: Callable[[], bytes], store: Store) -> bytes:
-    """What `make` returns, kept like an index."""
+    """Returns what `make` does, which is kept like an index."""
 
     def build(out: BinaryIO) -> None:
         packed = zlib.compress(make(), 1)
@@ -72,7 +74,9 @@ class Integers:
 
     def __init__(self, key: str, build: Builder, store: Store | None = None, places: slice = _NONE) -> None:
         folder, bucket = _folders(store)
-        self._key, self._build, self._path = key, build, folder / f"{digest(_VERSION, key)}.index"
+        self._key = key
+        self._build = build
+        self._path = folder / f"{digest(_VERSION, key)}.index"
         self._shared = SharedCopy(f"{bucket}/{self._path.name}", store) if bucket and store else None
         self._sealed = self._stored(places, None) or self._made(places)
 
@@ -86,31 +90,37 @@ class Integers:
         return sealed.values[places]
 
     def count_to(self, limits: Array) -> Array:
-        """How many values are at most each limit, if the values ascend."""
+        """Returns how many values are at most each limit, if the values ascend."""
         if self._sealed.all_sound:
             return np.searchsorted(self._sealed.values, limits, "right")
         # A search among unchecked values gives a guess, which the two checked values around it can prove.
         low = np.searchsorted(self._sealed.values, limits, "right")
         proven = (low == 0) | (self[np.maximum(low - 1, 0)] <= limits)
         proven &= (low == len(self)) | (self[np.minimum(low, len(self) - 1)] > limits)
-        low, high = low * proven, np.where(proven, low, len(self))
-        while len(active := np.flatnonzero(low < high)):
+        high = np.where(proven, low, len(self))
+        low = low * proven
+        while (low < high).any():
+            active = np.flatnonzero(low < high)
             middle = (low[active] + high[active]) // 2
             after = self[middle] <= limits[active]
-            low[active[after]], high[active[~after]] = middle[after] + 1, middle[~after]
+            low[active[after]] = middle[after] + 1
+            high[active[~after]] = middle[~after]
         return low
 
     def _checked(self, stored: BinaryIO, places: Array | slice, known: Sealed | None = None) -> Sealed | None:
+        """Returns the file's values if those at `places` are sound, or can be mended from the shared copy."""
         try:
             sealed = Sealed(stored, self._key)
         except ValueError:
             return None
         sealed = known if known and known.inode == sealed.inode else sealed
-        if (blocks := sealed.unsound(places)) and self._shared and self._shared.fill(stored, blocks):
+        blocks = sealed.unsound(places)
+        if blocks and self._shared and self._shared.fill(stored, blocks):
             blocks = sealed.unsound(places)
         return None if blocks else sealed
 
     def _stored(self, places: Array | slice, known: Sealed | None) -> Sealed | None:
+        """Returns what this host has kept, if it will do. It is uploaded if the shared folder lacks it."""
         mode = "r+b" if self._shared and os.access(self._path, os.W_OK) else "rb"
         try:
             with open(self._path, mode) as stored:
@@ -122,6 +132,7 @@ class Integers:
         return sealed
 
     def _made(self, places: Array | slice) -> Sealed:
+        """Fetches or builds the values, and keeps them if it can."""
         path = self._path
         with contextlib.ExitStack() as stack:
             try:
@@ -135,7 +146,8 @@ class Integers:
             # The lock only saves work, when hosts start together. Where there is none, the rename keeps it safe.
             with contextlib.suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX)
-            if sealed := self._stored(places, None):
+            sealed = self._stored(places, None)
+            if sealed:
                 return sealed
             _sweep(path.parent)
             descriptor, scratch = tempfile.mkstemp(".tmp", path.stem, path.parent)
@@ -147,7 +159,8 @@ class Integers:
 
     def _written(self, out: BinaryIO, name: str, places: Array | slice) -> Sealed:
         offered = self._shared is not None and self._shared.begin(out)
-        if offered and (sealed := self._checked(out, places)):
+        sealed = self._checked(out, places) if offered else None
+        if sealed:
             return sealed
         try:
             out.truncate(0)
@@ -167,7 +180,8 @@ class _Tail:
     """The values of an `Integers` from `first` on."""
 
     def __init__(self, whole: Integers, first: int) -> None:
-        self._whole, self._first = whole, first
+        self._whole = whole
+        self._first = first
 
     def __len__(self) -> int:
         return len(self._whole) - self._first
@@ -189,14 +203,26 @@ class SortedIndex:
     def __init__(
         self, key: str, chunks: Callable[[], Iterable[tuple[Array, Array, list[int]]]], store: Store | None = None
     ) -> None:
-        self._key, self._chunks, self._store = key, chunks, store
-        stored = Integers(key, self._write, store, slice(2))
+        self._key = key
+        self._chunks = chunks
+        self._store = store
+        stored = self._stored
         kinds, tallies = stored[:2].tolist()
-        header = 2 + tallies + 2 * kinds
-        parts = np.split(stored[2:header], [tallies, tallies + kinds])
+        self._header = 2 + tallies + 2 * kinds
+        parts = np.split(stored[2 : self._header], [tallies, tallies + kinds])
         self.tallies: list[int] = parts[0].tolist()
-        self.keys, self.counts, self.values = parts[1].copy(), parts[2].copy(), _Tail(stored, header)
+        self.keys = parts[1].copy()
+        self.counts = parts[2].copy()
         self.starts = offsets_of(self.counts)
+
+    @per_process
+    def _stored(self) -> Integers:
+        return Integers(self._key, self._write, self._store, slice(2))
+
+    @property
+    def values(self) -> _Tail:
+        """The values, in the order of their keys."""
+        return _Tail(self._stored, self._header)
 
     def _write(self, out: BinaryIO) -> None:
         totals: Counter[int] = Counter()
@@ -210,7 +236,8 @@ class SortedIndex:
         out.write(header.data)
         cursor = dict(zip(kinds, (offsets_of(counts) + len(header)).tolist(), strict=False))
         for keys, values, _ in self._chunks():
-            ordered, done = values[stable_order(keys)].astype("<i8", copy=False), 0
+            ordered = values[stable_order(keys)].astype("<i8", copy=False)
+            done = 0
             for kind, count in zip(*_histogram(keys), strict=True):
                 # Plain writes, not a writable map: on a full disk a map gets SIGBUS, not an error.
                 out.seek(8 * cursor[kind])
@@ -219,17 +246,16 @@ class SortedIndex:
                 done += count
 
     def rank(self, keys: Array, values: Array) -> Array:
-        """Where each (key, value) lies, if each key's values ascend. Each must be present."""
+        """Returns where each (key, value) lies, if each key's values ascend. Each must be present."""
         kind = np.searchsorted(self.keys, keys)
-        low, high = self.starts[kind], self.starts[kind + 1] - 1
+        low = self.starts[kind]
+        high = self.starts[kind + 1] - 1
         while (low < high).any():
             middle = (low + high) // 2
             before = self.values[middle] < values
-            low, high = np.where(before, middle + 1, low), np.where(before, high, middle)
+            low = np.where(before, middle + 1, low)
+            high = np.where(before, high, middle)
         return low
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SortedIndex, (self._key, self._chunks, self._store)
 
 
 def _histogram(keys: Array) -> tuple[list[int], list[int]]:

@@ -11,6 +11,8 @@ class Cancelled(BaseException):
 
 @dataclass
 class Job:
+    """What the threads of one reader share. Whatever takes long calls `check` now and then."""
+
     cancelled: threading.Event = field(default_factory=threading.Event)
     bytes_read: int = 0
     waiting_for: str | None = None

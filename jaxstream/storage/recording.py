@@ -9,7 +9,6 @@ from jaxstream.order.arrays import digest
 from jaxstream.storage.client import Store
 from jaxstream.storage.files import File
 from jaxstream.storage.indexcache import cached_bytes
-from jaxstream.storage.remote import RemoteFile
 
 T = TypeVar("T")
 Include = Callable[[File], None]
@@ -17,26 +16,28 @@ Include = Callable[[File], None]
 
 
 def identity(files: Iterable[File]) -> str | None:
-    """A name for these files as they are now. None if one could be replaced without its version showing it."""
+    """Returns a name for these files as they are now, or None if one has no version that would show a change."""
     names = [f"{file.url} {file.size} {file.version}" if file.version else "" for file in files]
     return digest(*names) if all(names) else None
 
 
 def recorded(purpose: str, files: list[File], store: Store, run: Callable[[Include], T]) -> T:
-    """What `run` returns. It reads a little of `files`, and of any others that it passes to its argument.
+    """Returns what `run` does. It reads a little of `files`, and of any others that it passes to its argument.
 
     The bytes are kept like an index, each under its file's version. `run` always runs, with all its checks, and
     whatever was not kept is simply read.
     """
     remote = [file for file in files if file.remote]
-    if not remote or (name := identity(remote)) is None:
+    name = identity(remote) if remote else None
+    if name is None:
         return run(lambda file: None)
     reads: dict[str, dict[str, bytes]] = {}
-    included: list[RemoteFile] = []
+    included: list[File] = []
     results: list[T] = []
 
     def include(file: File) -> None:
-        if isinstance(file, RemoteFile) and (version := identity([file])):
+        version = identity([file]) if file.remote else None
+        if version is not None:
             file.remembered = reads.setdefault(version, {})
             included.append(file)
 

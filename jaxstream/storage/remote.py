@@ -21,14 +21,15 @@ class RemoteFile(File):
     """The file at `address`. That may hold credentials, so everything else knows it by `url`, which does not."""
 
     remote = True
-    remembered: dict[str, bytes] | None = None
-    """While this is set, each range that is read is put here, and taken from here if it is asked for again."""
 
     def __init__(
         self, store: Store, address: str, size: int, version: str | None, checksums: Checksums | None = None
     ) -> None:
         super().__init__(shown(address), size, version, checksums)
-        self.store, self.address, self._gzipped, self._check_begun = store, address, False, False
+        self.store = store
+        self.address = address
+        self._gzipped = False
+        self._check_begun = False
 
     @classmethod
     def found(cls, store: Store, address: str, entry: Entry) -> "RemoteFile":
@@ -59,7 +60,9 @@ class RemoteFile(File):
         pool = client_of(self.store).pool
         checking = None
         if not (self._check_begun or _near_head(start, stop)) and self._unchecked:
-            self._check_begun, checking = True, pool.submit(self.check, self.url)
+            self._check_begun = True
+            checking = pool.submit(self.check, self.url)
+        # The call holds the check, which would be skipped if nothing did.
         return pool.submit(lambda kept=checking: read(), self.url)  # type: ignore[misc]
 
     @property
@@ -74,14 +77,17 @@ class RemoteFile(File):
             raise gzipped(self.address)
         if start >= stop:
             return b""
-        if (remembered := self.remembered) is not None:
-            if (span := f"{start} {stop}") not in remembered:
+        remembered = self.remembered
+        if remembered is not None:
+            span = f"{start} {stop}"
+            if span not in remembered:
                 remembered[span] = self._read(start, stop)
             return remembered[span]
         if not self._unchecked:
             return self._read(start, stop)
-        if _near_head(start, stop) and (data := self._checked_head(stop)):
-            return data[start:stop]
+        head = self._checked_head(stop) if _near_head(start, stop) else None
+        if head:
+            return head[start:stop]
         if client_of(self.store).cache is not None:
             self.check()  # It learns the version, by which pages are known.
         data = self._read(start, stop)
@@ -148,7 +154,7 @@ class RemoteFile(File):
 
 
 def _near_head(start: int, stop: int) -> bool:
-    """Whether the bytes before a range are few enough to come with it."""
+    """Returns whether the bytes before a range are few enough to come with it."""
     return start <= max(HEAD, stop - start)
 
 
@@ -157,15 +163,16 @@ def _unsized(address: str, entry: Entry) -> DataError:
 
 
 def address_of(file: File) -> str:
-    """Where the file is, with any credentials: for finding its neighbours, never for showing."""
-    return file.address if isinstance(file, RemoteFile) else file.url
+    """Returns where the file is, with any credentials: for finding its neighbours, never for showing."""
+    return file.address
 
 
 class _Stream(io.RawIOBase):
     """A remote file as a stream, so that readers of streams get the same retries and cache."""
 
     def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
+        self._file = file
+        self._position = 0
 
     def readable(self) -> bool:
         return True

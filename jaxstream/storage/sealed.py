@@ -40,7 +40,7 @@ def seal(out: BinaryIO, key: str) -> None:
 
 
 def values_size(size: int) -> int:
-    """How many of a sealed file's `size` bytes are values."""
+    """Returns how many of a sealed file's `size` bytes are values."""
     return size - _END - 4 * -(-(size - _END) // (BLOCK + 4))
 
 
@@ -50,14 +50,17 @@ class Sealed:
     def __init__(self, stored: BinaryIO, key: str) -> None:
         """Raises ValueError if the file is not a whole one for this key."""
         status = os.fstat(stored.fileno())
-        if (mapped := maps.map_file(stored.fileno(), status.st_size)) is None:  # It holds no descriptor.
+        mapped = maps.map_file(stored.fileno(), status.st_size)  # It holds no descriptor.
+        if mapped is None:
             raise ValueError("the index is empty, or cannot be mapped")
         self._data = np.asarray(mapped).data
         size = values_size(status.st_size)
         if size < 0 or size % 8 or self._data[-_END:] != _ending(size // 8, key):
             raise ValueError("not a sealed file")
-        self._key, self.inode = key, (status.st_dev, status.st_ino)
-        self.values, self._checksums = np.frombuffer(self._data[:size], "<i8"), self._data[size:-_END]
+        self._key = key
+        self.inode = status.st_dev, status.st_ino
+        self.values = np.frombuffer(self._data[:size], "<i8")
+        self._checksums = self._data[size:-_END]
         self._sound = np.zeros(_blocks(size // 8), bool)
         self.all_sound = not size
 
@@ -68,13 +71,15 @@ class Sealed:
         return np.ravel(places) // _PER_BLOCK
 
     def unsound(self, places: Array | slice) -> list[int]:
-        """The blocks at these places that fail their checksums. A block that has passed is not checked again."""
-        blocks, failed = self._blocks_at(places), []
+        """Returns the blocks at these places that fail their checksums. One that has passed is not checked again."""
+        blocks = self._blocks_at(places)
         if self._sound[blocks].all():
             return []
+        failed = []
         for block in np.unique(blocks[~self._sound[blocks]]).tolist():
             found = _checksum(self.values[block * _PER_BLOCK : (block + 1) * _PER_BLOCK], self._key, block)
             self._sound[block] = found == int.from_bytes(self._checksums[4 * block : 4 * block + 4], "little")
-            failed += [] if self._sound[block] else [block]
+            if not self._sound[block]:
+                failed.append(block)
         self.all_sound = bool(self._sound.all())
         return failed

@@ -1,9 +1,11 @@
 import pickle
+from collections import namedtuple
 from dataclasses import dataclass
 from pathlib import Path
 
 import datasets
 import grain
+import h5py
 import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
@@ -235,3 +237,58 @@ def test_the_block_shuffle_decodes_each_row_group_about_once(tmp_path):
         seen = np.concatenate([batch["x"] for batch in loader])
     assert sorted(seen) == list(range(40_000)) != seen.tolist()
     assert 1 <= loader.stats.bytes_read / (40_000 * 8) < 1.15
+
+
+COMPOUND = np.array(
+    [(i, [i, -i], (i / 2,), b"n%d" % i) for i in range(5)],
+    [("id", ">i4"), ("pair", "i2", 2), ("inner", [("x", "f4")]), ("name", "S3")],
+)
+MEMBERS = {"id": [3, 1], "pair": [[3, -3], [1, -1]], "inner/x": [1.5, 0.5], "name": [b"n3", b"n1"]}
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("holder", ["hdf5", "array"])
+def test_a_compound_type_gives_a_field_for_each_member(tmp_path, holder, mapped):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["t"] = COMPOUND
+        table = file["t"] if holder == "hdf5" else COMPOUND
+        for source, prefix in ((table, ""), ({"t": table}, "t/")):
+            rows = js.records(source).sample([3, 1])
+            batches = (rows.map(lambda row: row) if mapped else rows).batch(2)
+            assert plain(batches[0]) == {**{prefix + name: values for name, values in MEMBERS.items()}, "mask": [1, 1]}
+            assert batches[0][f"{prefix}id"].dtype == np.int32
+            assert plain(batches.select(f"{prefix}id")[0]) == {f"{prefix}id": [3, 1]}
+        assert js.records(table)[3]["id"] == js.records({"t": table})[3]["t"]["id"] == 3
+
+
+def test_a_compound_type_may_hold_text_of_any_length(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["t"] = np.array([(1, "one"), (2, "second")], [("id", "i4"), ("name", h5py.string_dtype())])
+        for source in (file, file["t"]):
+            batches = js.records(source).batch(2)
+            assert list(plain(batches[0]).values()) == [[1, 2], [b"one", b"second"], [True, True]]
+            assert plain(next(restored(batches, state_after(batches, 0)))) == plain(batches[0])
+
+
+def test_masked_values_are_refused():
+    values = np.ma.array([[1, 2], [3, 4]], mask=[[0, 0], [0, 1]])
+    compound = np.ma.array(COMPOUND[["id"]].copy(), mask=[(i == 2,) for i in range(5)])
+    for source in (values, {"x": values}, {"x": list(values)}, compound):
+        with pytest.raises(ValueError, match=r"has masked values.*filled"):
+            js.records(source)
+    own = js.records(list(values))
+    for rows in (own, js.records(range(2)).map(lambda i: {"data": values[i]})):
+        with pytest.raises(ValueError, match=r"'data' of record 1 has masked values.*filled"):
+            rows.batch(2)[0]
+    assert column(own.map(lambda row: row.filled(0)).batch(2), "data") == [[1, 2], [3, 0]]
+    assert column(js.records({"x": np.ma.array([1, 2], mask=False)}).batch(2)) == [1, 2]
+
+
+def test_a_none_in_a_tuple_is_no_field():
+    Step = namedtuple("Step", "x note")
+    assert list(js.records([Step(1, None), Step(2, None)]).batch(2)[0]) == ["x", "mask"]
+    assert list(js.records([(1, None, 3)]).batch(1)[0]) == ["0", "2", "mask"]
+    assert plain(js.records([{"a": Step(1, None)}]).batch(1)[0]) == {"a/x": [1], "mask": [True]}
+    assert js.records([Step(1, "a"), Step(2, None)]).batch(2)[0]["note"].tolist() == ["a", None]
+    with pytest.raises(ValueError, match=r"record 1 has the fields \['x', 'note'\]"):
+        js.records([Step(1, None), Step(2, "a")]).batch(2)[0]

@@ -121,7 +121,14 @@ def test_archives_from_the_tar_command_and_from_cat(tmp_path, caplog):
     assert list(js.records(tmp_path / "b.tar")) == [
         {"__key__": k, "a": f"{k}.a".encode(), "b": f"{k}.b".encode()} for k in "1212"
     ]
-    assert len(caplog.messages) == 1 and "4 member(s)" in caplog.text and "'._1.a'" in caplog.text
+    assert not caplog.messages
+    (folder / "3").write_text("data")
+    subprocess.run(["tar", "cf", "../c.tar", "1.a", "LICENSE", "3"], cwd=folder, check=True)
+    with pytest.raises(ValueError, match=r"'3' in .*c\.tar has no extension.*columns=.*skipped-files"):
+        js.records(tmp_path / "c.tar")
+    with js.allow("skipped-files"):
+        assert len(js.records(tmp_path / "c.tar")) == 1
+    assert len(js.records(tmp_path / "c.tar", columns=["a"])) == 1
     (folder / "3.a").hardlink_to(folder / "1.a")
     subprocess.run(["tar", "cf", "../a.tar", "1.a", "3.a"], cwd=folder, check=True)
     with pytest.raises(js.DataError, match=r"'3\.a' is a link.*--hard-dereference"):
@@ -333,3 +340,26 @@ def test_whole_files_are_fetched_ahead_in_one_request_each(tmp_path):
         eventually(lambda: server.requests == 24)
         assert [data.decode() for batch in (first, *batches) for data in batch["data"]] == list(names)
         assert len(server.log) == 24
+
+
+@pytest.mark.parametrize(
+    "archives",
+    [["a.wav b.wav a.txt b.txt"], ["a.wav b.wav c.wav b.txt c.txt a.txt"], ["a.wav b.wav", "a.txt b.txt"]],
+)
+def test_members_of_one_key_that_lie_apart_are_refused(tmp_path, archives):
+    for number, names in enumerate(archives):
+        pack(tmp_path / f"{number}.tar", [(name, b"1") for name in names.split()], tarfile.USTAR_FORMAT)
+    fills = {"wav": b"", "txt": b""}
+    with pytest.raises(ValueError, match=r"the key 'a' lie apart.*\['wav'\] in record 0.*--sort=name.*half-records"):
+        js.records(tmp_path, fill_nulls=fills)
+    with js.allow("half-records"):
+        rows = js.records(tmp_path, fill_nulls=fills)
+    assert len(pickle.loads(pickle.dumps(rows))) == len(" ".join(archives).split())
+
+
+def test_records_that_reuse_a_key_or_have_other_members_are_whole(tmp_path):
+    names = ["a.wav", "a.txt", "b.wav", "c.txt", "a.wav"]
+    for number in range(2):
+        pack(tmp_path / f"{number}.tar", [(name, b"1") for name in names], tarfile.USTAR_FORMAT)
+    rows = js.records(tmp_path, fill_nulls={"wav": b"", "txt": b""})
+    assert [row["__key__"] for row in rows] == list("abca") * 2

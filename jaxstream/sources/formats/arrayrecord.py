@@ -27,13 +27,15 @@ class ArrayRecords(Objects):
     def __init__(self, files: list[File], store: Store) -> None:
         import grain
 
-        if remote := [file.url for file in files if file.remote and not file.url.startswith("gs://")]:
+        remote = [file.url for file in files if file.remote and not file.url.startswith("gs://")]
+        if remote:
             raise ValueError(
                 f"ArrayRecord's library reads local files and gs://, not {remote[0]}; copy the files, or mount them"
             )
         each(partial(check_kind, expected="an ArrayRecord file"), files, concurrent=any(file.remote for file in files))
         super().__init__(grain.sources.ArrayRecordDataSource([file.url for file in files]))
-        self._files, self._store = files, store
+        self._files = files
+        self._store = store
 
     @cached_property
     def _ends(self) -> Array:

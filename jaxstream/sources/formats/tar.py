@@ -1,212 +1,189 @@
-"""WebDataset's tar shards. Neighbouring members that share a key are one record.
+"""WebDataset's tar shards. Neighbouring members that share a key are one record."""
 
-Headers are parsed here because `tarfile` takes a damaged one for the end of the archive, allocates what a header
-claims, and is several times slower.
-"""
-
-import logging
 import re
 from array import array
-from collections.abc import Callable, Iterator
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxstream import rules
 from jaxstream.checks import Array
 from jaxstream.sources.scanning import Progress
 from jaxstream.sources.source import Options, Source
 from jaxstream.sources.spans import Spans, buffer_for
+from jaxstream.sources.tarmembers import KEY, Member, TarFault, is_hidden, members_in, members_of_archive
 from jaxstream.storage.files import DataError, File
+from jaxstream.storage.kinds import clutter_among
 
 NAMES, SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?|lz4))?|tgz)(\?|$)", re.IGNORECASE), ".tar"
 
-_BLOCK = 512
-_LONGEST_EXTENSION = _MOST_PADDING = 1 << 20
-_KEY = "__key__"
-
-# The kinds of header. Extensions describe the member after them, and folders and labels hold none of the user's data.
-_FILES, _LINKS, _FOLDERS_AND_LABELS = (b"0", b"\0", b"7"), (b"1", b"2", b"S"), (b"5", b"D", b"V")
-_PAX, _GLOBAL_PAX, _LONG_NAME, _LONG_LINK = (b"x", b"X"), b"g", b"L", b"K"
-_EXTENSIONS = (*_PAX, _GLOBAL_PAX, _LONG_NAME, _LONG_LINK)
-_NOT_PLAIN = {_LONG_LINK, b"GNU.sparse.major", b"GNU.sparse.size"}
-_NO_MEMBER = "a header for a long name or the like has no member after it"
-
-log = logging.getLogger("jaxstream")
+_COMPARED = 64  # Different sets of members under one key that are compared with each other.
+_BARE_KEPT = 64
 
 
 def open_records(files: list[File], options: Options) -> Source:
     return Tar(files, options)
 
 
-class _Member(NamedTuple):
-    """It takes the bytes from `start` to `stop`, headers and padding included. A `field` of "" is in no record."""
+class _Shape(NamedTuple):
+    """A set of members, with the number and the key of a record that has it."""
 
+    fields: list[str]
+    record: int
     key: str
-    field: str
-    start: int
-    data: int
-    size: int
-    stop: int
 
 
-class _Fault(ValueError):
-    def __init__(self, byte: int, cause: str) -> None:
-        super().__init__(cause)
-        self.byte = byte
+class _TarPass:
+    """What a pass has found in one file so far. It takes 24 bytes a record."""
+
+    def __init__(self) -> None:
+        self.starts = array("q")
+        self.stop = 0
+        self.key: str | None = None  # Of the record that is being read.
+        self.shapes: list[_Shape] = []
+        self.bare: dict[str, str] = {}  # Some members with no extension, by the last parts of their names.
+        self._fields: dict[str, None] = {}
+        self._numbers: dict[frozenset[str], int] = {}
+        self._shape_of = array("q")
+        self._hashes = array("q")
+
+    def add(self, member: Member) -> bool:
+        """Returns whether the member starts a record."""
+        if not member.field:
+            if len(self.bare) < _BARE_KEPT and not is_hidden(member.key):
+                self.bare.setdefault(member.key.rpartition("/")[2], member.key)
+            return False
+        starts_record = member.key != self.key
+        if starts_record:
+            self.end_record()
+            self.key = member.key
+            self.starts.append(member.start)
+        if member.field in self._fields:
+            raise TarFault(member.start, f"the key {self.key!r} has the member {member.field!r} twice")
+        self._fields[member.field] = None
+        self.stop = member.stop
+        return starts_record
+
+    def end_record(self) -> None:
+        if self.key is not None:
+            number = self._numbers.setdefault(frozenset(self._fields), len(self.shapes))
+            if number == len(self.shapes):
+                self.shapes.append(_Shape(list(self._fields), len(self.starts) - 1, self.key))
+            self._shape_of.append(number)
+            self._hashes.append(hash(self.key))
+            self._fields.clear()
+
+    def halves(self) -> list[int]:
+        """Returns two records that have one key and no member in common, or none if there are no such."""
+        hashes = np.array(self._hashes)
+        _, which, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+        repeated = np.flatnonzero(counts[which] > 1).tolist() if len(self.shapes) > 1 else []
+        shapes = (_Shape(self.shapes[self._shape_of[n]].fields, n, str(self._hashes[n])) for n in repeated)
+        return [shape.record for shape in _halves_among(list(shapes))]
 
 
-def _number(field: bytes) -> int:
-    """Octal, or for 8 GiB and more, binary behind a high bit. -1 if it is neither."""
-    if field[0] == 0x80:
-        return int.from_bytes(field[1:])
-    try:
-        return int(field.partition(b"\0")[0].strip() or b"0", 8)
-    except ValueError:
-        return -1
-
-
-def _extended(data: bytes, byte: int) -> dict[bytes, bytes]:
-    """A PAX header's entries, each of which is "LENGTH key=value" and a newline."""
-    entries, at = {}, 0
-    while at < len(data):
-        digits = data[at : at + 20].partition(b" ")[0]
-        if not digits.isdigit() or not len(digits) + 3 <= int(digits) <= len(data) - at:
-            raise _Fault(byte, "a PAX header is malformed")
-        key, _, value = data[at + len(digits) + 1 : (at := at + int(digits)) - 1].partition(b"=")
-        if key == b"size" and not (value.isdigit() and len(value) < 30):
-            raise _Fault(byte, f"a PAX header gives the size {value[:30]!r}")
-        entries[key] = value
-    return entries
-
-
-def _key_and_field(path: str) -> tuple[str, str]:
-    """Split at the first dot of the last part. WebDataset hides names that start with a dot or are like `__this__`."""
-    folder, slash, last = path.rpartition("/")
-    stem, _, field = last.partition(".")
-    if not stem or field.lower() == _KEY or re.match("__[^/]*__(/|$)", path):
-        return path, ""
-    return folder + slash + stem, field.lower()
-
-
-def _members(read: Callable[[int, int], bytes], total: int, whole: bool) -> Iterator[_Member]:
-    """The files among `total` bytes. A `whole` archive ends in empty blocks, and `cat` may have put another after."""
-    start = at = zeros = 0
-    extra: dict[bytes, bytes] = {}
-    while at < total:
-        header = read(at, _BLOCK)
-        if not header.strip(b"\0") and (len(header) == _BLOCK or zeros):
-            if extra:
-                raise _Fault(start, _NO_MEMBER)
-            start, at, zeros = at + _BLOCK, at + _BLOCK, zeros + _BLOCK
-            if zeros > _MOST_PADDING:
-                raise _Fault(at - zeros, "there is only a long run of zeros, as after an unfinished download")
-            continue
-        if len(header) < _BLOCK:
-            raise _Fault(at, "it ends within a header")
-        kind, size = header[156:157], _number(header[124:136])
-        if zeros == _BLOCK or size < 0 or _number(header[148:156]) != sum(header) - sum(header[148:156]) + 256:
-            raise _Fault(at, "a tar header fails its checksum")
-        extension = kind in _EXTENSIONS
-        if not extension and b"size" in extra:
-            size = int(extra[b"size"])
-        data, zeros = at + _BLOCK, 0
-        stop = data + (0 if kind == b"5" else -(-size // _BLOCK) * _BLOCK)
-        name = header[:100].partition(b"\0")[0]
-        if header[257:263] == b"ustar\0" and header[345]:
-            name = header[345:500].partition(b"\0")[0] + b"/" + name
-        path = extra.get(b"path", name).decode(errors="surrogateescape")
-        if stop > total or (extension and size > _LONGEST_EXTENSION):
-            raise _Fault(at, f"the header of {path!r} claims {size} bytes, and {total - data} are left")
-        if kind in _PAX:
-            extra |= _extended(read(data, size), at)
-        elif kind == _LONG_NAME:
-            if b"path" in extra:
-                raise _Fault(start, _NO_MEMBER)
-            extra[b"path"] = read(data, stop - data).partition(b"\0")[0]
-        elif kind == _GLOBAL_PAX:
-            _extended(read(data, size), at)  # Writers keep only comments and owners there.
-        elif kind == _LONG_LINK:
-            extra[kind] = b""
-        else:
-            if kind in _LINKS or not _NOT_PLAIN.isdisjoint(extra):
-                remedy = "pack it with `tar --dereference --hard-dereference`, and without --sparse"
-                raise _Fault(at, f"{path!r} is a link or a sparse file, and has no plain bytes of its own; {remedy}")
-            if kind not in _FOLDERS_AND_LABELS and not path.endswith("/"):
-                yield _Member(*(_key_and_field(path) if kind in _FILES else (path, "")), start, data, size, stop)
-            start, extra = stop, {}
-        at = stop
-    if whole and not zeros:
-        raise _Fault(at, "the empty blocks that end an archive are missing")
+def _halves_among(shapes: list[_Shape]) -> list[_Shape]:
+    """Returns two with one key and no member in common, if there are such. Records that reuse a key share one."""
+    by_key: dict[str, dict[frozenset[str], _Shape]] = {}
+    for shape in shapes:
+        by_key.setdefault(shape.key, {}).setdefault(frozenset(shape.fields), shape)
+    for distinct in by_key.values():
+        for one, other in combinations(list(distinct)[:_COMPARED], 2):
+            if one.isdisjoint(other):
+                return [distinct[one], distinct[other]]
+    return []
 
 
 class Tar(Spans):
     """Every record has the members in `columns`, or else all that any has. `fills` stands in for one that is absent."""
 
     KIND = "a tar archive"
+    SCAN_VERSION = 2
 
     def __init__(self, files: list[File], options: Options) -> None:
         super().__init__(files, options)
         shapes = [
-            (fields, self.firsts.item(number) + record, key)
+            _Shape(fields, self.firsts.item(number) + record, key)
             for number, about in enumerate(self.about)
             for fields, record, key in about["shapes"]
         ]
-        present = list(dict.fromkeys(field for fields, _, _ in shapes for field in fields))
-        self._fields = [field for field in options.chosen([*present, _KEY], "the archive") if field != _KEY]
+        present = list(dict.fromkeys(field for shape in shapes for field in shape.fields))
+        self._fields = [field for field in options.chosen([*present, KEY], "the archive") if field != KEY]
+        self._check_members(shapes)
+        self._refuse_half_records(shapes)
+        if options.columns is None:
+            self._refuse_bare_members()
+
+    def _check_members(self, shapes: list[_Shape]) -> None:
         for fields, index, key in shapes:
-            if lacking := [field for field in self._fields if field not in fields and field not in options.fills]:
+            lacking = [field for field in self._fields if field not in fields and field not in self.options.fills]
+            if lacking:
                 raise DataError(
                     f"{self.describe(index)}, with the key {key!r}, lacks the member {lacking[0]!r}; it has {fields}. "
                     f"Name the members to read in columns=, or say what stands in, as in fill_nulls={{{lacking[0]!r}: "
                     "b''}. If its members lie apart, pack them again with `tar --sort=name`"
                 )
-        if passed := [(file.url, about) for file, about in zip(files, self.about, strict=True) if about["passed"]]:
-            log.warning(
-                "passed over %d member(s) that are hidden, have no extension or are not files, such as %r in %r",
-                *(sum(about["passed"] for _, about in passed), passed[0][1]["example"], passed[0][0]),
+
+    def _refuse_bare_members(self) -> None:
+        """A member with no extension is in no record. Unless it is a README or the like, it may have been data."""
+        for file, about in zip(self.files, self.about, strict=True):
+            clutter = clutter_among([*about["bare"], *(f"a.{field}" for field in self._fields)])
+            passed = [name for name in about["bare"] if name not in clutter]
+            if passed:
+                rules.refuse(
+                    "skipped-files",
+                    f"{passed[0]!r} in {file.url} has no extension or is no plain file, so it is in no record; "
+                    "name the members to read in columns=, or pack it again under a name such as KEY.FIELD",
+                )
+
+    def _refuse_half_records(self, shapes: list[_Shape]) -> None:
+        """Each file's pass has looked at all of its keys. Between files, only the first of each shape are compared."""
+        halves = [
+            _Shape(fields, self.firsts.item(number) + record, key)
+            for number, about in enumerate(self.about)
+            for fields, record, key in about["halves"]
+        ]
+        halves = halves or _halves_among(shapes)
+        if halves:
+            one, other = halves[:2]
+            rules.refuse(
+                "half-records",
+                f"the members of the key {one.key!r} lie apart, so each part would be a record: {one.fields} in "
+                f"{self.describe(one.record)}, and {other.fields} in {self.describe(other.record)}. Pack each key's "
+                "members together, as `tar --sort=name` does",
             )
 
     def scan(self, file: File, progress: Progress) -> tuple[Array, dict[str, Any]]:
-        """Notes the first record that has each set of members, and the members that are in no record."""
-        edges, key, stop, passed, example = array("q"), None, 0, 0, ""
-        fields: dict[str, None] = {}
-        shapes: dict[frozenset[str], tuple[list[str], int, str | None]] = {}
-
-        def read(start: int, count: int) -> bytes:
-            stream.seek(start)
-            return stream.read(count)
-
-        def end_record() -> None:
-            if fields:
-                shapes.setdefault(frozenset(fields), (list(fields), len(edges) - 1, key))
-                fields.clear()
-
+        """Notes the first record with each set of members, two that are halves of one, and members in no record."""
+        found = _TarPass()
         with file.open(buffer_for(file)) as stream:
+
+            def read(start: int, count: int) -> bytes:
+                stream.seek(start)
+                return stream.read(count)
+
             try:
-                for member in _members(read, file.size, whole=True):
-                    if not member.field:
-                        passed, example = passed + 1, example or member.key
-                        continue
-                    if member.key != key:
-                        end_record()
-                        key = member.key
-                        edges.append(member.start)
+                for member in members_of_archive(read, file.size, whole=True):
+                    if found.add(member):
                         progress(member.start)
-                    if member.field in fields:
-                        raise _Fault(member.start, f"the key {key!r} has the member {member.field!r} twice")
-                    fields[member.field], stop = None, member.stop
-            except _Fault as fault:
-                near = "" if key is None else f" (the last key read is {key!r})"
-                raise self.broken(file, max(len(edges) - 1, 0), fault.byte, f"{fault}{near}") from None
-        end_record()
-        return np.append(edges, stop), {"shapes": list(shapes.values()), "passed": passed, "example": example}
+            except TarFault as fault:
+                near = "" if found.key is None else f" (the last key read is {found.key!r})"
+                raise self.broken(file, max(len(found.starts) - 1, 0), fault.byte, f"{fault}{near}") from None
+        found.end_record()
+        about: dict[str, Any] = {"shapes": found.shapes, "halves": [], "bare": list(found.bare.values())}
+        for record in found.halves():
+            stop = found.starts[record + 1] if record + 1 < len(found.starts) else found.stop
+            members = members_in(memoryview(file.read(found.starts[record], stop)))
+            about["halves"].append(_Shape(list(members), record, next(iter(members.values())).key))
+        return np.append(found.starts, found.stop), about
 
     def decode(self, data: memoryview, index: int) -> dict[str, Any]:
-        listed = _members(lambda start, count: bytes(data[start : start + count]), len(data), whole=False)
-        members, fills = {member.field: member for member in listed if member.field}, self.options.fills
+        members = members_in(data)
+        fills = self.options.fills
         if not members or any(field not in members and field not in fills for field in self._fields):
             raise ValueError("its members are not those that were indexed")
-        record: dict[str, Any] = {_KEY: next(iter(members.values())).key}
+        record: dict[str, Any] = {KEY: next(iter(members.values())).key}
         for field in self._fields:
             member = members.get(field)
             record[field] = bytes(data[member.data : member.data + member.size]) if member else fills[field]

@@ -18,7 +18,8 @@ from jaxstream.storage.files import File
 NAMES = re.compile(r"\.tfrec(ords?)?([-.]\d+-of-\d+)?(\.(gz|gzip|z|zz|zlib|zst))?(\?|$)", re.IGNORECASE)
 SUFFIX = ".tfrecord"
 
-_HEADER, _FOOTER = struct.Struct("<QI"), 4
+_HEADER = struct.Struct("<QI")
+_FOOTER = 4
 
 
 def open_records(files: list[File], options: Options) -> Source:
@@ -40,18 +41,22 @@ class TFRecords(Spans):
         return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
     def scan(self, file: File, progress: Progress) -> tuple[Array, dict[str, Any]]:
-        edges, at = array("q", [0]), 0
+        edges = array("q", [0])
+        at = 0
         with file.open(buffer_for(file)) as stream:
             while at < file.size:
                 stream.seek(at)
-                if len(header := stream.read(_HEADER.size)) < _HEADER.size:
+                header = stream.read(_HEADER.size)
+                if len(header) < _HEADER.size:
                     raise self.broken(file, len(edges) - 1, at, "it ends within a header")
                 length, checksum = _HEADER.unpack(header)
                 if checksum != self._checksum(header[:8]):
                     raise self.broken(file, len(edges) - 1, at, "a TFRecord's length fails its checksum")
-                if length + _FOOTER > (left := file.size - at - _HEADER.size):
+                left = file.size - at - _HEADER.size
+                if length + _FOOTER > left:
                     raise self.broken(file, len(edges) - 1, at, f"it claims {length} bytes, and {left} are left")
-                edges.append(at := at + _HEADER.size + length + _FOOTER)
+                at += _HEADER.size + length + _FOOTER
+                edges.append(at)
                 if not len(edges) % 64:
                     progress(at)
         return np.array(edges), {}

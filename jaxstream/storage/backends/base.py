@@ -1,12 +1,13 @@
 """What is asked of every store, and the answers for one that is known only as an fsspec file system."""
 
 import re
+import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxstream import checks
 from jaxstream.storage.addresses import shown
-from jaxstream.storage.files import DataError
+from jaxstream.storage.files import TRUSTED_SECONDS, DataError
 
 _VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "xet_hash", "LastModified", "mtime", "created")
 
@@ -49,7 +50,9 @@ class Backend:
     """Whether a name that a listing lacks is sure not to exist."""
 
     def __init__(self, protocol: str, options: Mapping[str, Any], timeout: float, concurrency: int) -> None:
-        self.timeout, self.concurrency = timeout, concurrency
+        self.timeout = timeout
+        self.concurrency = concurrency
+        self._trusted_until: dict[str, float] = {}
         try:
             fsspec = checks.extra("fsspec", self.extra)
             self.system = fsspec.filesystem(protocol, **self._options({"use_listings_cache": False, **options}))
@@ -75,15 +78,15 @@ class Backend:
             future.cancel()
 
     def pin(self, address: str, pins: dict[str, str]) -> str:
-        """An address that means today's content for good, if the store has such. `pins` keeps a set in step."""
+        """Returns an address that means today's content for good, if there is one. `pins` keeps a set in step."""
         return address
 
     def stat(self, address: str) -> Entry:
-        """Raises FileNotFoundError."""
+        """Returns what the store knows of an address. Raises FileNotFoundError."""
         return entry_of("", self.system.info(address, **self._limit()))
 
     def page(self, folder: str, stem: str, deep: bool, cursor: Any) -> tuple[list[Entry], Any]:
-        """Some of a folder's entries, and the cursor for the next page or None.
+        """Returns some of a folder's entries, and the cursor for the next page or None.
 
         Names that do not start with `stem` may be left out. With `deep`, a subfolder's files may stand for it.
         """
@@ -97,14 +100,24 @@ class Backend:
         return [entry_of(name[len(prefix) :], info) for name, info in named if name.startswith(prefix) and name]
 
     def read(self, address: str, start: int, stop: int, version: str | None) -> Reply:
-        """Bytes [start, stop), of that `version` only if the store can be told so."""
-        return Reply(self.system.cat_file(address, start=start, end=stop, **self._limit()))
+        """Returns the bytes [start, stop), of that `version` only if the store can be told so.
+
+        fsspec's reads do not say which version they read. So that is asked for afterwards, at most once a second.
+        """
+        data = self.system.cat_file(address, start=start, end=stop, **self._limit())
+        now = time.monotonic()
+        if version is not None and now < self._trusted_until.get(address, 0):
+            return Reply(data)
+        entry = self.stat(address)
+        if version is not None and entry.version == version:
+            self._trusted_until[address] = now + TRUSTED_SECONDS
+        return Reply(data, entry.size, entry.version)
 
     def put(self, path: str, address: str) -> None:
         self.system.put_file(path, address)
 
     def put_over(self, path: str, address: str, version: str | None) -> None:
-        """As `put`, but only in place of that `version`, or for None of nothing, if the store can be told so."""
+        """Uploads only in place of that `version`, or with None of nothing, if the store can be told so."""
         self.put(path, address)
 
     def remove(self, address: str) -> None:
@@ -118,7 +131,7 @@ def entry_of(name: str, info: Mapping[str, Any]) -> Entry:
 
 
 def range_header(start: int, stop: int) -> dict[str, str]:
-    """A range of a compressed reply would be a range of other bytes."""
+    """Returns the headers that ask for a range. They forbid compression, which would make it one of other bytes."""
     return {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
 
 
@@ -127,14 +140,15 @@ def is_encoded(headers: Mapping[str, str]) -> bool:
 
 
 def size_in_reply(address: str, start: int, stop: int, status: int, headers: Mapping[str, str]) -> int | None:
-    """The whole file's size, if a successful reply gives it. Refuses a reply that is not the range asked for."""
+    """Returns the whole file's size, if the reply gives it. Refuses a reply that is not the range asked for."""
     if is_encoded(headers):
         raise gzipped(address)
     if status != 206:
         if start or int(headers.get("Content-Length", 0)) > stop:
             raise ignores_ranges(address)
         return None
-    if (sent := headers.get("Content-Range")) is None:
+    sent = headers.get("Content-Range")
+    if sent is None:
         return None
     span = re.fullmatch(r"bytes[ =](\d+)-(\d+)/(\d+|\*)", sent.strip())
     if not span or int(span[1]) != start or int(span[2]) >= stop:

@@ -7,17 +7,16 @@ import json
 from typing import Any
 from urllib.parse import quote
 
-from jaxstream.storage.backends import base
-from jaxstream.storage.backends.base import Entry, Reply, Status, gzipped, range_header, size_in_reply
+from jaxstream.storage.backends.base import Backend, Entry, Reply, Status, gzipped, range_header, size_in_reply
 
 _LISTED = "kind,nextPageToken,prefixes,items(name,size,generation,contentEncoding)"
 
 
-class Backend(base.Backend):
+class GcsBackend(Backend):
     extra = "gcs"
 
     def _get(self, url: str, query: dict[str, Any], headers: dict[str, str], check: Any = None) -> tuple[Any, bytes]:
-        """The reply, which `check` may refuse before the body is read, and its body."""
+        """Returns the reply, which `check` may refuse before the body is read, and its body."""
         system = self.system
         if system.requester_pays:
             query["userProject"] = system.requester_pays if isinstance(system.requester_pays, str) else system.project

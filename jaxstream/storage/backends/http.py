@@ -5,11 +5,10 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from jaxstream.storage.addresses import split_query
-from jaxstream.storage.backends import base
-from jaxstream.storage.backends.base import Entry, Reply, Status, is_encoded, range_header, size_in_reply
+from jaxstream.storage.backends.base import Backend, Entry, Reply, Status, is_encoded, range_header, size_in_reply
 
 
-class Backend(base.Backend):
+class HttpBackend(Backend):
     complete_listings = False  # An index page lists what its author chose to.
 
     def __init__(self, protocol: str, options: Mapping[str, Any], timeout: float, concurrency: int) -> None:
@@ -43,7 +42,8 @@ class Backend(base.Backend):
         """Asks with GET too, because some servers have no HEAD, and an address may be signed for GET alone."""
         host = urlsplit(address).netloc
         try:
-            if (entry := self._wait(self._stat, "HEAD", address)).size is not None:
+            entry = self._wait(self._stat, "HEAD", address)
+            if entry.size is not None:
                 self._answers_head.add(host)
                 return entry
         except Status as error:
@@ -72,7 +72,7 @@ class Backend(base.Backend):
 
 
 async def _session(**options: Any) -> Any:
-    """aiohttp's default of 100 connections would cap the store's concurrency."""
+    """Returns a session with no limit on connections, since aiohttp's 100 would cap the store's concurrency."""
     import aiohttp
 
     return aiohttp.ClientSession(
@@ -81,8 +81,9 @@ async def _session(**options: Any) -> Any:
 
 
 def _version(headers: Mapping[str, str], known: str | None = None) -> str | None:
-    """The ETag, or else the date. A proxy may weaken or drop an ETag, which does not make it another version."""
-    tag, date = headers.get("ETag"), headers.get("Last-Modified")
+    """Returns the ETag, or else the date. A proxy may weaken or drop an ETag, which makes no other version."""
+    tag = headers.get("ETag")
+    date = headers.get("Last-Modified")
     if not known:
         return tag or date
     if known.endswith(" GMT"):

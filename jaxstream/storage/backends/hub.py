@@ -9,13 +9,12 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from jaxstream.storage.backends import base
-from jaxstream.storage.backends.base import Entry, Reply, entry_of, range_header, size_in_reply
+from jaxstream.storage.backends.base import Backend, Entry, Reply, entry_of, range_header, size_in_reply
 
 _PINNED = re.compile(r"hf://commit:(\w+)@(.*)", re.DOTALL)
 
 
-class Backend(base.Backend):
+class HubBackend(Backend):
     extra = "hf"
 
     def __init__(self, protocol: str, options: Mapping[str, Any], timeout: float, concurrency: int) -> None:
@@ -33,7 +32,8 @@ class Backend(base.Backend):
         if _PINNED.match(address) or address.startswith("hf://buckets/"):  # A bucket has no commits.
             return address
         place = self.system.resolve_path(address)
-        if (name := f"{place.repo_type} {place.repo_id} {place.revision}") not in pins:
+        name = f"{place.repo_type} {place.repo_id} {place.revision}"
+        if name not in pins:
             api = HfApi(endpoint=self.system.endpoint, token=self.system.token)
             about = api.repo_info(
                 place.repo_id, repo_type=place.repo_type, revision=place.revision, timeout=self.timeout
@@ -42,8 +42,9 @@ class Backend(base.Backend):
         return f"hf://commit:{pins[name]}@{address.removeprefix('hf://')}"
 
     def _path(self, address: str) -> str:
-        """The address as the client spells it."""
-        if not (pinned := _PINNED.match(address)):
+        """Returns the address as the client spells it."""
+        pinned = _PINNED.match(address)
+        if not pinned:
             self.system.invalidate_cache(address)
             return address
         place = self.system.resolve_path(pinned[2])
@@ -61,7 +62,7 @@ class Backend(base.Backend):
         return self._inside(f"hf://{path.removeprefix('hf://')}", infos), None
 
     def read(self, address: str, start: int, stop: int, version: str | None) -> Reply:
-        """One request for these bytes alone. The client's own reads fetch 5 MiB more."""
+        """Makes one request, for these bytes alone. The client's own reads fetch 5 MiB more."""
         from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
         if address not in self._downloads:

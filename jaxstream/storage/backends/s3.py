@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxstream.storage.backends import base, shortcut
-from jaxstream.storage.backends.base import Entry, Reply, range_header, size_in_reply
+from jaxstream.storage.backends import shortcut
+from jaxstream.storage.backends.base import Backend, Entry, Reply, range_header, size_in_reply
 
 
-class Backend(base.Backend):
+class S3Backend(Backend):
     extra = "s3"
 
     def __init__(self, protocol: str, options: Mapping[str, Any], timeout: float, concurrency: int) -> None:
@@ -31,7 +31,8 @@ class Backend(base.Backend):
 
     def page(self, folder: str, stem: str, deep: bool, cursor: Any) -> tuple[list[Entry], Any]:
         bucket, key, _ = self.system.split_path(folder)
-        prefix, resume = key and f"{key}/", {"ContinuationToken": cursor} if cursor else {}
+        prefix = key and f"{key}/"
+        resume = {"ContinuationToken": cursor} if cursor else {}
         page = self._call(
             "list_objects_v2", Bucket=bucket, Prefix=prefix + stem, Delimiter="" if deep else "/", **resume
         )
@@ -60,7 +61,7 @@ class Backend(base.Backend):
 
     @contextlib.contextmanager
     def _watched(self, bucket: str) -> Iterator[list[Any]]:
-        """The reads that the client sends meanwhile, as they are after signing and redirection."""
+        """Yields a list of the reads that the client sends meanwhile, as they are after signing and redirection."""
         sent: list[Any] = []
 
         def watch(request: Any, **_: Any) -> None:
@@ -75,10 +76,12 @@ class Backend(base.Backend):
             events.unregister("before-send.s3.GetObject", watch)
 
     async def _credentials(self) -> shortcut.Credentials | None:
-        system, given = self.system, self.system.client_kwargs
+        system = self.system
+        given = system.client_kwargs
         if system.anon:
             return None
-        if key := system.key or given.get("aws_access_key_id"):
+        key = system.key or given.get("aws_access_key_id")
+        if key:
             return (
                 key,
                 system.secret or given.get("aws_secret_access_key"),

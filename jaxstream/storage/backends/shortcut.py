@@ -40,21 +40,25 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def suits(options: Mapping[str, Any]) -> bool:
+    """Returns whether obstore can be used in this process for a store with these options."""
     return _usable and set(options) <= _PLAIN and set(options.get("client_kwargs") or ()) <= _PLAIN_CLIENT
 
 
 class Shortcut:
-    """One bucket."""
+    """Reads one bucket through obstore."""
 
     def __init__(self, bucket: str, timeout: float) -> None:
-        self._bucket, self._timeout = bucket, timeout
+        self._bucket = bucket
+        self._timeout = timeout
         self._config: dict[str, Any] | None = None
         self._store: Any = None
-        self._learned, self._strikes = -LIFE, 0
+        self._learned = -LIFE
+        self._strikes = 0  # Failures in a row.
 
     def is_due(self) -> bool:
-        """Whether the caller is the one who should make a request through s3fs now, and `learn` from it."""
-        if due := time.monotonic() > self._learned + LIFE:
+        """Returns whether the caller should make a request through s3fs now, and `learn` from it."""
+        due = time.monotonic() > self._learned + LIFE
+        if due:
             self._learned = time.monotonic()
         return due
 
@@ -68,10 +72,11 @@ class Shortcut:
             options: Any = {"allow_http": True, "timeout": timedelta(seconds=self._timeout)}
             settings: Any = {"config": config, "client_options": options, "retry_config": {"max_retries": 0}}
             self._store = config and S3Store(self._bucket, **settings)
-        self._config, self._strikes = config, 0
+        self._config = config
+        self._strikes = 0
 
     def read(self, key: str, start: int, stop: int, version: str | None) -> Reply | None:
-        """None if s3fs should make this request."""
+        """Returns the bytes [start, stop), or None if s3fs should make this request."""
         # obstore tidies a key's slashes, and might then read another object.
         if self._store is None or self._strikes >= _STRIKES or "" in key.split("/"):
             return None
