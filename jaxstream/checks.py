@@ -62,7 +62,7 @@ def indices(name: str, values: Any, size: int, error: type[Exception] = IndexErr
     """Returns `values` as a new int64 array, if each is within [0, size)."""
     if isinstance(values, range):
         indices(name, [*values[:1], *values[-1:]], size, error)  # A huge range is refused before it is listed.
-        return np.arange(values.start, values.stop, values.step, np.int64)
+        return np.arange(values.start, values.stop, values.step, dtype=np.int64)
     array = np.asarray(values)
     if array.size == 0:
         return array.astype(np.int64)

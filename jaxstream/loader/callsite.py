@@ -3,8 +3,8 @@
 import dis
 import inspect
 import itertools
-import math
 import os
+import sys
 import traceback
 from dataclasses import dataclass
 from types import CodeType
@@ -28,21 +28,16 @@ def current_site() -> CallSite:
     return CallSite(digest(*itertools.starmap(_place, calls)), any(itertools.starmap(_is_in_loop, calls)))
 
 
-def _position(code: CodeType, offset: int) -> tuple[int | None, ...]:
-    """Returns the first and last line, and the first and last column, of the instruction at this offset."""
-    return next(itertools.islice(code.co_positions(), offset // 2, None))  # An instruction has two bytes.
-
-
 def _place(code: CodeType, offset: int) -> str:
-    return f"{os.path.basename(code.co_filename)} {_position(code, offset)}"
+    position = next(itertools.islice(code.co_positions(), offset // 2, None))  # An instruction has two bytes.
+    return f"{os.path.basename(code.co_filename)} {position}"
 
 
 def _is_in_loop(code: CodeType, offset: int) -> bool:
     """Returns whether some jump leads back over the instruction at this offset."""
-    for jump in dis.get_instructions(code):
-        if jump.opcode in dis.hasjrel and jump.argval <= offset < jump.offset:
-            from_line = _position(code, jump.offset)[0] or math.inf
-            to_line = _position(code, jump.argval)[0] or 0
-            if to_line <= from_line:  # Python moves exception handlers to the end. They jump back, but to a later line.
-                return True
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "PUSH_EXC_INFO" and instruction.offset > offset and sys.version_info >= (3, 12):
+            break  # The rest are exception handlers, which were moved to the end, and jump back to where they stood.
+        if instruction.opcode in dis.hasjrel and instruction.argval <= offset < instruction.offset:
+            return True
     return False

@@ -7,6 +7,7 @@ requests however many hosts there are. JAX has no public way to this store, so t
 import contextlib
 import json
 import time
+from typing import Any
 
 import jax
 from jax._src import distributed
@@ -33,7 +34,7 @@ class Meeting:
         self._folder = f"jaxstream/{series}/{number}"
         self._size = size
         self._punctual = punctual
-        self._client = distributed.global_state.client
+        self._client: Any = distributed.global_state.client
 
     def first(self, name: str, value: str) -> str:
         """Offers a value, and returns the first that any host has offered under this name."""

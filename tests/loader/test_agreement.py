@@ -183,6 +183,13 @@ def other_data_is_made_and_read_in_other_orders(host):
 
 
 @case(waits=True)
+def other_data_comes_in_other_orders_in_a_while_loop(host):
+    counts = [60, 30] if host else [30, 60]
+    while counts:
+        read(define(count=counts.pop()))
+
+
+@case(waits=True)
 def hosts_take_turns_in_a_loop(host):
     for turn in range(HOSTS):
         if turn == host:
