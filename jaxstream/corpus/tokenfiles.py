@@ -7,7 +7,7 @@ from jaxstream.saved.manifests import FILE_NAME, SHARD_NAME
 from jaxstream.storage.addresses import Paths, as_urls, shown, split_query
 from jaxstream.storage.client import Store
 from jaxstream.storage.files import DataError, File
-from jaxstream.storage.finder import Finder, check_found
+from jaxstream.storage.finder import Finder, Match, check_found
 from jaxstream.storage.kinds import clutter_among
 from jaxstream.storage.listing import Listing
 from jaxstream.storage.remote import address_of
@@ -32,8 +32,8 @@ class TokenFiles:
     def beside(self, file: File, url: str) -> File | None:
         return _beside(self._finder.listing, file, url)
 
-    def _expand(self, listing: Listing, path: str) -> tuple[str, list[File]]:
-        """Returns the root and the files of one path, less indexes and whatever a manifest lists."""
+    def _expand(self, listing: Listing, path: str) -> Match:
+        """Returns the files of one path, less indexes and whatever a manifest lists."""
         path = _indexed_by(path) or path
         try:
             root, files = listing.expand(path, FILE_NAME)
@@ -42,14 +42,14 @@ class TokenFiles:
             file = None if split_query(path)[1] else next(filter(None, by_stem), None)
             if file is None:
                 raise
-            return path.rpartition("/")[0], [file]
+            return Match(file.url, path.rpartition("/")[0], [file])
         read = {file: native.read_manifest(file) for file in files if file.url.endswith(f"/{FILE_NAME}")}
         if len(read) == len(files) and not any(read.values()):
             root, files = listing.expand(path)  # The manifest is another program's.
         ours = {file: manifest for file, manifest in read.items() if manifest}
         self.manifests.update(ours)
         corpora = {file.url.rpartition("/")[0] for file in ours}
-        names = [file.url.removeprefix(shown(root)).lstrip("/") for file in files]
+        names = Match(path, root, files).names
         clutter = clutter_among(names)
         urls = {file.url for file in files}
         kept = []
@@ -72,7 +72,7 @@ class TokenFiles:
                 f"{shown(path)} holds no corpus: no {FILE_NAME}, and no {_USUAL} file. "
                 "For Parquet or Arrow files, pass column="
             )
-        return root, kept
+        return Match(shown(path), root, kept)
 
 
 def _is_usual(url: str) -> bool:

@@ -13,7 +13,7 @@ from jaxstream import rules
 from jaxstream.storage.addresses import shared_folder, shown, split_query
 from jaxstream.storage.files import File
 from jaxstream.storage.kinds import CODE, is_aside, looks_like
-from jaxstream.storage.listing import NUMBERED, Listing
+from jaxstream.storage.listing import Listing
 
 _SPLIT = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing)?)|val|valid|validation|dev|eval|test(?:ing)?|h[eo]ld[-_]?out)(?![a-z])", re.I
@@ -84,8 +84,6 @@ def check_splits(path: str, names: Sequence[str]) -> None:
 
 def check_shards(path: str, names: Sequence[str]) -> None:
     """Refuses files named like train-00001-of-00003 if one is missing that the folder or pattern would have held."""
-    if NUMBERED.search(path):
-        return
     last = path.rpartition("/")[2]
     for shards in _series(names):
         missing = next((name for name in _missing(shards) if _would_match(name, shards[0].string, last)), None)
@@ -151,8 +149,9 @@ def _table_kind(listing: Listing, folder: str) -> str | None:
         if (log, True) in listing.children(folder, log):
             return kind
     parent, _, name = folder.rpartition("/")
-    metadata = listing.children(f"{parent}/metadata") if name == "data" else []
-    return "an Iceberg" if any(".metadata.json" in name for name, _ in metadata) else None
+    if name != "data" or parent.endswith("/"):  # A bucket's name has no neighbours.
+        return None
+    return "an Iceberg" if any(".metadata.json" in name for name, _ in listing.children(f"{parent}/metadata")) else None
 
 
 def check_skipped(files: list[File], others: list[File], wanted: Callable[[str], bool], ending: str) -> None:

@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import msgspec
 
@@ -17,11 +17,8 @@ from jaxstream.storage.addresses import Paths, is_remote, shared_folder, shown, 
 from jaxstream.storage.client import Store
 from jaxstream.storage.files import DataError, File
 from jaxstream.storage.kinds import clutter_among
-from jaxstream.storage.listing import Listing
+from jaxstream.storage.listing import NUMBERED, Listing
 from jaxstream.storage.pool import each
-
-Expand = Callable[[Listing, str], tuple[str, list[File]]]
-"""A function like `Listing.expand`, which gives the root folder and the files of one path."""
 
 log = logging.getLogger("jaxstream")
 
@@ -46,6 +43,10 @@ class Match:
         return [file.url[start:].lstrip("/") for file in self.files]
 
 
+def match_of(listing: Listing, path: str) -> Match:
+    return Match(shown(path), *listing.expand(path))
+
+
 def check_found(paths: object) -> None:
     """Refuses a `FileList` that still holds both splits of a folder. Until a reader gets it, it can be filtered."""
     check = getattr(paths, "_check_splits", None)
@@ -56,7 +57,8 @@ def check_found(paths: object) -> None:
 class Finder:
     """Lists what some paths hold, less hidden files, READMEs and markers. `files` then chooses the data among them.
 
-    Files in the folder `outside` are left out, so that a program does not read what it writes.
+    Files in the folder `outside` are left out, so that a program does not read what it writes. A reader for which one
+    file can stand for others gives its own `expand`.
 
     >>> for name in ("a.parquet", "b.parquet", "notes.txt", "_SUCCESS"):
     ...     (folder / name).touch()
@@ -65,13 +67,15 @@ class Finder:
     (3, 2)
     """
 
-    def __init__(self, paths: Paths, store: Store, *, outside: str = "", expand: Expand = Listing.expand) -> None:
+    def __init__(
+        self, paths: Paths, store: Store, *, outside: str = "", expand: Callable[[Listing, str], Match] = match_of
+    ) -> None:
         check_found(paths)
         self.listing = Listing(store)
         given = self.listing.addresses(paths)
         self.name = shown_together(given)
         self.remote = any(map(is_remote, given))
-        matches = each(lambda path: Match(shown(path), *expand(self.listing, path)), given, concurrent=self.remote)
+        matches = each(partial(expand, self.listing), given, concurrent=self.remote)
         if outside:
             matches = _outside(matches, outside)
         self._matches = [_without_clutter(match) for match in matches]
@@ -109,8 +113,9 @@ class Finder:
         return [match if match.is_named else self._checked(match) for match in self._matches]
 
     def _checked(self, match: Match) -> Match:
-        filerules.check_table_log(self.listing, match.root, match.names)
-        filerules.check_shards(match.path, match.names)
+        if not NUMBERED.search(match.path):  # A range of numbers names its files, perhaps where none may be listed.
+            filerules.check_table_log(self.listing, match.root, match.names)
+            filerules.check_shards(match.path, match.names)
         files = self.listing.without_links(match.root, match.files)
         return match if len(files) == len(match.files) else replace(match, files=files)
 

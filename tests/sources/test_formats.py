@@ -175,6 +175,12 @@ def test_a_list_of_every_file_counts_each_once(tmp_path, write):
         js.open_tokens([])
 
 
+@pytest.mark.parametrize("path", ["p-00001-of-00003", "p-00001-of-00003.idx", "p-0000[1]-*.idx"])
+def test_one_of_several_shards_can_be_named_by_its_index_or_its_stem(tmp_path, path):
+    megatron(tmp_path, "-00001-of-00003", [[5, 6]])
+    assert listed(js.open_tokens(tmp_path / path)) == [[5, 6]]
+
+
 def test_headerless_files(tmp_path):
     put(tmp_path, {"train.bin": FIVE})
     assert listed(js.open_tokens(tmp_path, dtype=np.uint16)) == [[1, 2, 3, 4, 5]]
