@@ -125,7 +125,7 @@ def as_field(array: Array) -> Array:
     return array.astype(wanted, copy=False)
 
 
-def _holds_fields(_: str, value: Any) -> bool:
+def holds_fields(_: str, value: Any) -> bool:
     """Is the `opens` of `leaves_of` where no first record has set the structure."""
     return not (isinstance(value, tuple | list) and is_one_array(value))
 
@@ -134,7 +134,7 @@ def spec_of(record: Any) -> dict[str, Spec]:
     """Returns the shape and dtype of each of a first record's fields."""
     if record is None:
         raise TypeError("a record is None; a function given to map must return the new record")
-    leaves = leaves_of(record, _holds_fields)
+    leaves = leaves_of(record, holds_fields)
     arrays = {name: as_array(value, name, lambda: "the first record") for name, value in leaves.items()}
     return {name: Spec(array.shape, array.dtype) for name, array in arrays.items()}
 
