@@ -9,6 +9,7 @@ from jaxstream.corpus.tokens import Tokens
 from jaxstream.order.arrays import offsets_of, spread
 from jaxstream.storage.column import ArrayColumn
 from jaxstream.storage.pool import each
+from jaxstream.storage.tape import Tape
 
 
 @dataclass(frozen=True)
@@ -32,27 +33,32 @@ class Stretch:
 
 
 class Stock:
-    """Stands in for a source, for ranges that each start at or after `owns[i]` and lie in `stretches[i]`."""
+    """Copies of stretches of a corpus, from which the gather reads in place of the corpus's files.
+
+    A range that starts at or after `owns[i]`, and before `owns[i + 1]`, must lie in `stretches[i]`.
+    """
 
     def __init__(self, source: Tokens, stretches: list[Stretch], owns: list[int]) -> None:
-        tokens = [ArrayColumn(source.name, stretch.tokens) for stretch in stretches]
+        self.tape = Tape([ArrayColumn(source.name, stretch.tokens) for stretch in stretches])
         masks = [ArrayColumn(source.name, stretch.trained) for stretch in stretches if stretch.trained is not None]
-        self.columns = tokens, masks
-        self._owns, self._firsts = np.array(owns), np.array([stretch.first for stretch in stretches])
+        self.loss_mask = Tape(masks) if masks else None
+        self._owns = np.array(owns)
+        self._firsts = np.array([stretch.first for stretch in stretches])
 
     def runs(self, starts: Array, counts: Array) -> tuple[Array, Array, Array, Array]:
+        """Returns where these ranges of tokens lie among the copies, as `Tape.runs` does."""
         which = np.flatnonzero(counts)
         numbers = self._owns.searchsorted(starts[which], "right") - 1
         return which, numbers, starts[which] - self._firsts[numbers], counts[which]
 
 
 def is_scanned(source: Tokens) -> bool:
-    """Whether documents are best found in the tokens: there is no index, or each probe of it would be a request."""
+    """Returns whether documents are best found in the tokens: there is no index, or probing it takes requests."""
     return source.delimiter is not None and (source.tape.remote or source.by_delimiter)
 
 
 def starts_in(source: Tokens, first: int, tokens: Array) -> Array:
-    """Where the delimiters among these tokens, from `first` on, start documents. The corpus's two ends count."""
+    """Returns where the delimiters among these tokens, from `first` on, start documents, and any end of the corpus."""
     assert source.delimiter is not None
     starts = np.flatnonzero(tokens == source.delimiter.id) + first + (not source.delimiter.leads)
     ends = [np.array([end] if first <= end <= first + len(tokens) else [], np.int64) for end in (0, source.count)]
@@ -60,6 +66,6 @@ def starts_in(source: Tokens, first: int, tokens: Array) -> Array:
 
 
 def indexed_starts(source: Tokens, firsts: Array, stops: Array) -> list[Array]:
-    """For each range of tokens, the starts of the documents that touch it, and the end of the last."""
+    """Returns, for each range of tokens, the starts of the documents that touch it, and the end of the last."""
     low, high = np.split(source.documents.locate(np.concatenate([firsts, stops - 1])), 2)
     return np.split(source.documents.starts(spread(low, high - low + 2)[1]), offsets_of(high - low + 2)[1:-1])

@@ -42,7 +42,7 @@ _prefetch: Any = intrinsic(_as_prefetch)
 
 @numba.njit
 def _flat(array: Array) -> Array:
-    """The same memory with no reference count, which each slice would otherwise raise and lower atomically."""
+    """Returns the same memory with no reference count, which each slice would raise and lower atomically."""
     return numba.carray(_pointer(array.ctypes.data), array.size, array.dtype)
 
 
@@ -72,11 +72,15 @@ def _checked_copy(out: Array, values: Array) -> bool:
 
 @numba.njit
 def _load(out: Array, runs: Array, first: int, stop: int) -> bool:
-    """Copies runs of (address, count, bytes a value, negative if signed) end to end. False if one does not fit."""
-    at, fits = 0, True
+    """Copies runs of (address, count, bytes a value, negative if signed) end to end. Returns whether all ids fit."""
+    at = 0
+    fits = True
     for run in range(first, min(stop, len(runs))):
-        data, count, kind = _pointer(runs[run, 0]), runs[run, 1], runs[run, 2]
-        part, at = out[at : at + count], at + count
+        data = _pointer(runs[run, 0])
+        count = runs[run, 1]
+        kind = runs[run, 2]
+        part = out[at : at + count]
+        at += count
         if kind == 1:
             _copy(part, numba.carray(data, count, np.uint8))
         elif kind == 2:
@@ -103,11 +107,12 @@ def _ahead(runs: Array, run: int, quarter: int) -> None:
 
 @numba.njit
 def _next(values: Array, wanted: int) -> int:
-    """Where `wanted` first occurs, or the length. It is rare, so whole blocks are ruled out at a time."""
+    """Returns where `wanted` first occurs, or the length. It is rare, so whole blocks are ruled out at a time."""
     at = 0
     for size in (256, 32, 1):
         while at < len(values):
-            block, found = values[at : at + size], np.int32(0)
+            block = values[at : at + size]
+            found = np.int32(0)
             for i in range(len(block)):
                 found = np.int32(found | np.int32(block[i] == np.int32(wanted)))
             if found:
@@ -133,15 +138,29 @@ def fill(
     positions: Array,
     scratch: Array,
 ) -> bool:
-    """`scratch` has room for two sequences. An array that is not wanted is empty, and so is every slice of it."""
-    inputs, targets, weights = _flat(inputs), _flat(targets), _flat(weights)
-    segment_ids, positions = _flat(segment_ids), _flat(positions)
-    ids, flags = _flat(scratch)[: width + 2], _flat(scratch)[width + 2 :]
-    tokens, masks = _flat(tokens).reshape(-1, 3), _flat(masks).reshape(-1, 3)
+    """Does what `plain.fill` does, with `tokens` and `masks` as `Reads.addresses` gives them.
+
+    `scratch` has room for two sequences. An array that is not wanted is empty, and so is every slice of it.
+    """
+    inputs = _flat(inputs)
+    targets = _flat(targets)
+    weights = _flat(weights)
+    segment_ids = _flat(segment_ids)
+    positions = _flat(positions)
+    ids = _flat(scratch)[: width + 2]
+    flags = _flat(scratch)[width + 2 :]
+    tokens = _flat(tokens).reshape(-1, 3)
+    masks = _flat(masks).reshape(-1, 3)
     for run in range(len(tokens)):  # The processor looks for all the pages at once, and need not wait for each.
         _prefetch(tokens[run, 0])
         _prefetch(tokens[run, 0] + tokens[run, 1] * abs(tokens[run, 2]) - 1)
-    lead, run, cut, done, ended, segment, fits = int(bos_id >= 0), 0, 0, 0, 0, 0, True
+    lead = int(bos_id >= 0)  # How many ids come before a piece's tokens.
+    run = 0  # The piece's first run.
+    cut = 0  # Its first cut.
+    done = 0  # Where the inputs that have been written end.
+    ended = 0  # Where the targets do.
+    segment = 0
+    fits = True
     for piece in range(len(matrix) + 1):
         at = (matrix[-1, 0] - matrix[0, 0] + 1) * width
         if piece < len(matrix):
@@ -154,11 +173,20 @@ def fill(
             _set(positions[done:at], 0)
         if piece == len(matrix):
             break
-        row, slots, count, unscored = matrix[piece, 0], matrix[piece, 2], matrix[piece, 3], matrix[piece, 4]
-        delimiter, lag, runs, last_cut = matrix[piece, 5], matrix[piece, 6], matrix[piece, 7], cut + matrix[piece, 8]
-        done, ended = at + slots, at + max(lead + count + (eos_id >= 0) - 1, 0)
+        row = matrix[piece, 0]  # The columns are those of `plain.PieceColumns`.
+        slots = matrix[piece, 2]
+        count = matrix[piece, 3]
+        unscored = matrix[piece, 4]
+        delimiter = matrix[piece, 5]
+        lag = matrix[piece, 6]
+        runs = matrix[piece, 7]
+        last_cut = cut + matrix[piece, 8]
+        done = at + slots
+        ended = at + max(lead + count + (eos_id >= 0) - 1, 0)
 
-        ids[0], ids[lead + count], flags[lead + count] = bos_id, eos_id, 1
+        ids[0] = bos_id
+        ids[lead + count] = eos_id
+        flags[lead + count] = 1
         fits &= _load(ids[lead:], tokens, run, run + runs)
         coming = run + runs + 1
         _ahead(tokens, coming, 0)
@@ -176,7 +204,9 @@ def fill(
         _set(scored[:unscored], 0)
         _ahead(tokens, coming, 3)
 
-        start, segment = 0, segment if piece and row == matrix[piece - 1, 0] else 0
+        if not piece or row != matrix[piece - 1, 0]:
+            segment = 0
+        start = 0
         while start < slots and (len(segment_ids) or len(positions)):
             while cut < last_cut and cuts[cut] <= start:
                 cut += 1
@@ -189,5 +219,6 @@ def fill(
             for i in range(len(ramp)):
                 ramp[i] = i
             start = end
-        run, cut = run + runs, last_cut
+        run += runs
+        cut = last_cut
     return fits

@@ -8,7 +8,7 @@ from jaxstream.checks import MAX_ID, Array
 from jaxstream.order.arrays import offsets_of
 
 
-class Table(NamedTuple):
+class PieceColumns(NamedTuple):
     """The columns of the matrix that describes the pieces, which come in row order and fill consecutive rows."""
 
     row: Array
@@ -40,18 +40,21 @@ def fill(
     segment_ids: Array,
     positions: Array,
 ) -> bool:
-    """Writes those of the five [rows, width] arrays that are not empty. False if an id does not fit them.
+    """Writes those of the five [rows, width] arrays that are not empty. Returns whether every id fits them.
 
     `tokens` and `masks` are the runs, end to end. If `masks` is empty, every target is trained on. A piece's
     sequence is `bos_id`, its tokens and `eos_id`, without those that are -1.
     """
-    pieces = Table(*matrix.T)
-    rows, lengths = int(pieces.row[-1] - pieces.row[0]) + 1, pieces.tokens + (bos_id >= 0) + (eos_id >= 0)
-    slot, pairs = (pieces.row - pieces.row[0]) * width + pieces.column, np.maximum(lengths - 1, 0)
+    pieces = PieceColumns(*matrix.T)
+    rows = int(pieces.row[-1] - pieces.row[0]) + 1
+    lengths = pieces.tokens + (bos_id >= 0) + (eos_id >= 0)  # Of each piece's sequence.
+    slot = (pieces.row - pieces.row[0]) * width + pieces.column  # Each piece's first, counted through all the rows.
+    pairs = np.maximum(lengths - 1, 0)  # Of an input and its target.
     firsts = offsets_of(lengths)
     full = len(slot) == rows and bool((pairs == width).all())  # As windows are: nothing to scatter, and no padding.
 
     def sequences(values: Array, before: int, after: int) -> Array:
+        """Returns the values with `before` in the place of each `bos_id`, and `after` in that of each `eos_id`."""
         if bos_id < 0 and eos_id < 0:
             return values
         out = np.full(firsts[-1], after, np.int64)
@@ -95,20 +98,26 @@ def fill(
 
 
 def _covered(starts: Array, counts: Array, size: int) -> Array:
-    """Which of `size` places lie in these ranges, which ascend and do not overlap."""
-    edges, inside = np.zeros(2 * len(starts) + 2, np.int64), np.zeros(2 * len(starts) + 1, bool)
-    edges[1:-1:2], edges[2::2], edges[-1], inside[1::2] = starts, starts + counts, size, True
+    """Returns which of `size` places lie in these ranges, which ascend and do not overlap."""
+    edges = np.zeros(2 * len(starts) + 2, np.int64)
+    edges[1:-1:2] = starts
+    edges[2::2] = starts + counts
+    edges[-1] = size
+    inside = np.zeros(2 * len(starts) + 1, bool)
+    inside[1::2] = True
     return inside.repeat(edges[1:] - edges[:-1])
 
 
 def _shift(inputs: Array, slot: Array, pairs: Array, lasts: Array, pad_id: int, targets: Array) -> None:
     """A target is the next input, bar each piece's last and the padding before a piece. A copy beats a scatter."""
-    targets[:-1], targets[-1] = inputs[1:], pad_id
+    targets[:-1] = inputs[1:]
+    targets[-1] = pad_id
     targets[slot - 1] = pad_id
     targets[(slot + pairs - 1)[pairs > 0]] = lasts
 
 
-def _at_delimiters(ids: Array, firsts: Array, pieces: Table, slot: Array) -> list[Array]:
+def _at_delimiters(ids: Array, firsts: Array, pieces: PieceColumns, slot: Array) -> list[Array]:
+    """Returns the slots at which delimiters start segments."""
     starts = []
     for delimiter in set(pieces.delimiter.tolist()) - {-1}:
         found = np.flatnonzero(ids == delimiter)
@@ -122,7 +131,8 @@ def _segments(starts: Array, ends: Array, rows: int, width: int, segment_ids: Ar
     """A segment runs from one of `starts` to the next of those or of the pieces' `ends`. The rest is padding."""
     marks = np.sort(np.concatenate([[0], 2 * ends, 2 * starts + 1, [2 * rows * width]]), kind="stable")
     lengths = marks[1:] // 2 - marks[:-1] // 2  # Of several marks on one slot, the last counts: a start, if any is.
-    (edges, real), lengths = np.divmod(marks[:-1][lengths > 0], 2), lengths[lengths > 0]
+    edges, real = np.divmod(marks[:-1][lengths > 0], 2)
+    lengths = lengths[lengths > 0]
     row, column = np.divmod(edges, width)
     narrow = np.min_scalar_type(width)  # The work is in proportion to the bytes.
     if segment_ids.size:

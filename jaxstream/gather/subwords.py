@@ -22,19 +22,23 @@ class SubwordWeights:
         return {"subword_weights": Spec((width,), np.dtype(np.float32))}
 
     def __call__(self, pieces: Pieces, arrays: dict[str, Array]) -> dict[str, Array]:
-        pieces, out = pieces[pieces.count > 1], arrays["weights"].copy()
+        pieces = pieces[pieces.count > 1]
+        out = arrays["weights"].copy()
         slots = spread(pieces.row * out.shape[1] + pieces.column, pieces.count - 1)[1]
         out.reshape(-1)[slots] *= self._shares(pieces.start + 1, pieces.count - 1)
         return {"subword_weights": out}
 
     def _shares(self, starts: Array, counts: Array) -> Array:
-        """1/m for each token of these ranges, end to end, where m is the length of the token's whole word.
+        """Returns 1/m for each token of these ranges, end to end, where m is the length of its whole word.
 
         The ranges are read with a margin, which widens until it holds both ends of every word.
         """
-        source, continues, margin = self.source, self.continues, 16
+        source = self.source
+        continues = self.continues
+        margin = 16
         while True:
-            lows, highs = np.maximum(starts - margin, 0), np.minimum(starts + counts + margin, source.count)
+            lows = np.maximum(starts - margin, 0)
+            highs = np.minimum(starts + counts + margin, source.count)
             tokens = source.read(lows, highs - lows)
             if len(tokens) and int(tokens.max()) >= len(continues):
                 raise ValueError(f"the corpus holds the id {tokens.max()}, but the vocabulary has {len(continues)} ids")

@@ -2,9 +2,9 @@
 
 import functools
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -25,7 +25,7 @@ _NOTHING: tuple[Array, list[Array]] = np.empty((0, 3), np.int64), []
 
 @functools.cache
 def _kernel() -> Any:
-    """The compiled twin of `plain.fill`, if the extra `fast` is installed."""
+    """Returns the compiled twin of `plain.fill`, if the extra `fast` is installed."""
     try:
         from jaxstream.gather.kernel import fill
     except ImportError:
@@ -33,17 +33,13 @@ def _kernel() -> Any:
     return fill
 
 
-def _in_order(pieces: list[Array], *columns: list[Array]) -> list[Array]:
-    """Joins what each track found, and puts it in the order of the pieces, which come first."""
-    if len(pieces) == 1:
-        return [parts[0] for parts in (pieces, *columns)]
-    joined = [np.concatenate([np.empty(0, np.int64), *parts]) for parts in (pieces, *columns)]
+def _in_order(found: list[Any], width: int) -> list[Array]:
+    """Joins the `width` arrays that each track found, and sorts them by the first, which numbers the pieces."""
+    if len(found) == 1:
+        return list(found[0])
+    joined = [np.concatenate([np.empty(0, np.int64), *(arrays[at] for arrays in found)]) for at in range(width)]
     order = stable_order(joined[0])
-    return [column[order] for column in joined]
-
-
-def _columns_of(source: Tokens) -> tuple[Sequence[BaseColumn], Sequence[BaseColumn]]:
-    return source.tape.columns, source.loss_mask.columns if source.loss_mask else []
+    return [array[order] for array in joined]
 
 
 def _joined(runs: list[Any], dtypes: Collection[np.dtype]) -> Array:
@@ -53,7 +49,7 @@ def _joined(runs: list[Any], dtypes: Collection[np.dtype]) -> Array:
 
 
 class _Edge(NamedTuple):
-    """How many of each come before a place."""
+    """How many rows, pieces, runs and cuts come before a place."""
 
     rows: int
     pieces: int
@@ -82,56 +78,77 @@ class _Wanted(NamedTuple):
 
 
 class TokenGroup:
-    """The pieces come in the order of their `lines`. `edges[place]` is the first of a place's rows."""
+    """Pieces of tokens that have one canvas, in the order of their `lines`. `edges[place]` is a place's first row."""
 
     def __init__(self, pieces: Pieces, lines: Array, first_pieces: Array) -> None:
         canvas = pieces.tracks[pieces.track[0]].canvas
         assert canvas is not None
-        self._canvas, self._pieces, self._compiled = canvas, pieces, os.environ.get("JAXSTREAM_KERNEL") != "0"
+        self._canvas = canvas
+        self._pieces = pieces
+        self._compiled = os.environ.get("JAXSTREAM_KERNEL") != "0"
         self._wanted: dict[int, _Wanted] = {}
         self._ids = canvas.pad_id, *(-1 if token is None else token for token in (canvas.bos_id, canvas.eos_id))
-        opens = np.append(True, lines[1:] != lines[:-1])
-        self._table = table = np.empty((len(pieces), len(plain.Table._fields)), np.int64)
-        columns = plain.Table(*table.T)
-        columns.row[:], columns.column[:], columns.slots[:] = np.cumsum(opens) - 1, pieces.column, pieces.slots
-        columns.tokens[:], columns.unscored[:] = pieces.count, pieces.unscored
-        first_run, first_cut = self._locate(columns)
-        self.lines, edges = lines[opens], np.append(columns.row, columns.row[-1] + 1)[first_pieces]
-        self.edges: list[int] = edges.tolist()
-        before = edges, first_pieces, first_run[first_pieces], first_cut[first_pieces]
-        self._before = [_Edge(*counts) for counts in np.column_stack(before).tolist()]
+        opens_row = np.append(True, lines[1:] != lines[:-1])
+        self.lines = lines[opens_row]
         scalars = {"record": pieces.record, "length": pieces.slots}
-        self._scalars = {role: values[opens].astype(np.int32) for role, values in scalars.items()}
+        self._scalars = {role: values[opens_row].astype(np.int32) for role, values in scalars.items()}
 
-    def _locate(self, table: plain.Table) -> tuple[Array, Array]:
-        """Finds each piece's runs in the files, and the documents that start inside it."""
-        pieces, runs, cuts = self._pieces, [], []
+        self._table = np.empty((len(pieces), len(plain.PieceColumns._fields)), np.int64)
+        columns = plain.PieceColumns(*self._table.T)
+        columns.row[:] = np.cumsum(opens_row) - 1
+        columns.column[:] = pieces.column
+        columns.slots[:] = pieces.slots
+        columns.tokens[:] = pieces.count
+        columns.unscored[:] = pieces.unscored
+        self._by_track = [(pieces.tracks[number], members) for number, members in groups(pieces.track)]
+        self._find_runs(columns)
+        self._find_segments(columns)
+
+        edges = np.append(columns.row, columns.row[-1] + 1)[first_pieces]
+        self.edges: list[int] = edges.tolist()
+        before = edges, first_pieces, offsets_of(columns.runs)[first_pieces], offsets_of(columns.cuts)[first_pieces]
+        self._before = [_Edge(*counts) for counts in np.column_stack(before).tolist()]
+
+    def _find_runs(self, table: plain.PieceColumns) -> None:
+        """Finds where each piece's tokens lie, as runs of columns."""
+        pieces = self._pieces
         tokens: list[BaseColumn] = []
         masks: list[BaseColumn] = []
-        table.delimiter[:], table.lag[:], self._delimited = -1, 0, False
-        for number, members in groups(pieces.track):
-            track, starts = pieces.tracks[number], pieces.start[members]
-            source = track.source
-            assert isinstance(source, Tokens)
-            held = track.stock or source
-            which, shards, run_starts, counts = held.runs(starts, pieces.count[members])
+        found = []
+        for track, members in self._by_track:
+            held = track.stock or cast(Tokens, track.source)
+            which, shards, starts, counts = held.runs(pieces.start[members], pieces.count[members])
             used = np.bincount(shards) > 0
-            runs.append((members[which], (np.cumsum(used) + (len(tokens) - 1))[shards], run_starts, counts))
-            token_columns, mask_columns = _columns_of(source) if track.stock is None else track.stock.columns
-            tokens += [token_columns[shard] for shard in np.flatnonzero(used).tolist()]
-            masks += [mask_columns[shard] for shard in np.flatnonzero(used).tolist()] if mask_columns else []
+            numbers = np.cumsum(used) + (len(tokens) - 1)
+            found.append((members[which], numbers[shards], starts, counts))
+            listed = np.flatnonzero(used).tolist()
+            tokens += [held.tape.columns[shard] for shard in listed]
+            masks += [held.loss_mask.columns[shard] for shard in listed] if held.loss_mask else []
+        run_pieces, *runs = _in_order(found, 4)
+        table.runs[:] = np.bincount(run_pieces, minlength=len(pieces))
+        self._tokens = Reads(tokens, *runs)
+        self._masks = Reads(masks, *runs) if masks else None
+        self._dtypes = {column.kind: column.dtype for column in tokens}.values()
+
+    def _find_segments(self, table: plain.PieceColumns) -> None:
+        """Finds the documents that start inside pieces: by a delimiter if there is one, and otherwise as cuts."""
+        pieces = self._pieces
+        table.delimiter[:] = -1
+        table.lag[:] = 0
+        self._delimited = False
+        found = []
+        for track, members in self._by_track:
+            source = cast(Tokens, track.source)
             if track.continuous and source.delimiter is not None:
-                table.delimiter[members], table.lag[members] = source.delimiter.id, not source.delimiter.leads
+                table.delimiter[members] = source.delimiter.id
+                table.lag[members] = not source.delimiter.leads
                 self._delimited = True
             elif track.continuous:
+                starts = pieces.start[members]
                 which, inside = source.documents.cuts(starts, starts + pieces.slots[members])
-                cuts.append((members[which], inside - starts[which]))
-        run_pieces, *where = _in_order(*map(list, zip(*runs, strict=True)))
-        cut_pieces, self._cuts = _in_order([part for part, _ in cuts], [part for _, part in cuts])
-        self._tokens, self._masks = Reads(tokens, *where), Reads(masks, *where) if masks else None
-        self._dtypes = {column.kind: column.dtype for column in tokens}.values()
-        table.runs[:], table.cuts[:] = (np.bincount(each, minlength=len(pieces)) for each in (run_pieces, cut_pieces))
-        return offsets_of(table.runs), offsets_of(table.cuts)
+                found.append((members[which], inside - starts[which]))
+        cut_pieces, self._cuts = _in_order(found, 2)
+        table.cuts[:] = np.bincount(cut_pieces, minlength=len(pieces))
 
     def fetch(self, first: int, stop: int) -> None:
         runs = self._before[first].runs, self._before[stop].runs
@@ -151,8 +168,10 @@ class TokenGroup:
         return unstack({name: array[rows - rows[0]] for name, array in arrays.items()})
 
     def _read(self, first: int, stop: int, wanted: _Wanted) -> dict[str, Array]:
-        low, high = self._before[first], self._before[stop]
-        arrays, shape = dict(_UNWANTED), (high.rows - low.rows, wanted.width)
+        low = self._before[first]
+        high = self._before[stop]
+        shape = high.rows - low.rows, wanted.width
+        arrays = dict(_UNWANTED)
         for role, dtype in wanted.roles:
             arrays[role] = new_array(shape, dtype)
         if wanted.roles:
@@ -169,11 +188,14 @@ class TokenGroup:
     def _fill(self, low: _Edge, high: _Edge, width: int, *arrays: Array) -> None:
         inputs, targets, weights, segment_ids, positions = arrays
         with_tokens = inputs.size or targets.size or (self._delimited and (segment_ids.size or positions.size))
-        tokens, masks = self._tokens if with_tokens else None, self._masks if weights.size else None
-        table, cuts = self._table[low.pieces : high.pieces], self._cuts[low.cuts : high.cuts]
+        tokens = self._tokens if with_tokens else None
+        masks = self._masks if weights.size else None
+        table = self._table[low.pieces : high.pieces]
+        cuts = self._cuts[low.cuts : high.cuts]
         runs = low.runs, high.runs
         rest: tuple[Any, ...] = (*self._ids, width, *arrays)
-        if self._compiled and (kernel := _kernel()):
+        kernel = _kernel() if self._compiled else None
+        if kernel is not None:
             # The addresses are good for as long as what comes with them is held.
             ids = tokens.addresses(*runs) if tokens else _NOTHING
             flags = masks.addresses(*runs) if masks else _NOTHING
@@ -186,8 +208,9 @@ class TokenGroup:
             self._refuse(*runs)
 
     def _refuse(self, first: int, stop: int) -> None:
-        """The gather only says that some id does not fit. This finds it, and its file."""
+        """Raises the error for an id that does not fit, with its file. `fill` says only that there is one."""
         for run, ids in enumerate(self._tokens.arrays(first, stop), first):
-            if bad := [token for token in ids.tolist() if not 0 <= token <= MAX_ID]:
+            bad = [token for token in ids.tolist() if not 0 <= token <= MAX_ID]
+            if bad:
                 where = self._tokens.url(run)
                 raise DataError(f"{where} holds the id {bad[0]}, outside 0 to {MAX_ID}; is its dtype right?")

@@ -21,12 +21,18 @@ class Reader:
     """
 
     def __init__(self, batches: Node, choice: RowChoice, *, ahead: bool, stride: int = 1) -> None:
-        self._batches, self._choice, self._ahead, self._stride = batches, choice, ahead, stride
+        self._batches = batches
+        self._choice = choice
+        self._ahead = ahead
+        self._stride = stride
         self._planned: deque[tuple[Gather, int]] = deque()
-        self._next, self._span = -1, 1  # The step that is expected, and how many to plan at once.
-        self._fetched, self._depth = 0, 0  # How many planned steps have been requested, and how many should be.
+        self._next = -1  # The step that is expected.
+        self._span = 1  # How many steps to plan at once.
+        self._fetched = 0  # How many of the planned steps have been requested.
+        self._depth = 0  # How many should be, beyond the one that is being read.
 
     def _extend(self, count: int) -> None:
+        """Plans up to `count` more steps, and decides how many to plan next."""
         first = self._next + len(self._planned) * self._stride
         steps = np.arange(first, min(first + count * self._stride, self._batches.end), self._stride)
         if len(steps):
@@ -40,9 +46,12 @@ class Reader:
             self._depth = min(max(_ROWS_AHEAD // rows, 2), 7)
 
     def _take(self, step: int) -> tuple[Gather, int]:
+        """Returns the gather that has this step, and the step's place in it."""
         if step != self._next:
             self._planned.clear()
-            self._next, self._span, self._fetched = step, 8 if self._ahead else 1, 0
+            self._next = step
+            self._span = 8 if self._ahead else 1
+            self._fetched = 0
         if not self._planned:
             if self._span > 1:
                 with contextlib.suppress(Exception):  # A later step's error must wait for that step.
@@ -52,7 +61,8 @@ class Reader:
         if self._ahead:
             with contextlib.suppress(Exception):
                 self._fetch()
-        self._next, self._fetched = step + self._stride, max(self._fetched - 1, 0)
+        self._next = step + self._stride
+        self._fetched = max(self._fetched - 1, 0)
         return self._planned.popleft()
 
     def _fetch(self) -> None:
@@ -64,7 +74,7 @@ class Reader:
             gather.fetch(place, place + 1)
 
     def read(self, step: int) -> tuple[int, dict[str, Array]]:
-        """The step's batch size and its chosen rows."""
+        """Returns the step's batch size and its chosen rows."""
         try:
             gather, place = self._take(step)
             return gather.pieces.frames[place].size, gather.batch(place)

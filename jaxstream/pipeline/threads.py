@@ -20,17 +20,20 @@ _PARTS = 8  # A batch is read in parts, so that the functions of one run while t
 def stack_on_threads(
     threads: int, stack: Stack, indices: Array, read: Callable[[Array], list[Call]], put: Callable[[int, Call], Any]
 ) -> None:
-    """`put(row, call)` for each call that `read` gives. It returns the fields that it has put in the stack.
+    """Runs `put(row, call)` for each call that `read` gives. `put` returns the fields that it has put in the stack.
 
     Sources are read on this thread alone, so they need not be safe for threads. The error raised is the first row's.
     """
     firsts: dict[threading.Thread, tuple[int, dict[str, Any]]] = {}
 
     def run(row: int, call: Call) -> None:
-        if leaves := put(row, call):
+        leaves = put(row, call)
+        if leaves:
             firsts.setdefault(threading.current_thread(), (row, leaves))
 
-    pool, tasks, size = Pool(threads), [], max(2 * threads, -(-len(indices) // _PARTS))
+    pool = Pool(threads)
+    tasks = []
+    size = max(2 * threads, -(-len(indices) // _PARTS))
     for first in range(0, len(indices), size):
         for row, call in enumerate(read(indices[first : first + size]), first):
             tasks.append(pool.submit(partial(run, row, call), "a function given to map"))
@@ -44,7 +47,7 @@ def stack_on_threads(
 def _refuse_shared_buffers(firsts: list[tuple[int, dict[str, Any]]], columns: dict[str, Array]) -> None:
     """Memory that two threads have both returned must be constant. A table that rows are looked up in is."""
     for name, column in columns.items():
-        arrays = [(row, array) for row, leaves in firsts if isinstance(array := leaves[name], np.ndarray)]
+        arrays = [(row, leaves[name]) for row, leaves in firsts if isinstance(leaves[name], np.ndarray)]
         for pair in pairwise(() if column.dtype.hasobject else arrays):
             shared = np.may_share_memory(pair[0][1], pair[1][1])
             if shared and any(array.tobytes() != column[row].tobytes() for row, array in pair):

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import groups, offsets_of, spread
-from jaxstream.storage.column import Column
+from jaxstream.storage.column import BaseColumn
 from jaxstream.storage.pool import each
 from jaxstream.storage.remoteruns import RemoteRuns
 
@@ -15,7 +15,7 @@ from jaxstream.storage.remoteruns import RemoteRuns
 class Tape:
     """One long array of integers, over many files."""
 
-    def __init__(self, columns: Sequence[Column]) -> None:
+    def __init__(self, columns: Sequence[BaseColumn]) -> None:
         self.columns = list(columns)
         self.starts = offsets_of([column.count for column in columns])
         self.count = int(self.starts[-1])
