@@ -16,7 +16,8 @@ from tests.support import numbers, one_device, plain, state_after
 @functools.cache
 def _run(version):
     """Batches, and a state of theirs in that version."""
-    batches, step = numbers(50).shuffle(0).repeat().batch(4).skip([3]), {1: 30, 2: 10**12}[version]
+    batches = numbers(50).shuffle(0).repeat().batch(4).skip([3])
+    step = {1: 30, 2: 10**12}[version]
     batches = batches.mask_documents([7, 8], from_step=5)
     state = state_after(batches, step)
     assert state["version"] == version
@@ -37,7 +38,8 @@ def _check_state(case, version, restore, names):
     def resealed(random, data):
         """Another definition under the right checksum, as another release or another program might write it."""
         definition = plainly(json.loads, damage.json_value(random, json.dumps(sound["definition"]).encode()))
-        if (text := plainly(lambda: json.dumps(definition, sort_keys=True))) is UNREADABLE:
+        text = plainly(lambda: json.dumps(definition, sort_keys=True))
+        if text is UNREADABLE:
             return data
         checksum = digest(str(sound["step"]), text)[:12]
         return json.dumps({**sound, "definition": definition, "checksum": checksum}).encode()
@@ -82,7 +84,8 @@ def state_file(case):
 def _built(saved):
     """The sampler that the constructors make of the saved arguments."""
     arguments = dict(saved)
-    kind, source = getattr(js, arguments.pop("kind")), arguments.pop("source")
+    kind = getattr(js, arguments.pop("kind"))
+    source = arguments.pop("source")
     return kind(_built(source) if isinstance(source, dict) else source, **arguments)
 
 
@@ -119,7 +122,8 @@ def file_list(case):
 
     sound = js.FileList("/data", ("cat/a.jpg", "cat/b.jpg", "dog/c.jpg")).labelled()
     data = case.damaged(sound.to_json().encode(), *damage.JSON)
-    if (files := case.attempt(lambda: js.FileList.from_json(data), ["file list", "jaxstream-files"])) is not REFUSED:
+    files = case.attempt(lambda: js.FileList.from_json(data), ["file list", "jaxstream-files"])
+    if files is not REFUSED:
         case.expect(lambda: used(files), [], plainly(lambda: oracle(json.loads(data))))
 
 

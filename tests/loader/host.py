@@ -17,7 +17,8 @@ from tests.support import numbers
 
 class Source:
     def __init__(self, size=30):
-        self.size, self.read = size, []
+        self.size = size
+        self.read = []
 
     def __len__(self):
         return self.size
@@ -76,7 +77,8 @@ def save_to_own_disk(folder):
 def main(state):
     report = {"layouts": {}}
     for name, options in layouts().items():
-        batches = define(source := Source())
+        source = Source()
+        batches = define(source)
         source.read.clear()
         with js.Loader(batches, **options) as loader:
             loader.set_state(state)

@@ -58,11 +58,10 @@ def test_masks_work_before_and_after_and_the_record_is_not_read(bad):
     def tenfold(batch):
         return {"x": 10 * batch["x"]}
 
-    batches = js.records(source := Crashing(bad)).batch(4)
-    before, after = (
-        batches.mask_documents([bad], from_step=0).map(tenfold),
-        batches.map(tenfold).mask_documents([bad], from_step=0),
-    )
+    source = Crashing(bad)
+    batches = js.records(source).batch(4)
+    before = batches.mask_documents([bad], from_step=0).map(tenfold)
+    after = batches.map(tenfold).mask_documents([bad], from_step=0)
     source.told.clear()
     for mended in (before, after):
         assert [x for batch in mended for x in batch["x"]] == [0 if i == bad else 1000 + 10 * i for i in range(8)]

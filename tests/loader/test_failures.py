@@ -38,7 +38,8 @@ def test_a_failed_row_is_filler_and_is_logged_and_counted(options, caplog):
 
 
 def test_damaged_jpegs_are_masked():
-    Image.new("RGB", (64, 64), "red").save(saved := io.BytesIO(), "JPEG")
+    saved = io.BytesIO()
+    Image.new("RGB", (64, 64), "red").save(saved, "JPEG")
     good = saved.getvalue()
     rows = js.records([good, good[:-40], b"<html>", good])
     decoded = rows.random_map(

@@ -31,7 +31,8 @@ def reusing(wrap):
 
 @pytest.mark.parametrize("wrap", [dict, OrderedDict, Named])
 def test_a_function_may_use_one_buffer_for_every_result(wrap):
-    rows, expected = numbers(4, 4).map(reusing(wrap)), [[4], [5], [6], [7]]
+    rows = numbers(4, 4).map(reusing(wrap))
+    expected = [[4], [5], [6], [7]]
     for each in (rows, rows.map(lambda row: row), js.mix({"a": rows}, {"a": 1}).map(dict)):
         assert column(each.batch(4)) == expected
     assert [(row.x if wrap is Named else row["x"]).tolist() for row in list(rows)] == expected
@@ -97,7 +98,8 @@ def test_pure_functions_get_no_warning_and_move_no_generator(caplog):
 class Crashing(Logged):
     def __init__(self, bad):
         super().__init__(8)
-        self.bad, self.told = bad, []
+        self.bad = bad
+        self.told = []
 
     def __getitem__(self, index):
         self.calls.append(index)
@@ -118,7 +120,8 @@ CRASHES = {
 @pytest.mark.parametrize("bad", [0, 5])
 @pytest.mark.parametrize("where", CRASHES)
 def test_a_masked_record_is_not_read(where, bad):
-    batches = CRASHES[where](source := Crashing(bad)).batch(4)
+    source = Crashing(bad)
+    batches = CRASHES[where](source).batch(4)
     with pytest.raises(ZeroDivisionError, match=f"record {bad}"):
         list(batches)
     source.calls.clear(), source.told.clear()

@@ -28,7 +28,9 @@ def gated(entered, release):
 
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_a_waiting_next_follows_set_state(prefetch):
-    batches = gated(entered := threading.Event(), release := threading.Event())
+    entered = threading.Event()
+    release = threading.Event()
+    batches = gated(entered, release)
     with js.Loader(batches, start_step=1, prefetch=prefetch) as loader, ThreadPoolExecutor() as pool:
         waiting = pool.submit(next, loader)
         assert entered.wait(30)
@@ -41,7 +43,9 @@ def test_a_waiting_next_follows_set_state(prefetch):
 
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_a_waiting_next_learns_of_close(prefetch):
-    batches = gated(entered := threading.Event(), release := threading.Event())
+    entered = threading.Event()
+    release = threading.Event()
+    batches = gated(entered, release)
     with js.Loader(batches, start_step=1, prefetch=prefetch) as loader, ThreadPoolExecutor() as pool:
         waiting = pool.submit(next, loader)
         assert entered.wait(30)
@@ -59,7 +63,8 @@ def test_the_step_and_the_data_agree_whenever_set_state_comes(prefetch):
     state = state_after(batches, 500_000)
     for delay in range(40):
         with js.Loader(batches, prefetch=prefetch) as loader:
-            (timer := threading.Timer(delay / 10_000, loader.set_state, [state])).start()
+            timer = threading.Timer(delay / 10_000, loader.set_state, [state])
+            timer.start()
             steps = []
             while timer.is_alive() or not steps or steps[-1] < 500_002:
                 steps.append(int(next(loader)["data"][0]) // 4)

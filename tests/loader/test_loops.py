@@ -31,7 +31,8 @@ def loader_of(steps, **options):
 def test_the_length_is_that_of_a_pass_and_a_loader_is_always_true():
     with js.Loader(numbers(10).batch(4)) as loader:
         assert len(loader) == len(list(loader)) == len(loader) == 3 and loader
-    empty, endless = js.Loader(numbers(3).batch(4, drop_remainder=True)), js.Loader(numbers(3).repeat().batch(4))
+    empty = js.Loader(numbers(3).batch(4, drop_remainder=True))
+    endless = js.Loader(numbers(3).repeat().batch(4))
     assert len(empty) == 0 and empty and endless
     with pytest.raises(TypeError, match="without end"):
         len(endless)
@@ -84,7 +85,8 @@ def test_into_runs_on_the_loops_thread_and_its_error_loses_no_batch():
 
 
 def test_start_prefetch_reads_ahead_and_consumes_nothing():
-    with js.Loader(js.records(source := Logged(40)).batch(4), start_step=2) as loader:
+    source = Logged(40)
+    with js.Loader(js.records(source).batch(4), start_step=2) as loader:
         loader.start_prefetch()
         eventually(lambda: max(source.calls) == 15)
         assert loader.step == 2 and next(loader)["1"].tolist() == [8, 9, 10, 11]
@@ -118,7 +120,8 @@ def test_each_host_writes_the_state_if_orbax_has_no_primary_host(tmp_path):
 @pytest.mark.parametrize("make", [lambda loader: loader, lambda loader: iter(loader.to_grain().map(int))])
 def test_grains_handlers_save_a_loader(make, tmp_path):
     with loader_of(9) as first, loader_of(9) as second, ocp.CheckpointManager(tmp_path) as manager:
-        saved, fresh = make(first), make(second)
+        saved = make(first)
+        fresh = make(second)
         next(saved), next(saved)
         manager.save(2, args=ocp.args.Composite(data=grain.checkpoint.CheckpointSave(saved)))
         manager.wait_until_finished()
@@ -142,7 +145,8 @@ def test_grain_may_be_imported_after_the_loader_has_started(tmp_path):
 
 def test_each_iterator_of_a_grain_dataset_starts_at_the_loaders_step():
     with loader_of(40, start_step=37) as loader:
-        held = iter(dataset := loader.to_grain())
+        dataset = loader.to_grain()
+        held = iter(dataset)
         assert next(held) == 37 and list(dataset) == list(dataset) == [37, 38, 39]
         assert loader.step == 37 and loader.stats.batches == 7
     with pytest.raises(ValueError, match="closed"):

@@ -22,7 +22,8 @@ def total(batch, weight):
 
 @pytest.mark.parametrize("make", [grid, lambda: grid(explicit=True), lambda: Mesh(jax.devices()[:1:-1], ("two",))])
 def test_the_mesh_in_context_is_used(make):
-    with jax.set_mesh(mesh := make()), js.Loader(numbers(8).batch(8)) as loader:
+    mesh = make()
+    with jax.set_mesh(mesh), js.Loader(numbers(8).batch(8)) as loader:
         batch = next(loader)
         assert total(batch, jax.device_put(np.int32(2), jax.P())) == 56
     assert batch["x"].sharding.mesh == mesh and batch["x"].addressable_shards[0].data.shape == (8 // mesh.size,)

@@ -45,7 +45,8 @@ def test_one_size_may_come_with_several_lengths(rows, wrap):
 
 
 def test_a_past_length_need_not_divide_over_a_sequence_axis(rows):
-    batches, sharding = rows.batch(16, seq_len={0: 1, 2: 16}), jax.NamedSharding(grid(), jax.P("data", "model"))
+    batches = rows.batch(16, seq_len={0: 1, 2: 16})
+    sharding = jax.NamedSharding(grid(), jax.P("data", "model"))
     with pytest.raises(ValueError, match="length 1 does not divide"):
         js.Loader(batches, sharding, start_step=1)
     with js.Loader(batches, sharding, start_step=2) as loader:

@@ -37,7 +37,8 @@ def test_functions_run_at_once_and_the_source_is_read_by_one_thread():
             return index
 
     meeting = threading.Barrier(4, timeout=30)
-    rows = js.records(source := Watched(32)).map(lambda row: row if row < 16 else meeting.wait())
+    source = Watched(32)
+    rows = js.records(source).map(lambda row: row if row < 16 else meeting.wait())
     batches = rows.map(int).batch(16)
     with js.Loader(batches, start_step=1, threads=4, prefetch=0) as loader:
         assert sorted(next(loader)["data"].tolist()) == sorted([0, 1, 2, 3] * 4)
@@ -77,7 +78,8 @@ def test_a_buffer_that_threads_share_is_refused_but_a_table_or_a_buffer_for_each
 
     with js.Loader(slowly(reusing(dict)), threads=2) as loader, pytest.raises(ValueError, match=r"'x' .* one buffer"):
         next(loader)
-    table, local = np.array([[0.0, np.nan], [1.0, np.nan]], np.float32), threading.local()
+    table = np.array([[0.0, np.nan], [1.0, np.nan]], np.float32)
+    local = threading.local()
     for fn in (lambda row: {"x": table[row["x"] // 8 % 2]}, own):
         with js.Loader(slowly(fn), threads=2) as loader:
             for step, batch in enumerate(islice(loader, 2)):

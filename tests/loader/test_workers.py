@@ -55,7 +55,8 @@ if __name__ == "__main__":
 def test_a_worker_has_what_the_script_set_up_but_no_accelerator(tmp_path):
     (tmp_path / "job.py").write_text(GUARDED)
     (tmp_path / "neighbour.py").write_text("scale = 1")
-    (elsewhere := tmp_path / "elsewhere").mkdir()
+    elsewhere = tmp_path / "elsewhere"
+    elsewhere.mkdir()
     (elsewhere / "queue.py").write_text("raise ImportError('the working folder is not on the path')")
     lines = finish(start_python(tmp_path / "job.py", 3, cwd=elsewhere)).splitlines()
     assert "[0, 3, 6, 9] 2" in lines and "row 3" in lines
@@ -77,8 +78,10 @@ def test_large_batches_arrive_whole():
 def test_close_at_any_moment_leaves_nothing_behind(delay):
     me = psutil.Process()
     loader = js.Loader(js.records({"x": np.zeros((8, 2**18), np.float32)}).repeat().batch(4), workers=2)
-    children, descriptors = set(me.children()), me.num_fds()
-    (timer := threading.Timer(delay, loader.close)).start()
+    children = set(me.children())
+    descriptors = me.num_fds()
+    timer = threading.Timer(delay, loader.close)
+    timer.start()
     with pytest.raises(ValueError, match="closed"):
         while True:
             next(loader)

@@ -25,7 +25,8 @@ def mixture(percent_short, short, long, count=4000):
 
 def corpus_of(folder, slots):
     """Documents that take so many slots, in a sparse file."""
-    folder, ends = Path(tempfile.mkdtemp(dir=folder)), np.cumsum(np.add(slots, 1))
+    folder = Path(tempfile.mkdtemp(dir=folder))
+    ends = np.cumsum(np.add(slots, 1))
     ends.astype("<u8").tofile(folder / "a.ds.index")
     with open(folder / "a.ds", "wb") as sparse:
         sparse.truncate(2 * int(ends[-1]))
@@ -54,7 +55,8 @@ def test_the_rows_are_within_one_percent_of_a_number_that_no_packing_goes_below(
 
 @given(st.integers(20, 200), st.integers(8, 60), st.integers(2, 6))
 def test_whichever_plan_is_kept_holds_each_document_once_within_the_bound(tmp_path, count, width, most):
-    short, long = documents(count, width // 4, seed=most, shortest=2), documents(count, width, seed=width, shortest=2)
+    short = documents(count, width // 4, seed=most, shortest=2)
+    long = documents(count, width, seed=width, shortest=2)
     docs = short + [[token + 10**6 for token in doc] for doc in long]
     rows = js.packed(corpus_in(tmp_path, docs), width, max_segments=most)
     batch = rows.batch(len(rows))[0]

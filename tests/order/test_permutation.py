@@ -34,7 +34,8 @@ def test_it_inverts_at_any_size(power, nudge, seed):
 
 def test_one_call_serves_many_sizes_and_keys():
     sizes = np.array([1, 5, 32, 33, 4096, 4097, 10**12, 5])
-    keys, values = keyed(0, "test", np.arange(8)), sizes // 2
+    keys = keyed(0, "test", np.arange(8))
+    values = sizes // 2
     alone = [permute(values[i : i + 1], sizes[i], keys[i : i + 1])[0] for i in range(8)]
     assert permute(values, sizes, keys).tolist() == alone
 
@@ -73,7 +74,8 @@ def test_seeds_and_epochs_are_unrelated():
 
 @pytest.mark.parametrize("integer", [int, np.int32, np.uint32, np.int64, np.uint64])
 def test_far_steps_are_exact_in_any_integer_type(integer):
-    step, size = 2_000_000_011, 1_000_003
+    step = 2_000_000_011
+    size = 1_000_003
     epoch, position = divmod(step * 4096, size)
     batch = numbers(size).shuffle(7).repeat().batch(integer(4096)).read(integer(step), [0, 1])
     assert batch["x"].tolist() == js.RandomSampler(size, seed=7).at([position, position + 1], epoch).tolist()

@@ -79,7 +79,8 @@ def samplers(draw, depth=2):
     size = source if isinstance(source, int) else len(source)
     options = {"num_samples": draw(st.none() | st.integers(1, 50))}
     seeded = {**options, "seed": draw(st.integers(0, 2**64 - 1))}
-    listed, flag = draw(st.lists(st.integers(0, size - 1), min_size=1, max_size=9)), draw(st.booleans())
+    listed = draw(st.lists(st.integers(0, size - 1), min_size=1, max_size=9))
+    flag = draw(st.booleans())
     builds = [
         lambda: js.SequentialSampler(source, start_index=listed[0], **options),
         lambda: js.RandomSampler(source, replacement=flag, reshuffle_each_epoch=draw(st.booleans()), **seeded),
@@ -105,7 +106,8 @@ def test_copies_and_look_ups_agree(sampler, epoch):
 
 @given(samplers())
 def test_a_parent_indexes_its_childs_output(child):
-    parent, alone = js.RandomSampler(child, seed=3), js.RandomSampler(len(child), seed=3)
+    parent = js.RandomSampler(child, seed=3)
+    alone = js.RandomSampler(len(child), seed=3)
     assert parent.epoch(2).tolist() == child.epoch(2)[alone.epoch(2)].tolist()
 
 
@@ -124,7 +126,8 @@ def test_positions_do_not_wrap():
 
 
 def test_random_options():
-    fixed, fresh = js.RandomSampler(50, reshuffle_each_epoch=False), js.RandomSampler(50)
+    fixed = js.RandomSampler(50, reshuffle_each_epoch=False)
+    fresh = js.RandomSampler(50)
     assert fixed.epoch(0).tolist() == fixed.epoch(1).tolist() != fresh.epoch(1).tolist()
     drawn = js.RandomSampler(10, replacement=True, num_samples=20_000).epoch(0)
     assert len(drawn) == 20_000 and stats.chisquare(np.bincount(drawn)).pvalue > 1e-3
@@ -154,7 +157,8 @@ def test_weighted_draws_without_replacement_follow_the_sequential_law():
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=12), st.integers(1, 12), st.integers(1, 5), st.booleans())
 def test_pk_batches_across_epoch_ends(sizes, p, k, shuffle):
-    p, labels = min(p, len(sizes)), np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
+    p = min(p, len(sizes))
+    labels = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
     sampler = js.PKSampler(len(labels), labels=labels, num_per_class=k, classes_per_batch=p, shuffle=shuffle)
     stream = np.concatenate([sampler.epoch(epoch) for epoch in range(3 * p)])
     for run in stream.reshape(-1, k):
@@ -301,7 +305,8 @@ def test_our_samplers_drive_grains_loader_and_restore_in_it():
             )
         )
 
-    first, second = loader(), loader()
+    first = loader()
+    second = loader()
     taken = list(itertools.islice(first, 290))
     second.set_state(first.get_state())
     assert taken + list(second) == [*sampler.epoch(0), *sampler.epoch(1)]
