@@ -7,8 +7,8 @@ import click
 
 from jaxstream import __version__, rules
 from jaxstream.cli.corpus import info, prepare, show, verify
+from jaxstream.cli.lookups import explain, find, plan
 from jaxstream.cli.options import allow_option
-from jaxstream.cli.runs import explain, find, plan
 from jaxstream.cli.terminal import printable
 
 

@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from jaxstream import checks, stored
-from jaxstream.saved.state import FILE
+from jaxstream import checks
+from jaxstream.saved import schemas
+from jaxstream.saved.states import FILE
 
 
 class Checkpointable(ABC):
@@ -38,7 +39,7 @@ class Checkpointable(ABC):
         """
 
         async def read() -> None:
-            self.set_state(stored.parse(str(directory / FILE), (directory / FILE).read_bytes()))
+            self.set_state(schemas.parse(str(directory / FILE), (directory / FILE).read_bytes()))
 
         return read()
 

@@ -5,13 +5,14 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from jaxstream import checks, stored
+from jaxstream import checks
 from jaxstream.loader import version1
 from jaxstream.loader.description import describe, differences
 from jaxstream.order import ORDER_VERSION
 from jaxstream.order.arrays import digest
 from jaxstream.pipeline.node import Node
-from jaxstream.saved.state import FORMAT, VERSION, comparable
+from jaxstream.saved import schemas
+from jaxstream.saved.states import FORMAT, VERSION, comparable
 
 
 def state_at(batches: Node, step: int) -> dict[str, Any]:
@@ -30,7 +31,7 @@ def state_at(batches: Node, step: int) -> dict[str, Any]:
 
 def step_from(batches: Node, state: Mapping[str, Any]) -> int:
     """Returns the state's step, if these batches would have given the same steps before it."""
-    stored.check_format("the state", state, FORMAT, VERSION)
+    schemas.check_format("the state", state, FORMAT, VERSION)
     if state.get("order") != ORDER_VERSION:
         order = reprlib.repr(state.get("order"))
         raise ValueError(f"the state has data order {order}, not {ORDER_VERSION}; upgrade jaxstream")

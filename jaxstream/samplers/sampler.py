@@ -10,11 +10,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxstream import checks, stored
+from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
 from jaxstream.samplers.grainorder import GrainOrder
 from jaxstream.saved import samplers as saved
+from jaxstream.saved import schemas
 
 _CHUNK = 1 << 16
 
@@ -208,7 +209,7 @@ class Sampler(ABC):
         """
 
         def build(plain: Any) -> Sampler:
-            stored.check_shape(what, plain, {"kind": tuple(Sampler._kinds), "source": (int, dict)})
+            schemas.check(what, plain, saved.sampler_schema(tuple(Sampler._kinds)))
             options = dict(plain)
             kind = Sampler._kinds[options.pop("kind")]
             source = options.pop("source")
@@ -217,12 +218,12 @@ class Sampler(ABC):
             try:
                 return kind(source, **options)
             except (TypeError, ValueError, OverflowError) as error:
-                raise ValueError(stored.damaged(what, f"{kind.__name__} refuses its arguments ({error})")) from error
+                raise ValueError(schemas.damaged(what, f"{kind.__name__} refuses its arguments ({error})")) from error
 
         what = "the saved sampler"
-        parsed = stored.parse(what, text)
-        stored.check_format("the JSON", parsed, saved.FORMAT, saved.VERSION)
-        stored.check_shape(what, parsed, {"sampler": dict})
+        parsed = schemas.parse(what, text)
+        schemas.check_format("the JSON", parsed, saved.FORMAT, saved.VERSION)
+        schemas.check(what, parsed, saved.SavedSampler)
         return build(parsed["sampler"])
 
     @staticmethod

@@ -3,6 +3,9 @@
 A class may be renamed, but its name here may not. The names of its arguments are stored too.
 """
 
+import functools
+from typing import Any, Literal, TypedDict
+
 FORMAT = "jaxstream-sampler"
 VERSION = 1
 
@@ -25,3 +28,15 @@ WRAPPED_BY_INDEX = "_ByIndex"
 
 GRAIN_ORDER = "GrainOrder"
 """The start of the repr of what `to_grain` returns, which Grain compares when it restores a checkpoint."""
+
+
+class SavedSampler(TypedDict):
+    """What `to_json` writes, beside the format and the version."""
+
+    sampler: dict[str, Any]
+
+
+@functools.cache
+def sampler_schema(kinds: tuple[str, ...]) -> Any:
+    """Returns the type of one sampler's arguments. Each class checks its own further ones."""
+    return TypedDict("SamplerArguments", {"kind": Literal[kinds], "source": int | dict[str, Any]})  # type: ignore[operator]

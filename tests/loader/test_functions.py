@@ -124,8 +124,10 @@ def test_a_masked_record_is_not_read(where, bad):
     batches = CRASHES[where](source).batch(4)
     with pytest.raises(ZeroDivisionError, match=f"record {bad}"):
         list(batches)
-    source.calls.clear(), source.told.clear()
-    mended, step, row = batches.mask_documents([bad], from_step=0), *divmod(bad, 4)
+    source.calls.clear()
+    source.told.clear()
+    mended = batches.mask_documents([bad], from_step=0)
+    step, row = divmod(bad, 4)
     assert [x for batch in mended for x in batch["x"]] == [0 if i == bad else 100 + i for i in range(8)]
     assert column(mended) == [100 + i for i in range(8) if i != bad]
     assert plain(mended.read(step, [row])) == {"x": [0], "mask": [False]}
