@@ -20,7 +20,7 @@ from jaxstream.storage.addresses import is_remote, shown
 from jaxstream.storage.backends.base import Reply
 from jaxstream.storage.blocks import Blocks
 from jaxstream.storage.client import Outdated, Store, client_of
-from jaxstream.storage.files import DataError, local_stat
+from jaxstream.storage.files import DataError, LocalFile, local_stat
 from jaxstream.storage.listing import find_file
 from jaxstream.storage.pool import Pending
 from jaxstream.storage.remote import RemoteFile
@@ -53,7 +53,7 @@ class WholeFiles(BlockSource):
         if fields is None or "data" in fields:
             columns["data"] = np.empty(len(indices), object)
             for data, places in parts:
-                columns["data"][places] = np.array(data, object)
+                columns["data"][places.item()] = data  # Each need has a block of its own.
                 job.current.get().bytes_read += len(data)
         return Columns(columns)
 
@@ -112,8 +112,8 @@ def _stamp(size: int, version: str | None) -> int:
 
 def _local_content(path: str) -> Reply | None:
     try:
-        with open(path, "rb", buffering=0) as stream:
-            return Reply(stream.read(), *local_stat(os.fstat(stream.fileno())))
+        size, version = local_stat(os.stat(path))
+        return Reply(LocalFile(path, size, version).read(0, size), size, version)
     except (FileNotFoundError, IsADirectoryError):
         return None
 

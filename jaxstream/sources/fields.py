@@ -19,6 +19,7 @@ from jaxstream.storage.buffers import new_array
 T = TypeVar("T")
 
 _SCALARS = frozenset((bool, int, float, str, bytes, type(None), *np.sctypeDict.values())) - {np.void}
+_NUMBERS = frozenset((np.ndarray, bool, int, float, np.int32, np.int64, np.float32))  # The usual ones need no checks.
 _UNREACHABLE = ConnectionError, TimeoutError, PermissionError  # No other record would fare better.
 _TRIES = 12
 
@@ -47,7 +48,7 @@ def leaves_of(
     default a dataclass does, and a sequence or a value of a compound type does not.
     """
     children: Mapping[Any, Any] | None = None
-    if isinstance(record, Mapping):
+    if type(record) is dict or isinstance(record, Mapping):  # The first test is far quicker.
         children = record
     elif isinstance(record, tuple | list):
         if (isinstance(record, tuple) and not prefix) or (opens and opens(prefix, record)):
@@ -104,7 +105,7 @@ def has_masked_values(value: Any) -> bool:
 
 def as_array(value: Any, field: str, record: Callable[[], str]) -> Array:
     """Returns a field's value as an array. `record()` says whose it is, for an error."""
-    if type(value) is not np.ndarray:
+    if type(value) not in _NUMBERS:
         if isinstance(value, str | bytes | os.PathLike):
             return np.array(value, object)  # NumPy's own string types drop trailing NULs.
         if has_masked_values(value):
