@@ -19,7 +19,7 @@ from benchmarks import data
 from benchmarks.data import BATCH, EOS, LENGTH
 from benchmarks.harness import Result, compare
 from benchmarks.slowstore import DELAY, SlowStore
-from jaxstream.pipeline.definition import node_of
+from jaxstream.definitions.definition import node_of
 from jaxstream.pipeline.reader import Reader
 
 TOKENS, SHARDS = 200_000_000, 2000

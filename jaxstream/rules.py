@@ -6,7 +6,7 @@ mean is a plain error, and one whose meaning is clear is simply done right.
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -20,7 +20,7 @@ RULES = {
     "lost-mask": "Batches that would train on what a loss mask, a masked document, padding or a filler row hides.",
     "tokenizers": "Corpora that are used together, though they give one id to different tokens.",
     "replay": "A later stage that gives again what an earlier one has given.",
-    "same-draws": "Two `random_map`s with one seed, or a sampler that draws one augmented row several times.",
+    "same-seed": "Two `random_map`s that would draw the same numbers.",
     "impure": "A function whose result depends on more than its row.",
     "frozen-sampler": "Another library's random sampler, of which one pass would be used for ever.",
     "starved-source": "A mixture whose stages or epochs are too short for some of its data ever to come.",
@@ -28,7 +28,7 @@ RULES = {
     "source-ids": "Stages or parts in which one `source_id` stands for different sources.",
     "mask-as-indices": "A selection of zeros and ones, which would be read as the numbers of documents.",
     "unpaired": "Parallel corpora whose documents do not correspond.",
-    "empty": "A layout that leaves no row, or nothing to train on.",
+    "empty": "Sequences that leave no row, or a `prepare` that leaves no document or no answer.",
     # The loader.
     "hosts-differ": "Hosts that share a mesh, but not a definition or a step.",
     "same-rows": "Hosts that each have a mesh of their own, and would all read the same rows.",
@@ -39,9 +39,12 @@ RULES = {
     "missing-shards": "A folder or pattern that lacks some of the shards that its files' names count.",
     "skipped-files": "A folder with files that may be data, but would be passed over.",
     "table-log": "A folder that is a Delta, Iceberg or Hudi table, whose files also hold deleted rows.",
+    "dropped-columns": "Files of one table that do not all have the same columns, so that some would be left out.",
+    "stray-quotes": "A TSV file in which a pair of quotes would join several whole rows into one.",
     "classes": "Folders whose names would give labels other than the classes that were meant.",
     "half-records": "Tar members of one key that lie apart, and would become several records.",
     "lost-content": "A chat template that leaves out some of a conversation.",
+    "endless-answers": "A chat template that ends an answer with no token, so that a model cannot learn to stop.",
 }
 """Each rule's name, and what it refuses. The manual prints this table."""
 
@@ -93,6 +96,11 @@ def allowed() -> frozenset[str]:
     return _allowed.get()
 
 
+def inherited(*objects: object) -> AbstractContextManager[None]:
+    """Lifts the rules that were lifted when any of these was made, as for a call that makes something of them."""
+    return allow(*{rule for each in objects for rule in getattr(each, "_allowed", ())})
+
+
 def applies(rule: str) -> bool:
     """Returns whether the rule is in force, so that a costly check can be left out where it is not."""
     return checks.choice("rule", rule, RULES) not in _allowed.get()
@@ -109,7 +117,7 @@ def remembering(method: Callable[Concatenate[Any, Arguments], Result]) -> Callab
 
     @functools.wraps(method)
     def run(self: Any, /, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        with allow(*self._allowed):
+        with inherited(self):
             return method(self, *arguments, **options)
 
     return run

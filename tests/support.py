@@ -1,5 +1,6 @@
 """Small data and comparisons that the tests share."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -9,13 +10,14 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 from click.testing import CliRunner
 
 import jaxstream as js
 from jaxstream.cli import main
 
 ROOT = Path(__file__).parent.parent
-RELEASED = "ae763ff"
+RELEASES = "ae763ff", "f2520c0"
 
 
 def documents(count, longest, seed=0, eos=None, shortest=0):
@@ -58,6 +60,15 @@ def restored(batches, state):
     return loader
 
 
+def refused(rule, reason=""):
+    """Expects a refusal that matches the reason, and that ends with the call which lifts the rule."""
+    return pytest.raises(ValueError, match=rf'(?s){reason}.*js\.allow\("{rule}"\)(\n|$)')
+
+
+def refused_if(condition, rule, reason=""):
+    return refused(rule, reason) if condition else contextlib.nullcontext()
+
+
 def one_device():
     import jax
 
@@ -76,9 +87,9 @@ def start_python(*arguments, **options):
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **{**pipes, **options})
 
 
-def first_release(folder):
-    """Unpacks the first release's package into the folder, which it returns, or None if git does not have it."""
-    archive = subprocess.run(["git", "archive", RELEASED, "jaxstream"], cwd=ROOT, capture_output=True)
+def release(commit, folder):
+    """Unpacks a release's package into the folder, which it returns, or None if git does not have it."""
+    archive = subprocess.run(["git", "archive", commit, "jaxstream"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         return None
     subprocess.run(["tar", "x"], cwd=folder, input=archive.stdout, check=True)

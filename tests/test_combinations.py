@@ -16,7 +16,8 @@ import pytest
 
 import jaxstream as js
 from jaxstream.cli.forecast import forecast
-from jaxstream.pipeline.definition import node_of
+from jaxstream.definitions.definition import node_of
+from jaxstream.rules import RULES
 from tests.support import assert_same, one_device, restored, state_after
 
 COUNT, BOS, EOS, STEPS = 14, 1, 2, 9
@@ -73,6 +74,7 @@ class Draw(random.Random):
         super().__init__(seed)
         self.corpora, self.kind = corpora, self.choice(LAYOUTS)
         self.below = self.choice(["records", "windows", "pairs"])
+        self.masked = self.selects_masked = False
         self.mask = "mask" if "buckets" in self.kind else self.choice(["mask", "mask", "real"])
 
     def parallel(self, count):
@@ -158,6 +160,7 @@ class Draw(random.Random):
                 case 0:
                     batches = batches.map(self.choice([unchanged, unchanged, with_more]))
                 case 1:
+                    self.selects_masked |= self.masked
                     fields = [name for spec in batches.specs[:1] for name in spec]
                     batches = batches.select(*(name for name in fields if self.random() < 0.7))
                 case 2:
@@ -169,7 +172,7 @@ class Draw(random.Random):
                 case 5:
                     batches = self.mixed(batches, self.plain_batches())
                 case 6 if len(batches) and (rows := batches.explain(0)):
-                    row = self.choice(rows)
+                    row, self.masked = self.choice(rows), True
                     batches = batches.mask_documents(row.documents[:1], from_step=1, source=row.source)
         return batches
 
@@ -245,17 +248,18 @@ def check_masking(batches, read, places, draw):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("JAXSTREAM_SEEDS", "60"))))
-def test_a_combination_is_refused_or_keeps_the_contract(seed, corpora, monkeypatch, caplog):
+def test_a_combination_is_refused_or_keeps_the_contract(seed, corpora, monkeypatch):
     draw = Draw(seed, corpora)
     try:
-        batches = draw.batches()
+        with js.allow(*RULES):  # What is allowed must keep the contract too.
+            batches = draw.batches()
     except ValueError as error:
         assert any(reason in str(error) for reason in REFUSALS), error
         return
     read = list(islice(batches, STEPS))
     check_reading(batches, read, draw, monkeypatch)
     if places := check_origins(batches, read, draw):
-        if "select leaves out" not in caplog.text:  # Otherwise a new mask brings the earlier ones back, as whole rows.
+        if not draw.selects_masked:  # Otherwise a new mask may bring the earlier ones back, as whole rows.
             check_masking(batches, read, places, draw)
         check_restart(batches, read, draw)
     assert forecast(node_of(batches), STEPS, 4)["steps"] == len(read)
@@ -276,12 +280,3 @@ def test_an_empty_row_of_a_block_costs_a_sequence_none_of_its_other_rows(tmp_pat
     rows = js.packed(js.write_tokens(tmp_path / "long", [range(1, 34)]), 4, block=3)
     sequences = js.sequences(rows, 3, stride=3)
     assert sequences.batch(len(sequences))[0]["weights"].sum() == sum(row["weights"].sum() for row in sequences) > 0
-
-
-def test_select_warns_when_it_leaves_out_the_field_that_masks_documents(corpora, caplog):
-    tokens, numbers = js.windows(corpora[0], 8).batch(2), js.records({"x": np.arange(4)}).batch(2, mask_field="real")
-    masked_tokens, masked_numbers = (each.mask_documents([0], from_step=0) for each in (tokens, numbers))
-    tokens.skip([0]).select("inputs"), masked_tokens.select("inputs", "weights"), masked_numbers.select("real")
-    assert not caplog.messages
-    masked_tokens.select("inputs", "mask"), masked_numbers.select("x")
-    assert ["'weights'" in caplog.messages[0], "'real'" in caplog.messages[1]] == [True, True]

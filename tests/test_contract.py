@@ -74,6 +74,7 @@ def test_threads_may_share_the_batches(batches, run):
         assert list(pool.map(lambda step: plain(batches[step]), range(len(run)))) == list(map(plain, run))
 
 
+@js.allow("lost-mask")
 def test_each_field_can_be_had_alone(batches, run):
     for name in run[0]:
         for step in (0, len(run) - 1):

@@ -9,9 +9,11 @@ import tomllib
 from tests.support import ROOT, finish, start_python
 
 LAYERS = [
-    *("checks", "rules", "stored", "saved", "processes", "order", "samplers", "storage", "sources", "corpus"),
-    *("tokenizing", "preparing", "gather", "pipeline", "layouts", "loader", "__init__", "cli", "__main__"),
+    *("checks", "perprocess", "rules", "stored", "processes", "order", "saved", "samplers", "storage", "sources"),
+    *("corpus", "tokenizing", "preparing", "gather", "pipeline", "inspecting", "definitions", "seq2seq", "layouts"),
+    *("loader", "__init__", "cli", "__main__"),
 ]
+PRIVATE_JAX = ["jaxstream.loader.coordination"]  # JAX has no public way to its key-value store.
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in (ROOT / "jaxstream").rglob("*.py")
@@ -52,7 +54,7 @@ def test_no_module_reaches_into_anothers_private_names():
                 reached += [(name, node.attr)] if re.match("_[^_]", node.attr) and node.attr not in own else []
             elif isinstance(node, ast.ImportFrom):
                 reached += [(name, alias.name) for alias in node.names if re.match("_[^_]", alias.name)]
-        reached += [(name, used) for used in imports(tree) if "._src" in used]
+        reached += [(name, used) for used in imports(tree) if "._src" in used and name not in PRIVATE_JAX]
     assert reached == []
 
 

@@ -7,26 +7,28 @@ import numpy as np
 
 from jaxstream import checks
 from jaxstream.cli.terminal import printable
-from jaxstream.pipeline.batch import Batched
-from jaxstream.pipeline.node import Census, Node
+from jaxstream.pipeline.batch import REMAINDER
+from jaxstream.pipeline.layout import Census
+from jaxstream.pipeline.node import Node
+from jaxstream.pipeline.visits import usage
 
 _SHOWN = 8
 
 
 def forecast(batches: Node, steps: int, max_epochs: float) -> dict[str, Any]:
-    """Tokens are exact over whole epochs. Within one, they assume the source's mean fill."""
+    """Returns what the first `steps` hold. Tokens are exact over whole epochs, and within one assume the mean fill."""
     warnings = []
     if batches.size is not None and batches.size < steps:
         warnings.append(f"the data ends after {batches.size:,} steps, not {steps:,}")
         steps = batches.size
-    for node in batches.walk():
-        if isinstance(node, Batched) and node.left_out:
-            warnings.append(f"drop_remainder leaves out {node.left_out:,} rows each epoch")
-    usage, sources = batches.usage(steps), []
-    for name, leaves in batches.layouts().items():
-        for leaf in dict.fromkeys(leaves):
+    if REMAINDER in batches.traits.lost:
+        warnings.append(f"drop_remainder leaves out {batches.traits.lost[REMAINDER]:,} rows each epoch")
+    drawn = usage(batches, steps)
+    sources = []
+    for name, leaves in batches.traits.layouts.items():
+        for leaf in leaves:
             census = leaf.census()
-            epochs = usage[name, leaf] / max(census.size, 1)
+            epochs = drawn[name, leaf] / max(census.size, 1)
             sources.append(
                 {
                     "source": name or None,
@@ -35,18 +37,18 @@ def forecast(batches: Node, steps: int, max_epochs: float) -> dict[str, Any]:
                     "epochs": epochs,
                     "steps_per_epoch": steps / epochs if epochs else None,
                     "fill": (census.tokens or 0) / census.slots if census.slots else None,
-                    "lost": census.lost,
+                    "lost": dict(leaf.traits.lost),
                 }
             )
             if epochs > max_epochs:
                 warnings.append(f"{f'source {name}' if name else 'the data'} is seen {epochs:,.1f} times")
-    shapes = [{name: list(spec.shape) for name, spec in listed.items()} for listed in batches.specs]
+    shapes = [{name: list(spec.shape) for name, spec in listed.items()} for listed in batches.specs()]
     return {"steps": steps, "shapes": shapes, "sources": sources, "warnings": warnings}
 
 
 def draw(batches: Node, steps: int, path: str) -> None:
-    """A length histogram for each packed or bucketed source (the first few), and each source's share by step."""
-    censuses = [(name, leaf.census()) for name, leaves in batches.layouts().items() for leaf in leaves]
+    """Draws a length histogram for each packed or bucketed source (the first few), and each source's share by step."""
+    censuses = [(name, leaf.census()) for name, leaves in batches.traits.layouts.items() for leaf in leaves]
     measured = [(name, census) for name, census in censuses if census.lengths is not None and census.size][:3]
     figure = checks.extra("matplotlib.figure", "plot").Figure((5 * (len(measured) + 1), 3.4), layout="constrained")
     *panels, last = figure.subplots(1, len(measured) + 1, squeeze=False)[0]
@@ -74,7 +76,7 @@ def _shares(axes: Any, batches: Node, steps: int) -> None:
     edges = sorted({steps * point // 100 for point in range(101)})
     totals: list[Any] = [Counter() for _ in edges]
     for total, edge in zip(totals, edges, strict=True):
-        for (name, _), count in batches.usage(edge).items():
+        for (name, _), count in usage(batches, edge).items():
             total[name] += count
     names = sorted(totals[-1], key=totals[-1].get, reverse=True)
     drawn = np.diff(np.array([[total[name] for total in totals] for name in names]).reshape(-1, len(edges)))

@@ -17,8 +17,8 @@ from jaxstream.cli.forecast import draw, forecast
 from jaxstream.cli.options import decoder_option, json_option
 from jaxstream.cli.terminal import say, table
 from jaxstream.corpus.kept import Kept
-from jaxstream.pipeline.definition import node_of
-from jaxstream.pipeline.provenance import Span
+from jaxstream.definitions.definition import node_of
+from jaxstream.inspecting.explain import Span
 from jaxstream.tokenizing.tokenizers import as_tokenizer, tokenizer_of
 
 

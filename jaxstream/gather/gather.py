@@ -26,7 +26,9 @@ def _kin(track: Track) -> Hashable:
 
 def _unread(pieces: Pieces) -> Array:
     """Which entries mask a row that users' code would give. It becomes filler, since that code may crash on it."""
-    runs_code = np.array([isinstance(track.source, Computed | Objects | Spans) for track in pieces.tracks])
+    runs_code = np.array(
+        [track.source.runs_code or isinstance(track.source, Objects | Spans) for track in pieces.tracks]
+    )
     return (pieces.masked > 0) & (pieces.slots == WHOLE_ROW) & runs_code[pieces.track]
 
 
@@ -122,6 +124,9 @@ class Gather:
             for at, call in zip(held.tolist(), _calls(group, rows[held]) if len(held) else (), strict=True):
                 calls[at] = call if calls[at] is None else partial(_merged, calls[at], call)
                 groups_of[at] = group
+        for at, place in enumerate(places.tolist()) if self._masks else ():
+            if place in self._masks and self._masks[place].slots.any():
+                calls[at] = partial(_masked, calls[at], self._masks[place])
         for at in np.flatnonzero(self._source_ids[places] >= 0).tolist():
             calls[at] = partial(self._labelled, calls[at], groups_of[at], places[at])
         return calls
@@ -142,6 +147,12 @@ class Gather:
 
 def _calls(group: TokenGroup | RecordGroup, rows: Array) -> list[Call]:
     return group.calls(rows) if isinstance(group, RecordGroup) else ready(group.items(rows))
+
+
+def _masked(call: Call, masks: Pieces) -> dict[str, Any]:
+    row = call()
+    _take_out(masks, {name: np.asarray(value)[None] for name, value in row.items()}, "")
+    return row
 
 
 def _merged(one: Call, other: Call) -> dict[str, Any]:
@@ -166,5 +177,5 @@ def _take_out(masks: Pieces, arrays: dict[str, Array], mask: str) -> None:
     for row, column, slots in zip(masks.row.tolist(), masks.column.tolist(), masks.slots.tolist(), strict=True):
         if slots == WHOLE_ROW and mask in arrays:
             arrays[mask][row] = False
-        for array in weights:
+        for array in weights if slots else ():
             array[row if slots == WHOLE_ROW else (row, slice(column, column + slots))] = 0

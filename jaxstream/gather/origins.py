@@ -16,8 +16,8 @@ from jaxstream.sources.source import Source
 class Origins:
     """What some pieces hold of one source: an entry for each document, or part of one, in each piece.
 
-    `tokens` is the range within the document. `slots` is the range of the row's columns that involve it, or None
-    if it involves the whole row.
+    `tokens` is the range within the document. `slots` is the range of the row's columns that involve it, before
+    any function has moved them, or None if it involves the whole row.
     """
 
     source: Source
@@ -44,8 +44,8 @@ def origins_of(pieces: Pieces, names: Container[str] | None = None, outer: str =
             listed = track.inner
             for inner in listed(records) if callable(listed) else [listed[np.isin(listed.place, records)]]:
                 for origins in origins_of(inner, names, name):
-                    # The function may have moved tokens within the row, so their columns are no longer known.
-                    yield replace(origins, piece=which[records.searchsorted(inner.place[origins.piece])], slots=None)
+                    piece = which[records.searchsorted(inner.place[origins.piece])]
+                    yield replace(origins, piece=piece, slots=origins.slots if track.shares_rows else None)
         elif names is not None and name not in names:
             continue
         elif not isinstance(track.source, Tokens):

@@ -36,8 +36,18 @@ def made(call: Call) -> Any:
 class Computed(Source):
     """Records that users' functions make from the pieces of another table."""
 
+    runs_code = True
     vacant: Array = np.empty(0, np.int64)
     """The records that are made from a row with no document."""
+
+    @property
+    def shows_masks(self) -> bool:
+        """Whether the records show which of their slots `hiding` has masked. If not, they are masked whole."""
+        return False
+
+    def hiding(self, records: Array, columns: Array, slots: Array) -> "Computed":
+        """Returns these results as they are when those slots of those records are masked before the function."""
+        return self
 
     def calls(self, indices: Array) -> list[Call]:
         """One for each record. Where it can, it reads what they are made from, and runs no function yet."""

@@ -1,4 +1,4 @@
-"""The ways to fill rows with pieces, one in each module, on the base classes in `base` and `derived`.
+"""The public calls that make rows or batches of a source, each with its layout.
 
-Where one public call chooses among several layouts, their modules begin with its name, as `packed_pairs` does.
+Where one call chooses among several layouts, their modules begin with its name, as `packed_blocks` does.
 """

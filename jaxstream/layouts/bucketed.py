@@ -4,15 +4,15 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxstream import checks
+from jaxstream import checks, rules
 from jaxstream.corpus.corpus import Corpus
-from jaxstream.layouts.bucketed_rows import BucketedRows
-from jaxstream.layouts.bucketed_sentences import BucketedSentences
-from jaxstream.layouts.parts.buckets import BucketOptions
-from jaxstream.layouts.parts.sentences import Sentences, sides_of
-from jaxstream.pipeline.batches import Batches
-from jaxstream.pipeline.definition import node_of
-from jaxstream.pipeline.rows import Rows
+from jaxstream.definitions.batches import Batches
+from jaxstream.definitions.definition import node_of
+from jaxstream.definitions.rows import Rows
+from jaxstream.layouts.bucketed_rows import BucketedRows, bucketed_rows
+from jaxstream.pipeline.buckets import BucketOptions
+from jaxstream.seq2seq.bucketed_sentences import BucketedSentences, bucketed_sentences
+from jaxstream.seq2seq.sentences import Sentences, sides_of
 from jaxstream.tokenizing.vocabulary import Morphemes
 
 
@@ -101,11 +101,13 @@ def bucketed(
         for name, value in given.items():
             if value is not None:
                 raise TypeError(f"{name} is for corpora; buckets of rows hold the rows' own fields")
-        return BucketedBatches(BucketedRows(node_of(source), lengths, options, pad_id))
+        with rules.inherited(source):
+            return BucketedBatches(bucketed_rows(node_of(source), lengths, options, pad_id))
     if lengths is not None:
         raise TypeError(f"lengths is for rows, such as js.records(source), not for a {type(source).__name__}")
-    sentences = Sentences(sides_of(source, target, bos_id, eos_id, pad_id), separate and target is not None)
-    return BucketedBatches(BucketedSentences(sentences, options, alignments, morphemes))
+    with rules.inherited(source, target):
+        sentences = Sentences(sides_of(source, target, bos_id, eos_id, pad_id), separate and target is not None)
+        return BucketedBatches(bucketed_sentences(sentences, options, alignments, morphemes))
 
 
 class BucketedBatches(Batches):
@@ -121,7 +123,9 @@ class BucketedBatches(Batches):
 
     def __init__(self, layout: BucketedSentences | BucketedRows) -> None:
         super().__init__(layout)
-        self._layout, self.boundaries, self.lost = layout, layout.buckets.boundaries, layout.buckets.lost
+        self._layout = layout
+        self.boundaries = layout.buckets.boundaries
+        self.lost = layout.buckets.lost
 
     @property
     def fill(self) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,17 +10,17 @@ import numpy as np
 
 from jaxstream import checks
 from jaxstream.checks import Array
-from jaxstream.gather.gather import Gather
-from jaxstream.gather.pieces import Pieces, Track
+from jaxstream.gather.pieces import Frame, Pieces, Track
 from jaxstream.gather.records import Call
-from jaxstream.layouts.base import without_none
-from jaxstream.layouts.derived import Derived, pinned
-from jaxstream.layouts.parts.buckets import BucketOptions, Buckets, Lengths
 from jaxstream.order.arrays import digest, groups, matches
+from jaxstream.order.hashing import keyed
 from jaxstream.pipeline.batch import batch_spec
-from jaxstream.pipeline.map import Mapped, Results
-from jaxstream.pipeline.node import Census, Hits, Node, Places, Query
-from jaxstream.samplers.sampler import NoInverse
+from jaxstream.pipeline.buckets import BucketOptions, Buckets, Lengths, whole_batches
+from jaxstream.pipeline.hits import Hits, Query
+from jaxstream.pipeline.layout import Census, Derived, finite, pinned, without_none
+from jaxstream.pipeline.map import Mapped, Results, mapped
+from jaxstream.pipeline.node import Node, ParentSpan, Places, Specs
+from jaxstream.pipeline.traits import Traits
 from jaxstream.sources.fields import Spec, as_array, from_first, leaves_like, spec_of
 from jaxstream.storage.buffers import new_array
 
@@ -59,123 +59,153 @@ def _paddings(pad_id: Any, ragged: dict[str, Spec]) -> dict[str, Any]:
     return paddings
 
 
+def bucketed_rows(rows: Node, lengths: Any, options: BucketOptions, pad_id: Any) -> "BucketedRows":
+    count = checks.integer("the number of rows", finite(rows, "bucketed").end, 0, checks.MAX_ID)
+    stated = _stated(lengths, count)
+    fields = list(lengths)
+    for timing in rows.traits.scattered().timings:
+        timing.check_unmoved()
+    reading = mapped(rows, bucketed)
+    spec = _row_spec(reading, fields, stated) if count else {name: Spec((0,), np.dtype(float)) for name in fields}
+    paddings = _paddings(pad_id, {name: spec[name] for name in fields})
+    weights = np.array([math.prod(spec[name].shape[1:]) for name in fields])
+    measured = Lengths(fields, stated, np.ones(count, np.int64), weights)
+    buckets = Buckets(options, measured, budgeted=1, candidates=_CANDIDATES)
+    if buckets.lost:
+        lost = zip(fields, (stated - buckets.cut(stated)).sum(axis=1), strict=True)
+        buckets.warn_of_loss(" and ".join(f"{entries} entries of {name!r}" for name, entries in lost))
+    ranked = np.argsort(buckets.bucket << 31 | stated[0], kind="stable").astype(np.int32)
+    return BucketedRows((rows,), reading, fields, stated, spec, paddings, buckets, ranked)
+
+
+def _row_spec(reading: Mapped, fields: list[str], lengths: Array) -> dict[str, Spec]:
+    full = np.flatnonzero((lengths > 0).all(axis=0))  # An empty list does not show its dtype.
+    tried = full if len(full) else np.arange(reading.end)
+    spec = spec_of(from_first(len(tried), lambda number: reading.result_at(tried[number])))
+    for name in fields:
+        if name not in spec:
+            raise ValueError(f"there are lengths for {name!r}, but the rows have the fields {list(spec)}")
+        if not spec[name].shape or spec[name].dtype.hasobject:
+            raise TypeError(f"field {name!r} is not an array of numbers, so it cannot be padded; decode it with map")
+    for name in ("index", "mask", *(f"{name}_lengths" for name in fields)):
+        if name in spec:
+            raise ValueError(f"the rows have a field {name!r}, the name that bucketed gives its own; rename it")
+    return spec
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class BucketedRows(Derived):
-    """Its places are steps, not rows. `lengths` is [ragged fields, rows]."""
+    """Its positions are steps, not rows."""
 
-    def __init__(self, rows: Node, lengths: Any, options: BucketOptions, pad_id: Any) -> None:
-        super().__init__(rows, "bucketed")
-        self.lengths = _stated(lengths, checks.integer("the number of rows", rows.end, 0, checks.MAX_ID))
-        self.fields: list[str] = list(lengths)
-        self.reading = Mapped(rows, bucketed, None)
-        self.spec = self._row_spec() if rows.end else {name: Spec((0,), np.dtype(float)) for name in self.fields}
-        self.paddings = _paddings(pad_id, {name: self.spec[name] for name in self.fields})
-        weights = np.array([math.prod(self.spec[name].shape[1:]) for name in self.fields])
-        stated = Lengths(self.fields, self.lengths, np.ones(rows.end, np.int64), weights)
-        self.buckets = buckets = Buckets(options, stated, budgeted=1, candidates=_CANDIDATES)
-        self._ranked = np.argsort(buckets.bucket << 31 | self.lengths[0], kind="stable").astype(np.int32)
-        self.size = buckets.size
-        kept = buckets.cut(self.lengths).sum(axis=1)
-        self._held = int(kept[0])
-        lost = zip(self.fields, self.lengths.sum(axis=1) - kept, strict=True)
-        buckets.warn_of_loss(" and ".join(f"{count} entries of {name!r}" for name, count in lost))
-        self.shapes = [
-            (size, self._padded_spec(dict(zip(self.fields, widths, strict=True))))
-            for size, widths in zip(buckets.order.sizes.tolist(), buckets.widths.tolist(), strict=True)
-        ]
-
-    def _row_spec(self) -> dict[str, Spec]:
-        full = np.flatnonzero((self.lengths > 0).all(axis=0))  # An empty list does not show its dtype.
-        tried = full if len(full) else np.arange(self.parent.end)
-
-        def row(number: int) -> Any:
-            return Gather(self.rows_at(tried[number : number + 1], np.zeros(1, np.int64)), 1).items(np.arange(1))[0]
-
-        spec = spec_of(from_first(len(tried), row))
-        for name in self.fields:
-            if name not in spec:
-                raise ValueError(f"there are lengths for {name!r}, but the rows have the fields {list(spec)}")
-            if not spec[name].shape or spec[name].dtype.hasobject:
-                raise TypeError(
-                    f"field {name!r} is not an array of numbers, so it cannot be padded; decode it with map"
-                )
-        for name in ("index", "mask", *(f"{name}_lengths" for name in self.fields)):
-            if name in spec:
-                raise ValueError(f"the rows have a field {name!r}, the name that bucketed gives its own; rename it")
-        return spec
-
-    def _padded_spec(self, widths: dict[str, int]) -> dict[str, Spec]:
-        padded = {
-            name: Spec((width, *self.spec[name].shape[1:]), self.spec[name].dtype) for name, width in widths.items()
-        }
-        return {**self.spec, **padded, **{f"{name}_lengths": _COUNT for name in widths}, "index": _COUNT}
-
-    @property
-    def specs(self) -> list[dict[str, Spec]]:
-        return [batch_spec(size, spec) for size, spec in self.shapes]
-
-    @property
-    def filler(self) -> Mapping[str, Any]:
-        return {**self.parent.filler, **self.paddings, "index": -1}
-
-    def _records(self, ranks: Array, bucket: Array) -> tuple[Array, Array, Array]:
-        positions = self._ranked[ranks].astype(np.int64)
-        return self.lengths[0][positions], positions, bucket
-
-    def plan(self, places: Places) -> Pieces:
-        frames, step, chosen, (_, positions, bucket) = self.buckets.rows(
-            places, self.shapes, self.filler, self._records
-        )
-        # Draws have no epochs, but a record that comes again should not be augmented as before.
-        epochs = places.epoch if self.size is not None else places.position // self.buckets.order.steps
-        tables = []
-        for number, members in groups(bucket):
-            rows = _PaddedRows(self, number, pinned(positions[members], epochs[step[members]]))
-            track, records = Track(rows, inner=rows.gather.pieces), np.arange(len(members))
-            tables.append(Pieces.of(track, place=step[members], row=chosen[members], record=records))
-        return replace(Pieces.join(tables), frames=frames)
-
-    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        below = self.rows_with(query, source)
-        below = below.where(np.argsort(below.position))
-        if self.size is not None:
-            ranks = np.flatnonzero(np.isin(self._ranked, below.position))
-            turns, steps = self.buckets.steps_with(ranks, epochs, start, stop)
-        elif query.may_scan:
-            query.scanned, steps = True, range(start, stop)
-            turns = np.broadcast_to(0, len(steps))  # What is endless has one epoch.
-        else:
-            raise NoInverse
-        found = []
-        for first in range(0, len(steps), _AT_ONCE):
-            turn, some = turns[first : first + _AT_ONCE], np.array(steps[first : first + _AT_ONCE])
-            places = Places(some, epochs[turn], epochs[turn])
-            _, step, row, (_, positions, _) = self.buckets.rows(places, self.shapes, {}, self._records)
-            at, hit = matches(below.position, positions)
-            found.append(Hits(turn[step[at]], some[step[at]], below.document[hit], row[at]))
-        return Hits.join(found)
+    reading: Mapped
+    fields: list[str]
+    """The names of the ragged fields."""
+    lengths: Array
+    """Their stated lengths, as [fields, rows]."""
+    spec: dict[str, Spec]
+    """The shape of one of the rows below."""
+    paddings: dict[str, Any]
+    buckets: Buckets
+    ranked: Array
+    """The rows below, by bucket and then by length."""
 
     @cached_property
-    def _digests(self) -> dict[str, str]:
-        return dict(zip(self.fields, map(digest, self.lengths), strict=True))
+    def _filler(self) -> dict[str, Any]:
+        return {**self.parent.traits.filler, **self.paddings, "index": -1}
+
+    @cached_property
+    def padded_specs(self) -> list[dict[str, Spec]]:
+        """The shape of a row in each bucket."""
+        specs = []
+        for widths in self.buckets.widths.tolist():
+            spec = dict(self.spec)
+            for name, width in zip(self.fields, widths, strict=True):
+                spec[name] = Spec((width, *self.spec[name].shape[1:]), self.spec[name].dtype)
+            specs.append({**spec, **{f"{name}_lengths": _COUNT for name in self.fields}, "index": _COUNT})
+        return specs
+
+    @cached_property
+    def _frames(self) -> list[Frame]:
+        return whole_batches(self.buckets, self.padded_specs, self._filler)
+
+    @cached_property
+    def _digests(self) -> list[list[str]]:
+        return [[name, digest(lengths)] for name, lengths in zip(self.fields, self.lengths, strict=True)]
+
+    @cached_property
+    def _census(self) -> Census:
+        buckets = self.buckets
+        held = int(buckets.cut(self.lengths)[0].sum())
+        histogram = np.unique(self.lengths[0], return_counts=True)
+        widths = buckets.widths[:, 0].tolist()
+        return Census("bucketed", buckets.order.steps, held, int(buckets.slots[0]), histogram, widths)
+
+    def _records(self, ranks: Array, bucket: Array) -> tuple[Array, Array, Array]:
+        positions = self.ranked[ranks].astype(np.int64)
+        return self.lengths[0][positions], positions, bucket
+
+    @cached_property
+    def size(self) -> int | None:
+        return self.buckets.size
+
+    def specs(self, within: range | None = None) -> Specs:
+        return [batch_spec(frame.size, frame.spec) for frame in self._frames]
+
+    def plan(self, places: Places) -> Pieces:
+        rows, (_, positions, bucket) = self.buckets.rows(places, self._frames, self._records)
+        below = pinned(positions, places.epoch[rows.step])
+        if self.size is None:  # Draws have no epochs of their own, and a record that comes again is augmented anew.
+            steps = places.position[rows.step]
+            below = pinned(positions, steps // self.buckets.order.steps)
+            below = replace(below, draw=keyed(0, "draws", steps, rows.row))
+        tables = []
+        for number, members in groups(bucket):
+            results = _PaddedRows(self, number, below[members])
+            track = Track(results, inner=results.gather.pieces)
+            records = np.arange(len(members))
+            tables.append(Pieces.of(track, place=rows.step[members], row=rows.chosen[members], record=records))
+        return replace(Pieces.join(tables), frames=rows.frames)
+
+    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
+        hits = self.rows_with(query, source)
+        hits = hits.where(np.argsort(hits.position))
+        if self.size is not None:
+            ranks = np.flatnonzero(np.isin(self.ranked, hits.position))
+            epoch_indices, steps = self.buckets.steps_with(ranks, epochs, start, stop)
+        else:
+            query.will_scan()
+            steps = range(start, stop)
+            epoch_indices = np.broadcast_to(0, len(steps))  # What is endless has one epoch.
+        found = []
+        for first in range(0, len(steps), _AT_ONCE):
+            index = epoch_indices[first : first + _AT_ONCE]
+            some = np.array(steps[first : first + _AT_ONCE])
+            places = Places(some, epochs[index], epochs[index])
+            rows, (_, positions, _) = self.buckets.rows(places, self._frames, self._records)
+            at, hit = matches(hits.position, positions)
+            found.append(Hits(index[rows.step[at]], some[rows.step[at]], hits.document[hit], rows.chosen[at]))
+        return Hits.join(found)
 
     def history(self, count: int) -> dict[str, Any]:
         history = {
             "batches": "bucketed rows",
-            "lengths": [list(entry) for entry in self._digests.items()],
+            "lengths": self._digests,
             **self.buckets.history(),
             "pad_id": {name: str(value) for name, value in self.paddings.items()} or None,
-            "of": self.history_below(count),
+            "of": self.history_below(count, self.buckets.order.steps),
         }
         return without_none(history)
 
-    @cached_property
-    def _histogram(self) -> tuple[Array, Array]:
-        return np.unique(self.lengths[0], return_counts=True)
+    def spans(self, start: int, stop: int) -> list[ParentSpan]:
+        times = (stop - start) / max(self.buckets.order.steps, 1)
+        return [ParentSpan(self.parent, 0, self.parent.end if times else 0, times, scattered=True)]
+
+    @property
+    def traits(self) -> Traits:
+        return self.buckets.batch_traits(replace(self.traits_below({}), filler=self._filler, mismatch=""))
 
     def census(self) -> Census:
-        buckets = self.buckets
-        lost, slots, widths = self.lost_below() | buckets.lost, int(buckets.slots[0]), buckets.widths[:, 0].tolist()
-        return Census("bucketed", buckets.order.steps, self._held, slots, lost, self._histogram, widths)
+        return self._census
 
     def __repr__(self) -> str:
         return f"bucketed({self.parent!r}, lengths={self.fields}, {self.buckets!r})"
@@ -190,24 +220,30 @@ class _PaddedRows(Results):
     """A source whose record i is the row at places[i], padded to one bucket's shape."""
 
     def __init__(self, layout: BucketedRows, bucket: int, places: Places) -> None:
-        super().__init__(layout.reading, places)
-        self._layout, self._spec, self._positions = layout, layout.shapes[bucket][1], places.position
+        super().__init__(layout.reading, layout.parent.plan(places), len(places), None)
+        self._layout = layout
+        self._spec = layout.padded_specs[bucket]
+        self._positions = places.position
 
     @property
     def spec(self) -> dict[str, Spec]:
         return self._spec
 
     def _apply(self, place: int, row: Call) -> Any:
-        layout, position, name = self._layout, self._positions[place], partial(self.gather.describe, place)
+        layout = self._layout
+        position = self._positions[place]
+        name = partial(self.gather.describe, place)
         leaves = leaves_like(super()._apply(place, row), layout.spec)
         if leaves.keys() != layout.spec.keys():
             raise ValueError(f"{name()} has the fields {list(leaves)}, but the first record has {list(layout.spec)}")
         for field, stated in zip(layout.fields, layout.lengths[:, position].tolist(), strict=True):
             array = _checked(leaves[field], field, stated, self._spec[field], name)
             leaves[field] = padded = new_array(*self._spec[field])
-            if length := min(len(array), len(padded)):
+            length = min(len(array), len(padded))
+            if length:
                 padded[:length] = array[:length]
-            padded[length:], leaves[f"{field}_lengths"] = layout.paddings.get(field, 0), np.int32(length)
+            padded[length:] = layout.paddings.get(field, 0)
+            leaves[f"{field}_lengths"] = np.int32(length)
         return {**leaves, "index": np.int32(position)}
 
 

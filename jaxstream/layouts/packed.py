@@ -1,29 +1,30 @@
 """`packed`: rows of whole documents."""
 
-import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxstream import checks
+from jaxstream import checks, rules
 from jaxstream.checks import Array
-from jaxstream.corpus.corpus import Corpus
+from jaxstream.corpus.corpus import Corpus, tokens_of
 from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather.pieces import Pieces
-from jaxstream.layouts.base import MeasuredRows, TokenLayout
-from jaxstream.layouts.packed_blocks import PackedBlocks
-from jaxstream.layouts.packed_pairs import PackedPairs
-from jaxstream.layouts.parts.overlong import for_census, warn_of_lost_answers, warn_of_lost_targets
-from jaxstream.layouts.parts.sentences import sides_of
+from jaxstream.layouts.base import MeasuredRows, TokenLayout, token_canvas
+from jaxstream.layouts.overlong import Overlong, check_overlong_answers, lost_to_length
+from jaxstream.layouts.packed_blocks import packed_blocks
 from jaxstream.order.arrays import spread
 from jaxstream.order.packing import Packing, row_patterns
-from jaxstream.pipeline.node import Census, Hits, Places, Query
+from jaxstream.pipeline.hits import Hits, Query
+from jaxstream.pipeline.layout import Census
+from jaxstream.pipeline.node import Places
+from jaxstream.pipeline.traits import Padding, Reshuffle, Sharing, Traits
+from jaxstream.seq2seq.packed_pairs import packed_pairs
+from jaxstream.seq2seq.sentences import sides_of
 from jaxstream.storage.indexcache import SortedIndex
 from jaxstream.tokenizing.vocabulary import Vocabulary
-
-log = logging.getLogger("jaxstream")
 
 
 def packed(
@@ -58,7 +59,7 @@ def packed(
         seed: Decides the order of the rows, and which documents share one.
         overlong: What happens to a document that needs more than a row. `"split"` cuts it into several rows,
             `"truncate"` keeps its start, `"drop"` leaves it out, and `"error"` refuses it. `block` always splits. A
-            sentence pair is never split, so for pairs `"split"` acts as `"error"`.
+            split that would part an answer from its prompt is refused, and so is a sentence pair that does not fit.
         pad_id: The id that fills the unused slots. `None` takes the corpus's own.
         subwords: The corpus's `Vocabulary`, to add the field `subword_weights` as in `windows`. It is not for pairs.
         block: How many rows are packed from each stretch of the corpus, such as 256. It may be from 2 to 65,536, and
@@ -86,19 +87,30 @@ def packed(
     checks.choice("overlong", overlong, ("split", "truncate", "drop", "error"))
     seed = checks.random_seed(seed)
     max_segments = None if max_segments is None else checks.integer("max_segments", max_segments, 1)
-    if target is not None:
-        if block is not None or subwords is not None:
-            raise ValueError("block and subwords are for one corpus; leave them out to pack pairs")
-        sides = sides_of(corpus, target, bos_id, eos_id, pad_id)
-        return MeasuredRows(PackedPairs(sides, seq_len, target_len, seed, overlong, max_segments))
-    if (target_len, bos_id, eos_id) != (None, None, None):
+    if target is not None and (block is not None or subwords is not None):
+        raise ValueError("block and subwords are for one corpus; leave them out to pack pairs")
+    if target is None and (target_len, bos_id, eos_id) != (None, None, None):
         raise ValueError("target_len, bos_id and eos_id are for sentence pairs; give target= too")
-    if block is None:
-        return MeasuredRows(Packed(corpus, seq_len, pad_id, subwords, seed, overlong, max_segments))
-    if overlong != "split" or max_segments is not None:
+    if block is not None and (overlong != "split" or max_segments is not None):
         option = "max_segments" if overlong == "split" else f"overlong={overlong!r}"
         raise ValueError(f"{option} needs a pass over the documents' lengths, and block= makes none; leave out one")
-    return MeasuredRows(PackedBlocks(corpus, seq_len, pad_id, subwords, seed, block))
+    with rules.inherited(corpus, target):
+        if target is not None:
+            sides = sides_of(corpus, target, bos_id, eos_id, pad_id)
+            pairs = packed_pairs(sides, seq_len, target_len, seed, overlong, max_segments)
+            sources, targets = pairs.loss.tokens
+            return MeasuredRows(pairs, {"documents": pairs.loss.records, "source tokens": sources, "targets": targets})
+        canvas = token_canvas(corpus, seq_len, pad_id, subwords)
+        if block is not None:
+            return MeasuredRows(packed_blocks(tokens_of(corpus), canvas, seed, block), {"documents": 0, "targets": 0})
+        layout = Packed(tokens_of(corpus), canvas, seed, overlong, max_segments)
+        return MeasuredRows(layout, lost_to_length(layout.loss, [layout.source], layout.seq_len + 1))
+
+
+class _Tallies(NamedTuple):
+    overlong_documents: int
+    lost_targets: int
+    documents_with_no_target: int
 
 
 @dataclass(frozen=True)
@@ -110,7 +122,7 @@ class _Cutter:
     overlong: str
 
     def pieces(self, starts: Array, stops: Array) -> tuple[Array, Array, Array]:
-        """Each piece's document (as an index into `starts`), first token and number of pairs."""
+        """Returns each piece's document (as an index into `starts`), first token and number of pairs."""
         pairs = np.maximum(stops - starts - 1, 0)
         if self.overlong != "split":
             pairs = np.where(pairs > self.width, self.width * (self.overlong == "truncate"), pairs)
@@ -119,54 +131,63 @@ class _Cutter:
         return which, starts[which] + part, np.minimum(pairs[which] - part, self.width)
 
     def __call__(self) -> Iterator[tuple[Array, Array, list[int]]]:
-        """For the index: each piece's pairs and first token. Then the numbers of overlong documents, of lost targets
-        and of documents that have no target."""
+        """Yields, for the index, each piece's pairs and first token, and the counts of `_Tallies`."""
         for _, offsets in self.source.offset_chunks():
             _, starts, pairs = self.pieces(offsets[:-1], offsets[1:])
             needed = np.maximum(np.diff(offsets) - 1, 0)
-            tallies = (needed > self.width).sum(), needed.sum() - pairs.sum(), (needed == 0).sum()
+            tallies = [(needed > self.width).sum(), needed.sum() - pairs.sum(), (needed == 0).sum()]
             yield pairs, starts, list(map(int, tallies))
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Packed(TokenLayout):
     """Packs the pieces of the whole corpus, which a cached index lists by length."""
 
-    cuts_documents = True
+    seed: int
+    overlong: str
+    max_segments: int | None
 
-    def __init__(
-        self,
-        corpus: Corpus,
-        seq_len: int,
-        pad_id: int | None,
-        subwords: Vocabulary | None,
-        seed: int,
-        overlong: str,
-        max_segments: int | None,
-    ) -> None:
-        super().__init__(corpus, seq_len, pad_id, subwords)
-        self.seed, self.overlong, self.max_segments = seed, overlong, max_segments
-        self._cutter = _Cutter(self.source, self.seq_len, overlong)
-        key = f"packed {self.source.cache_key()} {self.seq_len} {overlong}"
-        self._index = SortedIndex(key, self._cutter, self.source.store)
-        documents, targets, self._targetless = self._index.tallies
-        if documents and overlong == "error":
+    def __post_init__(self) -> None:
+        longer = self._tallies.overlong_documents
+        if longer and self.overlong == "error":
             raise ValueError(
-                f"{documents} documents have more than the {self.seq_len + 1} tokens that fit a row; "
+                f"{longer} documents have more than the {self.seq_len + 1} tokens that fit a row; "
                 "raise seq_len, or pass overlong='split', 'truncate' or 'drop'"
             )
-        self.lost = {"documents": documents if targets else 0, "targets": targets}
-        warn_of_lost_targets(self.lost, overlong)
-        if self._targetless:
-            log.warning(
-                "%d documents of %r have no target, as they have under two tokens, and are in no row; "
-                "to train on them, prepare the corpus with add_bos=True",
-                *(self._targetless, self.source),
-            )
-        warn_of_lost_answers(self.source, self.seq_len + 1, overlong, documents)
-        patterns, self._pace = row_patterns(self._index.keys, self._index.counts, self.seq_len, self.max_segments)
-        self._packing = Packing(self._index.keys, self._index.counts, patterns, self.seed)
-        self.size = self._packing.rows
-        self._pairs = int(self._index.keys @ self._index.counts)
+        if longer and self.overlong == "split":
+            check_overlong_answers(self.source, self.seq_len)
+
+    @cached_property
+    def _cutter(self) -> _Cutter:
+        return _Cutter(self.source, self.seq_len, self.overlong)
+
+    @cached_property
+    def _index(self) -> SortedIndex:
+        key = f"packed {self.source.cache_key()} {self.seq_len} {self.overlong}"
+        return SortedIndex(key, self._cutter, self.source.store)
+
+    @property
+    def _tallies(self) -> _Tallies:
+        return _Tallies(*self._index.tallies)
+
+    @property
+    def loss(self) -> Overlong:
+        documents, targets, _ = self._tallies
+        return Overlong(self.overlong, documents if targets else 0, targets)
+
+    @cached_property
+    def _packing_and_pace(self) -> tuple[Packing, int]:
+        index = self._index
+        patterns, pace = row_patterns(index.keys, index.counts, self.seq_len, self.max_segments)
+        return Packing(index.keys, index.counts, patterns, self.seed), pace
+
+    @cached_property
+    def _packing(self) -> Packing:
+        return self._packing_and_pace[0]
+
+    @cached_property
+    def size(self) -> int:
+        return self._packing.rows
 
     def plan(self, places: Places) -> Pieces:
         place, piece, pairs = self._packing.pieces(places.position, places.order_epoch)
@@ -175,21 +196,32 @@ class Packed(TokenLayout):
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         which, starts, pairs = self._cutter.pieces(*self.source.documents.bounds(query.documents))
         hits = Hits.in_every_epoch(epochs, self._index.rank(pairs, starts), query.documents[which])
-        return hits._replace(position=self._packing.rows_of(hits.position, epochs[hits.turn]))
+        return hits.at(self._packing.rows_of(hits.position, epochs[hits.epoch_index]))
 
     def history(self, count: int) -> dict[str, Any]:
-        overlong = self.overlong if self.lost["targets"] else None
-        bound = {"max_segments": self.max_segments, "pace": self._pace or None}
-        return self.described("packed", seed=self.seed, overlong=overlong, **bound)
+        overlong = self.overlong if self.loss.targets else None
+        pace = self._packing_and_pace[1] or None
+        return self.described("packed", seed=self.seed, overlong=overlong, max_segments=self.max_segments, pace=pace)
+
+    @property
+    def traits(self) -> Traits:
+        longer, _, targetless = self._tallies
+        return replace(
+            super().traits,
+            lost=self.loss.lost | ({"documents with no target": targetless} if targetless else {}),
+            padding=Padding.ANY if self.census().fill < 1 else Padding.NONE,
+            reshuffle=Reshuffle(self.seed),
+            sharing=Sharing.ANY if longer and self.overlong == "split" else Sharing.NONE,
+        )
 
     def census(self) -> Census:
-        lost = for_census(self.lost, self.overlong)
-        lost |= {"documents with no target": self._targetless} if self._targetless else {}
-        slots, lengths = self.end * self.seq_len, (self._index.keys, self._index.counts)
-        return Census("packed", self.end, self._pairs, slots, lost, lengths, [self.seq_len], counted="pieces")
+        lengths = self._index.keys
+        counts = self._index.counts
+        slots = self.size * self.seq_len
+        return Census("packed", self.size, int(lengths @ counts), slots, (lengths, counts), [self.seq_len], "pieces")
 
     def __repr__(self) -> str:
-        lost = f", {self.lost['targets']:,} targets lost" if self.lost["targets"] else ""
+        lost = f", {self.loss.targets:,} targets lost" if self.loss.targets else ""
         options = f"seed={self.seed}, overlong={self.overlong!r}"
         options += f", max_segments={self.max_segments}" if self.max_segments else ""
-        return f"packed({self.source!r}, {self.seq_len}, {options}; fill {self.fill:.2%}{lost})"
+        return f"packed({self.source!r}, {self.seq_len}, {options}; fill {self.census().fill:.2%}{lost})"

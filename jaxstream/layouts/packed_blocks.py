@@ -1,9 +1,9 @@
 """`packed(block=)`: rows of whole documents from one neighbourhood of the corpus, with no index and no pass over it."""
 
-import logging
 import os
 import threading
 import uuid
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -11,25 +11,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
-from jaxstream import checks
+from jaxstream import checks, rules
 from jaxstream.checks import Array
-from jaxstream.corpus.corpus import Corpus
 from jaxstream.corpus.stretches import Stock, Stretch, indexed_starts, is_scanned, starts_in
-from jaxstream.gather.pieces import Pieces
+from jaxstream.corpus.tokens import Tokens
+from jaxstream.gather.pieces import Canvas, Pieces
+from jaxstream.inspecting.answers import check_answers_whole, hides_tokens, is_sampled
 from jaxstream.layouts.base import TokenLayout
 from jaxstream.order.arrays import offsets_of, spread
 from jaxstream.order.blockpacking import LOOK_BACK, PackedBlock, pack_block, spread_out
 from jaxstream.order.hashing import keyed
 from jaxstream.order.permutation import permute, shuffled
-from jaxstream.pipeline.node import Census, Hits, Places, Query
+from jaxstream.pipeline.hits import Hits, Query
+from jaxstream.pipeline.layout import Census
+from jaxstream.pipeline.node import Places
+from jaxstream.pipeline.traits import Reshuffle, Traits
 from jaxstream.storage.pool import each
-from jaxstream.tokenizing.vocabulary import Vocabulary
 
 MAX_BLOCK = 2**16
 _SAMPLED = 16  # Whole blocks from which `fill` is estimated.
 _MARGIN = 8  # Rows of tokens that are read before a block. Nearly always, its first document starts among them.
-
-log = logging.getLogger("jaxstream")
 
 
 class _Block(NamedTuple):
@@ -57,41 +58,76 @@ _new_memos()
 os.register_at_fork(after_in_child=_new_memos)  # Another thread may have been halfway through a change.
 
 
+def packed_blocks(source: Tokens, canvas: Canvas, seed: int, block: int) -> "PackedBlocks":
+    layout = PackedBlocks(source, canvas, seed, checks.integer("block", block, 2, MAX_BLOCK))
+    remedy = "pack it without block="
+    check_answers_whole(layout, layout.seq_len, 1, "packing in blocks", remedy)
+    # Any block may have to cut a few documents, so a sample that finds none says nothing of the others.
+    if is_sampled(layout, layout.seq_len) and hides_tokens(source, first_tokens=False):
+        rules.refuse(
+            "cut-answers", f"packing in blocks would cut some answers of {source!r} from their prompts; {remedy}"
+        )
+    return layout
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class PackedBlocks(TokenLayout):
     """Block b has the pieces that start in tokens [b, b + 1) x (block - 1) x seq_len. Each epoch has a new order
     of the blocks, and of the rows within each. The last block has only the rows that it needs, and stays last."""
 
-    cuts_documents = True
+    seed: int
+    block: int
+    _identity: str = field(default_factory=lambda: uuid.uuid4().hex, init=False)
 
-    def __init__(
-        self, corpus: Corpus, seq_len: int, pad_id: int | None, subwords: Vocabulary | None, seed: int, block: int
-    ) -> None:
-        super().__init__(corpus, seq_len, pad_id, subwords)
-        self.seed, self.block = seed, checks.integer("block", block, 2, MAX_BLOCK)
-        self._span, self._identity = (self.block - 1) * self.seq_len, uuid.uuid4().hex
-        self._last = max(self.source.count - 2, 0) // self._span
-        self._tail = len(self._blocks([self._last])[0].packed.firsts) - 1 if self.source.count > 1 else 0
-        self.size = self._last * self.block + self._tail
-        self.lost = {"documents": 0, "targets": 0}
-        if self.source.loss_mask is not None:
-            log.warning(
-                "%r has loss masks, and packing in blocks cuts long documents and a few others, which parts an answer "
-                "from its prompt; to have them counted, pack it without block=",
-                self.source,
-            )
+    @cached_property
+    def _span(self) -> int:
+        """The tokens in which a block's pieces start."""
+        return (self.block - 1) * self.seq_len
+
+    @cached_property
+    def _last(self) -> int:
+        """The number of the last block."""
+        return max(self.source.count - 2, 0) // self._span
+
+    @cached_property
+    def _tail(self) -> int:
+        """The rows of the last block."""
+        return len(self._blocks([self._last])[0].packed.firsts) - 1 if self.source.count > 1 else 0
+
+    @cached_property
+    def size(self) -> int:
+        return self._last * self.block + self._tail
 
     @property
-    def block_starts(self) -> range:
-        return range(0, self.end, self.block)
+    def traits(self) -> Traits:
+        traits = super().traits
+        return replace(
+            traits,
+            block_starts=range(0, self.size, self.block),
+            reshuffle=Reshuffle(self.seed, stretch=self.block),
+            repeat_tests=(*traits.repeat_tests, self._may_cut),
+        )
+
+    def _may_cut(self) -> bool:
+        """Returns whether some document may be in several rows. Only for a few blocks is it known that none is."""
+        if self._last > _SAMPLED:
+            return True
+        blocks = self._blocks(list(range(self._last + 1))) if self.size else []
+        documents = self.source.documents
+        starts = (block.packed.start for block in blocks if len(block.packed.start))
+        return any((documents.starts(documents.locate(each)) < each).any() for each in starts)
 
     def _extent(self, number: Any, margin: int) -> tuple[Any, Any]:
-        """The tokens that a block's pieces may hold, and `margin` rows before them."""
-        first, stop = number * self._span - margin * self.seq_len, (number + 1) * self._span + self.seq_len + 1
+        """Returns the tokens that a block's pieces may hold, and `margin` rows before them."""
+        first = number * self._span - margin * self.seq_len
+        stop = (number + 1) * self._span + self.seq_len + 1
         return np.maximum(first, 0), np.minimum(stop, self.source.count)
 
     def _made(self, number: int, starts: Array | None, hold: bool) -> _Block:
         """Packs a block. Unless an index gave its documents' `starts`, they are found among its tokens."""
-        source, first, stretch = self.source, number * self._span, None
+        source = self.source
+        first = number * self._span
+        stretch = None
         if starts is None or hold:
             stretch = Stretch.of(source, *self._extent(number, _MARGIN * (starts is None)))
         if starts is None:
@@ -122,9 +158,10 @@ class PackedBlocks(TokenLayout):
         return [block for block in known.values() if block is not None]
 
     def _moved(self, values: Array, epochs: Array, inverse: bool = False) -> Array:
-        """From a position to block x `block` + row, or back."""
+        """Returns block x `block` + row for each of these positions, or with `inverse`, the position of each."""
         number, row = np.divmod(values, self.block)
-        moved, whole = number.copy(), number < self._last
+        moved = number.copy()
+        whole = number < self._last
         moved[whole] = shuffled(number[whole], self._last, self.seed, "packed blocks", epochs[whole], inverse)
         key = keyed(self.seed, "rows of a block", epochs, number if inverse else moved)
         return moved * self.block + permute(row, np.where(whole, self.block, self._tail), key, inverse=inverse)
@@ -148,7 +185,8 @@ class PackedBlocks(TokenLayout):
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         documents = np.unique(query.documents)
         begin, end = self.source.documents.bounds(documents)
-        first, last = begin // self._span, (end - 2) // self._span
+        first = begin // self._span
+        last = (end - 2) // self._span
         numbers = np.unique(spread(first, (last - first + 1) * (end > begin + 1))[1])
         found = [np.empty((2, 0), np.int64)]
         for number, block in zip(numbers.tolist(), self._blocks(numbers.tolist()), strict=True):
@@ -158,23 +196,23 @@ class PackedBlocks(TokenLayout):
             rows = number * self.block + firsts.searchsorted(piece, "right") - 1
             found.append(np.unique(np.stack([rows, documents[nearest[piece]]]), axis=1))
         hits = Hits.in_every_epoch(epochs, *np.hstack(found))
-        return hits._replace(position=self._moved(hits.position, epochs[hits.turn], inverse=True))
+        return hits.at(self._moved(hits.position, epochs[hits.epoch_index], inverse=True))
 
     @cached_property
-    def fill(self) -> float:
-        """From the last block, and from the others, or if those are many, from some that are evenly spaced."""
+    def _pairs(self) -> int:
+        """The slots that hold a target. If the blocks are many, it is estimated from some that are evenly spaced."""
+        if not self.size:
+            return 0
         numbers = sorted({self._last * sample // _SAMPLED for sample in range(_SAMPLED)} - {self._last})
-        *whole, last = (
-            (int(block.packed.pairs.sum()) for block in self._blocks([*numbers, self._last])) if self.end else [0]
-        )
-        return (sum(whole) * self._last / max(len(whole), 1) + last) / max(self.end * self.seq_len, 1)
+        *whole, last = (int(block.packed.pairs.sum()) for block in self._blocks([*numbers, self._last]))
+        return round(sum(whole) * self._last / max(len(whole), 1)) + last
 
     def history(self, count: int) -> dict[str, Any]:
         return self.described("packed", seed=self.seed, block=self.block)
 
     def census(self) -> Census:
-        kind, slots = "packed" if self._last <= _SAMPLED else "packed (estimated)", self.end * self.seq_len
-        return Census(kind, self.end, round(self.fill * slots), slots)
+        kind = "packed" if self._last <= _SAMPLED else "packed (estimated)"
+        return Census(kind, self.size, self._pairs, self.size * self.seq_len)
 
     def __repr__(self) -> str:
         return f"packed({self.source!r}, {self.seq_len}, seed={self.seed}, block={self.block})"

@@ -1,25 +1,28 @@
 """`padded`: one document in each row."""
 
-import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxstream import checks
+from jaxstream import checks, rules
 from jaxstream.checks import MAX_ID, Array
 from jaxstream.corpus.corpus import Corpus, tokens_of
+from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather.pieces import ROLES, Canvas, Pieces, Track, under
-from jaxstream.layouts.base import MAX_SEQ_LEN, Layout, MeasuredRows, joint_filler, joint_spec, padding_id
-from jaxstream.layouts.parts.overlong import for_census, warn_of_lost_answers, warn_of_lost_targets
-from jaxstream.layouts.parts.parallel import check_parallel
+from jaxstream.inspecting.joining import check_one_tokenizer
+from jaxstream.inspecting.pairing import check_parallel
+from jaxstream.layouts.base import MeasuredRows
+from jaxstream.layouts.overlong import Overlong, lost_to_length
 from jaxstream.order.gaps import Gaps
-from jaxstream.pipeline.node import Census, Hits, Places, Query
-from jaxstream.sources.fields import Spec
+from jaxstream.pipeline.hits import Hits, Query
+from jaxstream.pipeline.layout import MAX_SEQ_LEN, Census, Leaf, joint_spec, padding_id, token_traits
+from jaxstream.pipeline.node import Places, Specs
+from jaxstream.pipeline.traits import Padding, Traits
 from jaxstream.storage.indexcache import SortedIndex
-
-log = logging.getLogger("jaxstream")
 
 
 def padded(
@@ -56,69 +59,92 @@ def padded(
     """
     if isinstance(corpus, Mapping) and not (corpus and all(isinstance(name, str) and name for name in corpus)):
         raise TypeError("a dict of corpora needs one or more, each under a name, such as {'chosen': a, 'rejected': b}")
-    return MeasuredRows(Padded(corpus if isinstance(corpus, Mapping) else {"": corpus}, length, side, overlong, pad_id))
+    corpora = corpus if isinstance(corpus, Mapping) else {"": corpus}
+    sources = {name: tokens_of(one, name or "corpus") for name, one in corpora.items()}
+    length = checks.integer("length", length, 1, MAX_SEQ_LEN)
+    checks.choice("side", side, ("right", "left"))
+    checks.choice("overlong", overlong, ("error", "truncate", "drop"))
+    canvases: list[Canvas] = []
+    for name, one in corpora.items():
+        index_field = [] if canvases else [("record", "index")]  # The corpora share it.
+        names = (*((role, under(name, role)) for role in ROLES), *index_field)
+        canvases.append(Canvas(length, padding_id(one, pad_id), names))
+    with rules.inherited(*corpora.values()):
+        described = {f"corpus {name!r}": source for name, source in sources.items()}
+        check_parallel(described)
+        check_one_tokenizer(list(described.items()))
+        layout = Padded(sources, canvases, length, side, overlong)
+        return MeasuredRows(layout, lost_to_length(layout.loss, list(sources.values()), length))
 
 
-class Padded(Layout):
+class _Longer(NamedTuple):
+    """The rows that have a document which does not fit, the tokens that all rows keep, and the targets that go."""
+
+    rows: Array
+    tokens: int
+    lost_targets: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Padded(Leaf):
     """A lone corpus comes as a dict too, under the empty name."""
 
-    def __init__(
-        self, corpora: Mapping[str, Corpus], length: int, side: str, overlong: str, pad_id: int | None
-    ) -> None:
-        self._sources = {name: tokens_of(corpus, name or "corpus") for name, corpus in corpora.items()}
-        self.leaf_sources = list(self._sources.values())
-        self.length = checks.integer("length", length, 1, MAX_SEQ_LEN)
-        self.side = checks.choice("side", side, ("right", "left"))
-        self.overlong = checks.choice("overlong", overlong, ("error", "truncate", "drop"))
-        check_parallel({f"corpus {name!r}": source for name, source in self._sources.items()})
-        self._documents = checks.integer("the number of documents", len(self.corpora[0]), 0, MAX_ID)
-        self._canvases: list[Canvas] = []
-        for name, corpus in corpora.items():
-            index_field = [] if self._canvases else [("record", "index")]  # The corpora share it.
-            names = (*((role, under(name, role)) for role in ROLES), *index_field)
-            self._canvases.append(Canvas(self.length, padding_id(corpus, pad_id), names))
-        key = " ".join(source.cache_key() for source in self._sources.values())
-        index = SortedIndex(f"padded {key} {self.length} {overlong}", self._overlong_rows, self.corpora[0].store)
-        self._tokens, targets, targetless = index.tallies
-        longer = index.values[np.arange(len(index.values))]
-        if len(longer) and overlong == "error":
+    sources: Mapping[str, Tokens]
+    canvases: Sequence[Canvas]
+    length: int
+    side: str
+    overlong: str
+
+    def __post_init__(self) -> None:
+        checks.integer("the number of documents", len(self._first), 0, MAX_ID)
+        longer = self._longer.rows
+        if len(longer) and self.overlong == "error":
             raise ValueError(
                 f"{len(longer)} documents have more than {self.length} tokens (the first is document {longer[0]}); "
                 "raise the length, or pass overlong='truncate' or 'drop'"
             )
-        self.lost = {"documents": len(longer), "targets": targets}
-        warn_of_lost_targets(self.lost, overlong)
-        if targetless:
-            log.warning(
-                "%d rows have a document of under two tokens, which has no target; select the others", targetless
-            )
-        for source in self._sources.values():
-            warn_of_lost_answers(source, self.length, overlong, len(longer))
-        self._dropped = Gaps(np.column_stack([longer, longer + 1]) if overlong == "drop" else ())
-        self.size = self._documents - self._dropped.count
+
+    @property
+    def _first(self) -> Tokens:
+        return next(iter(self.sources.values()))
+
+    @cached_property
+    def _longer(self) -> _Longer:
+        key = " ".join(source.cache_key() for source in self.sources.values())
+        index = SortedIndex(f"padded rows {key} {self.length} {self.overlong}", self._overlong_rows, self._first.store)
+        return _Longer(index.values[np.arange(len(index.values))], *index.tallies)
 
     def _overlong_rows(self) -> Iterator[tuple[Array, Array, list[int]]]:
-        """For an index: those rows, and the tokens kept, the targets lost and the rows that lack a target."""
-        for chunks in zip(*(source.offset_chunks() for source in self._sources.values()), strict=True):
+        """Yields, for an index, the rows and the counts of `_Longer`."""
+        for chunks in zip(*(source.offset_chunks() for source in self.sources.values()), strict=True):
             lengths = np.array([np.diff(offsets) for _, offsets in chunks])
             longer = (lengths > self.length).any(axis=0)
             kept = np.minimum(lengths, self.length) * ~(longer & (self.overlong == "drop"))
             lost = (lengths - 1).clip(0).sum() - (kept - 1).clip(0).sum()
             rows = chunks[0][0] + np.flatnonzero(longer)
-            yield np.zeros_like(rows), rows, [int(kept.sum()), int(lost), int((lengths < 2).any(axis=0).sum())]
+            yield np.zeros_like(rows), rows, [int(kept.sum()), int(lost)]
 
     @property
-    def specs(self) -> list[dict[str, Spec]]:
-        return [joint_spec(self._canvases, repeat(self.length))]
+    def loss(self) -> Overlong:
+        return Overlong(self.overlong, len(self._longer.rows), self._longer.lost_targets)
 
-    @property
-    def filler(self) -> Mapping[str, Any]:
-        return joint_filler(self._canvases)
+    @cached_property
+    def _dropped(self) -> Gaps:
+        rows = self._longer.rows
+        return Gaps(np.column_stack([rows, rows + 1]) if self.overlong == "drop" else ())
+
+    @cached_property
+    def size(self) -> int:
+        return len(self._first) - self._dropped.count
+
+    def specs(self, within: range | None = None) -> Specs:
+        return [joint_spec(self.canvases, repeat(self.length))]
 
     def plan(self, places: Places) -> Pieces:
-        documents, tables = self._dropped.original(places.position), []
+        documents = self._dropped.original(places.position)
         shared = {"place": np.arange(len(places)), "epoch": places.epoch, "record": documents}
-        for source, canvas in zip(self._sources.values(), self._canvases, strict=True):
+        tables = []
+        for source, canvas in zip(self.sources.values(), self.canvases, strict=True):
             start, stop = source.documents.bounds(documents)
             count = np.minimum(stop - start, self.length)
             column = (self.length - count) * (self.side == "left")
@@ -134,18 +160,21 @@ class Padded(Layout):
     def history(self, count: int) -> dict[str, Any]:
         return {
             "rows": "padded",
-            "data": {name: source.fingerprint for name, source in self._sources.items()},
-            "documents": self._documents,
+            "data": dict(self.sources),
+            "documents": len(self._first),
             "row length": self.length,
             "side": self.side,
-            "pad_id": {name: canvas.pad_id for name, canvas in zip(self._sources, self._canvases, strict=True)},
-            **({"overlong": self.overlong} if self.lost["documents"] else {}),
+            "pad_id": {name: canvas.pad_id for name, canvas in zip(self.sources, self.canvases, strict=True)},
+            **({"overlong": self.overlong} if self.loss.documents else {}),
         }
 
+    @property
+    def traits(self) -> Traits:
+        return token_traits(self, list(self.sources.values()), self.canvases, lost=self.loss.lost, padding=Padding.ANY)
+
     def census(self) -> Census:
-        lost = for_census(self.lost, self.overlong)
-        return Census("padded", self.end, self._tokens, self.end * self.length * len(self._sources), lost)
+        return Census("padded", self.size, self._longer.tokens, self.size * self.length * len(self.sources))
 
     def __repr__(self) -> str:
-        corpora = self._sources.get("", self._sources)
+        corpora = self.sources.get("", self.sources)
         return f"padded({corpora!r}, {self.length}, side={self.side!r}, overlong={self.overlong!r})"

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxstream import checks
+from jaxstream.definitions.rows import Rows
 from jaxstream.layouts.recordrows import Records
-from jaxstream.pipeline.rows import Rows
 from jaxstream.sources.records import open_source
 from jaxstream.sources.source import Options
 from jaxstream.storage.remote import Store

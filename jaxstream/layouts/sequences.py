@@ -2,28 +2,28 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from jaxstream import checks
+from jaxstream import checks, rules
 from jaxstream.checks import Array
+from jaxstream.definitions.definition import node_of
+from jaxstream.definitions.rows import Rows
 from jaxstream.gather.gather import Gather, filled
 from jaxstream.gather.pieces import Frame, Pieces, Track
 from jaxstream.gather.records import Call, Computed, made, ready
-from jaxstream.layouts.base import MAX_SEQ_LEN
-from jaxstream.layouts.derived import Derived
-from jaxstream.layouts.parts.timeline import breaks, gap_of
-from jaxstream.layouts.recordrows import Records
 from jaxstream.layouts.records import records
+from jaxstream.layouts.timeline import breaks, gap_of
 from jaxstream.order.arrays import digest
 from jaxstream.order.runs import Runs
-from jaxstream.pipeline.definition import node_of
-from jaxstream.pipeline.node import Census, Hits, Node, Places, Query
-from jaxstream.pipeline.rows import Rows
+from jaxstream.pipeline.hits import Hits, Query
+from jaxstream.pipeline.layout import MAX_SEQ_LEN, Census, Derived, finite
+from jaxstream.pipeline.node import Node, ParentSpan, Places, Specs, leaves
+from jaxstream.pipeline.traits import Sharing, Traits
 from jaxstream.sources.arrays import Arrays
 from jaxstream.sources.fields import Spec, stack, unstack
 from jaxstream.sources.source import Source
@@ -65,11 +65,75 @@ def sequences(
         >>> rows.lost
         {'records unused': 1}
     """
-    length, stride = checks.integer("length", length, 1, MAX_SEQ_LEN), checks.integer("stride", stride, 1)
+    length = checks.integer("length", length, 1, MAX_SEQ_LEN)
+    stride = checks.integer("stride", stride, 1)
     if max_gap is not None and time is None:
         raise ValueError("max_gap needs the records' times; give a field's name or an array as time=")
-    rows = node_of(source if isinstance(source, Rows) else records(source))
-    return SequenceRows(Sequences(rows, length, stride, time, None if max_gap is None else gap_of(max_gap), group))
+    gap = None if max_gap is None else gap_of(max_gap)
+    with rules.inherited(source):
+        rows = finite(node_of(source if isinstance(source, Rows) else records(source)), "sequences")
+        if rows.traits.mismatch:
+            raise ValueError(rows.traits.mismatch)
+        keys = [_checked_key(rows, "time", time), _checked_key(rows, "group", group)]
+        found = () if time is None and group is None else breaks(_key_values(rows, keys), gap)
+        runs = Runs(found, rows.end, length, stride)
+        _report_unused(runs, rows.end)
+        return SequenceRows(Sequences((rows,), runs))
+
+
+def _report_unused(runs: Runs, count: int) -> None:
+    remedy = "lower length or stride, raise max_gap, or keep each group's records together"
+    if count and not runs.rows:
+        reason = f"no row of {runs.length} fits, as the longest unbroken run of the {count} records has {runs.longest}"
+        rules.refuse("empty", f"{reason}; {remedy}")
+    elif runs.unused:
+        log.warning(
+            "%d of %d records are in no row of %d, at a stride of %d; the longest unbroken run has %d. To use more, %s",
+            *(runs.unused, count, runs.length, runs.stride, runs.longest, remedy),
+        )
+
+
+def _plain_source(rows: Node) -> Source | None:
+    """Returns the source of rows that are its records as they are. Those can be read with no table of pieces."""
+    return None if rows.parents or rows.traits.corpora else rows.traits.sources[0]
+
+
+def _checked_key(rows: Node, name: str, given: Any) -> str | Array | None:
+    """Returns the argument `time` or `group`, as a field's name or an array."""
+    if given is None or (isinstance(given, str) and not rows.end):
+        return None
+    if isinstance(given, str):
+        spec = rows.specs()[0]
+        shape = (rows.end, *spec[checks.choice(name, given, spec)].shape)
+    else:
+        given = np.asarray(given)
+        shape = given.shape
+    if shape != (rows.end,):
+        raise ValueError(f"{name} has the shape {shape}; it needs one value for each of {rows.end} records")
+    return given
+
+
+def _key_values(rows: Node, keys: list[str | Array | None]) -> Iterator[Any]:
+    """Yields the values of the keys for all the records, a part at a time. No part spans two blocks of a file."""
+    names = [key for key in keys if isinstance(key, str)]
+    direct = _plain_source(rows)
+    stacked = not names or (direct is not None and direct.columns(np.arange(0), names) is not None)
+    step = _AT_ONCE if stacked else _ONE_BY_ONE
+    edges = rows.traits.edges(rows.end) if names else None
+    for start, stop in pairwise([0, rows.end] if edges is None else edges):
+        for first in range(start, stop, step):
+            at = np.arange(first, min(first + step, stop))
+            read = _fields(rows, at, names) if names else {}
+            yield [key if key is None else read[key] if isinstance(key, str) else key[at] for key in keys]
+
+
+def _fields(rows: Node, positions: Array, names: list[str]) -> dict[str, Array]:
+    direct = _plain_source(rows)
+    columns = None if direct is None else direct.columns(positions, names)
+    if columns is not None:
+        return columns
+    gather = Gather(rows.plan(Places.first_epoch(positions)), len(positions))
+    return stack(gather.items(np.arange(len(positions))), rows.specs()[0], names, gather.describe)
 
 
 class SequenceRows(Rows):
@@ -82,87 +146,63 @@ class SequenceRows(Rows):
 
     def __init__(self, layout: "Sequences") -> None:
         super().__init__(layout)
-        self.lost = layout.lost
+        self.lost = {"records unused": layout.runs.unused}
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Sequences(Derived):
-    def __init__(self, rows: Node, length: int, stride: int, time: Any, max_gap: Any, group: Any) -> None:
-        super().__init__(rows, "sequences")
-        if len(rows.specs) > 1:
-            rows.check_shapes()
-        # Plain records can be read as columns, with no table of pieces.
-        self._direct = rows.source if isinstance(rows, Records) else None
-        # A row's records are planned anew when it is read, so what another plan fetched would be fetched again.
-        self.fetches_ahead = not any(each.fetches_by_plan for leaf in rows.leaves() for each in leaf.leaf_sources)
-        keys = [self._key(name, given) for name, given in (("time", time), ("group", group))]
-        found = () if time is None and group is None else breaks(self._chunks(keys), max_gap)
-        self.runs = runs = Runs(found, rows.end, length, stride)
-        self.size, self.lost = runs.rows, {"records unused": runs.unused}
-        if runs.unused:
-            log.warning(
-                "%d of %d records are in no row of %d, at a stride of %d; the longest unbroken run has %d. To use "
-                "more, lower length or stride, raise max_gap, or keep each group's records together",
-                *(runs.unused, rows.end, length, stride, runs.longest),
-            )
+    runs: Runs
 
-    def _key(self, name: str, given: Any) -> str | Array | None:
-        """Checks the argument `time` or `group`."""
-        if given is None or (isinstance(given, str) and not self.parent.end):
-            return None
-        if isinstance(given, str):
-            spec = self.parent.specs[0]
-            shape = (self.parent.end, *spec[checks.choice(name, given, spec)].shape)
-        else:
-            given = np.asarray(given)
-            shape = given.shape
-        if shape != (self.parent.end,):
-            raise ValueError(f"{name} has the shape {shape}; it needs one value for each of {self.parent.end} records")
-        return given
+    @cached_property
+    def direct(self) -> Source | None:
+        return _plain_source(self.parent)
 
-    def _chunks(self, keys: list[str | Array | None]) -> Iterator[Any]:
-        """The values of the keys for all the records, a part at a time. No part spans two groups of a file."""
-        names, end = [key for key in keys if isinstance(key, str)], self.parent.end
-        stacked = not names or (self._direct is not None and self._direct.columns(np.arange(0), names) is not None)
-        edges = self.parent.group_edges if names else None
-        for start, stop in pairwise([0, end] if edges is None else edges):
-            for first in range(start, stop, step := _AT_ONCE if stacked else _ONE_BY_ONE):
-                at = np.arange(first, min(first + step, stop))
-                read = self._fields(at, names) if names else {}
-                yield [key if key is None else read[key] if isinstance(key, str) else key[at] for key in keys]
+    @cached_property
+    def fetches_ahead(self) -> bool:
+        """A row's records are planned anew when it is read, so what another plan fetched would be fetched again."""
+        return not any(source.fetches_by_plan for leaf in leaves(self) for source in leaf.traits.sources)
 
-    def _fields(self, positions: Array, names: list[str]) -> dict[str, Array]:
-        if self._direct is not None and (columns := self._direct.columns(positions, names)) is not None:
-            return columns
-        gather = Gather(self.rows_at(positions, np.zeros_like(positions)), len(positions))
-        return stack(gather.items(np.arange(len(positions))), self.parent.specs[0], names, gather.describe)
+    @cached_property
+    def size(self) -> int:
+        return self.runs.rows
 
-    @property
-    def specs(self) -> list[dict[str, Spec]]:
-        return [
-            {name: Spec((self.runs.length, *shape), dtype) for name, (shape, dtype) in self.parent.specs[0].items()}
-        ]
-
-    @property
-    def group_edges(self) -> Array | None:
-        edges = self.parent.group_edges
-        return None if edges is None else np.unique(self.runs.rows_before(edges))
+    def specs(self, within: range | None = None) -> Specs:
+        record = self.parent.specs()[0]
+        return [{name: Spec((self.runs.length, *shape), dtype) for name, (shape, dtype) in record.items()}]
 
     def plan(self, places: Places) -> Pieces:
-        source = _Consecutive(self, self._direct, self.runs.firsts(places.position), places.epoch)
+        source = _Consecutive(self, self.direct, self.runs.firsts(places.position), places.epoch)
         numbers = np.arange(len(places))
         return Pieces.of(Track(source, inner=source.pieces), place=numbers, record=numbers)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        below = self.rows_with(query, source)
-        which, rows = self.runs.rows_of(below.position)
-        return Hits.in_every_epoch(epochs, rows, below.document[which])
+        hits = self.rows_with(query, source)
+        which, rows = self.runs.rows_of(hits.position)
+        return Hits.in_every_epoch(epochs, rows, hits.document[which])
 
     def history(self, count: int) -> dict[str, Any]:
         shape = {"length": self.runs.length, "stride": self.runs.stride, "runs": self.runs.fingerprint}
-        return {"rows": "sequences", **shape, "of": self.history_below(count)}
+        return {"rows": "sequences", **shape, "of": self.history_below(count, self.size)}
+
+    def spans(self, start: int, stop: int) -> list[ParentSpan]:
+        if start >= stop:
+            return []
+        first, last = self.runs.firsts(np.array([start, stop - 1])).tolist()
+        return [ParentSpan(self.parent, first, last + self.runs.length)]
+
+    @property
+    def traits(self) -> Traits:
+        traits = self.traits_below({"records unused": self.runs.unused})
+        edges = self.parent.traits.edges(self.parent.end)
+        overlap = Sharing.NEIGHBOURS if self.runs.stride < self.runs.length else Sharing.NONE
+        return replace(
+            traits,
+            block_edges=None if edges is None else np.unique(self.runs.rows_before(edges)),
+            sharing=max(traits.sharing, overlap),
+        )
 
     def census(self) -> Census:
-        return Census("sequences", self.end, lost=self.lost_below() | self.lost)
+        return Census("sequences", self.size)
 
     def __repr__(self) -> str:
         unused = f"; {self.runs.unused:,} records unused" * (self.runs.unused > 0)
@@ -173,8 +213,12 @@ class _Consecutive(Computed):
     """A source whose record i is the row that starts at firsts[i]. A row's records are listed only when it is read."""
 
     def __init__(self, layout: Sequences, direct: Source | None, firsts: Array, epochs: Array) -> None:
-        self._layout, self._direct, self._firsts, self._epochs = layout, direct, firsts, epochs
-        self._length, self._spec = layout.runs.length, layout.parent.specs[0]
+        self._layout = layout
+        self._direct = direct
+        self._firsts = firsts
+        self._epochs = epochs
+        self._length = layout.runs.length
+        self._spec = layout.parent.specs()[0]
         self._views = direct.stretches(self._length) if isinstance(direct, Arrays) else None
 
     def __len__(self) -> int:
@@ -186,7 +230,7 @@ class _Consecutive(Computed):
 
     @property
     def spec(self) -> dict[str, Spec]:
-        return self._layout.specs[0]
+        return self._layout.specs()[0]
 
     def _records(self, indices: Array) -> tuple[Array, Array]:
         """The positions and epochs of these rows' records."""
@@ -229,7 +273,7 @@ class _Consecutive(Computed):
         pieces, count, which = self._distinct(indices)
         spec = {field: each for field, each in self._spec.items() if field in frame.spec}
         spec[frame.mask] = Spec((), np.dtype(bool))
-        whole = replace(frame, size=count, count=count, spec=spec, filler=self._layout.parent.filler)
+        whole = replace(frame, size=count, count=count, spec=spec, filler=self._layout.parent.traits.filler)
         gather = Gather(replace(pieces, frames=[whole], place=0 * pieces.place, row=pieces.place), 1)
         batch = gather.batch(0)
         batch[frame.mask][gather.vacant] = True

@@ -1,24 +1,27 @@
 """`windows`: rows cut from the concatenated documents."""
 
-import logging
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from jaxstream import checks
+from jaxstream import checks, rules
 from jaxstream.checks import Array
-from jaxstream.corpus.corpus import Corpus
+from jaxstream.corpus.corpus import Corpus, tokens_of
+from jaxstream.definitions.rows import Rows
 from jaxstream.gather.pieces import Pieces, Track
-from jaxstream.layouts.base import TokenLayout
+from jaxstream.inspecting.answers import EPOCHS, check_answers_whole
+from jaxstream.layouts.base import TokenLayout, token_canvas
 from jaxstream.order.arrays import spread
 from jaxstream.order.hashing import below, keyed
 from jaxstream.order.ramp import Ramp
-from jaxstream.pipeline.node import Census, Hits, Places, Query
-from jaxstream.pipeline.rows import Rows
+from jaxstream.pipeline.hits import Hits, Query
+from jaxstream.pipeline.layout import Census
+from jaxstream.pipeline.node import Places
+from jaxstream.pipeline.traits import OVERLAPS, Padding, Sharing, Timing, Traits
 from jaxstream.samplers.blocks import deal
 from jaxstream.tokenizing.vocabulary import Vocabulary
-
-log = logging.getLogger("jaxstream")
 
 
 def windows(
@@ -35,7 +38,8 @@ def windows(
 
     In an epoch, every token but the very first is a target exactly once, and only the last row has padding. A cut may
     fall anywhere in a document. The rows come in the corpus's order, so shuffle them for training. There is no index
-    to build, so the call costs the same for a corpus of any size.
+    to build, so the call costs the same for a corpus of any size. A corpus of prompts and answers is refused if a cut
+    would part the two; use `packed` or `padded` for that.
 
     Args:
         corpus: The documents, from `prepare`, `write_tokens` or `open_tokens`.
@@ -67,65 +71,87 @@ def windows(
         >>> batch["segment_ids"].tolist()
         [[1, 1, 1, 2], [1, 1, 1, 0]]
     """
-    return Rows(Windows(corpus, seq_len, pad_id, subwords, stride, offset_seed, lanes))
+    canvas = token_canvas(corpus, seq_len, pad_id, subwords)
+    seq_len = checks.integer("seq_len", seq_len)
+    stride = seq_len if stride is None else checks.integer("stride", stride, 1, seq_len)
+    offset_seed = None if offset_seed is None else checks.random_seed(offset_seed)
+    lanes = None if lanes is None else checks.integer("lanes", lanes, 1, 2**31)
+    if stride < seq_len and (offset_seed, lanes) != (None, None):
+        raise ValueError("stride makes rows overlap, so it cannot go with offset_seed or lanes")
+    layout = Windows(tokens_of(corpus), canvas, stride, offset_seed, lanes)
+    with rules.inherited(corpus):
+        epochs = 1 if offset_seed is None else EPOCHS
+        check_answers_whole(layout, seq_len, epochs, "windows", "keep each document whole with js.packed or js.padded")
+        return Rows(layout)
 
 
-class Windows(TokenLayout):
-    cuts_documents = True
+class _Lanes(Timing):
+    """Each row of a step must continue the same row of the step before."""
 
-    def __init__(
-        self,
-        corpus: Corpus,
-        seq_len: int,
-        pad_id: int | None,
-        subwords: Vocabulary | None,
-        stride: int | None,
-        offset_seed: int | None,
-        lanes: int | None,
-    ) -> None:
-        super().__init__(corpus, seq_len, pad_id, subwords)
-        self.stride = self.seq_len if stride is None else checks.integer("stride", stride, 1, self.seq_len)
-        self.offset_seed = None if offset_seed is None else checks.random_seed(offset_seed)
-        self.lanes = None if lanes is None else checks.integer("lanes", lanes, 1, 2**31)
-        if self.stride < self.seq_len and (self.offset_seed, self.lanes) != (None, None):
-            raise ValueError("stride makes rows overlap, so it cannot go with offset_seed or lanes")
-        self._targets = max(corpus.num_tokens - 1, 0)
-        self._moves = self.offset_seed is not None and min(self.seq_len, self._targets) > 1
-        self.size = min(self._targets, 1) + -(-max(self._targets - self.seq_len, 0) // self.stride) + self._moves
+    def check_sizes(self, sizes: Ramp) -> None:
+        lanes = self.owner.lanes
+        if sizes.sizes.tolist() != [lanes]:
+            raise ValueError(f"these windows have {lanes} lanes, so the batch size must be that, not {sizes}")
 
-    def check_batch(self, sizes: Ramp) -> None:
-        if self.lanes is not None and sizes.sizes.tolist() != [self.lanes]:
-            raise ValueError(f"these windows have {self.lanes} lanes, so the batch size must be that, not {sizes}")
-
-    def retimed(self, sizes: Ramp, taken: Ramp) -> "Windows":
-        if self.lanes:
-            raise ValueError("seq_len cannot go with lanes: a row would not continue the one of the step before")
-        return self
-
-    def warn_if_moved(self, shifted: bool = False, scattered: bool = False) -> None:
-        if self.lanes and scattered:
-            log.warning(
-                "the rows of %r are shuffled or mixed, so a row no longer continues the one of the step before; "
-                "batch lanes as they are, and mix the batches",
-                self,
+    def check_unmoved(self) -> None:
+        if self.scattered:
+            rules.refuse(
+                "moved-rows",
+                f"the rows of {self.owner!r} are shuffled or mixed, so a row no longer continues the one of the step "
+                "before; batch lanes as they are, and mix the batches",
             )
 
+    def under_seq_len(self, sizes: Ramp, taken: Ramp) -> dict[str, Any]:
+        raise ValueError("seq_len cannot go with lanes: a row would not continue the one of the step before")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Windows(TokenLayout):
+    stride: int
+    offset_seed: int | None
+    lanes: int | None
+
+    @cached_property
+    def _targets(self) -> int:
+        return max(self.source.count - 1, 0)
+
+    @cached_property
+    def _moves(self) -> bool:
+        """Whether the cuts move from epoch to epoch."""
+        return self.offset_seed is not None and min(self.seq_len, self._targets) > 1
+
+    @cached_property
+    def size(self) -> int:
+        after_the_first = -(-max(self._targets - self.seq_len, 0) // self.stride)
+        return min(self._targets, 1) + after_the_first + self._moves
+
+    @property
+    def traits(self) -> Traits:
+        full = not self._moves and (self.size - 1) * self.stride + self.seq_len == self._targets
+        return replace(
+            super().traits,
+            padding=Padding.NONE if full else Padding.LAST_ROW,
+            hidden=frozenset([OVERLAPS] if self.stride < self.seq_len and self.size > 1 else []),
+            timings=(_Lanes(self),) if self.lanes else (),
+            sharing=Sharing.NEIGHBOURS,
+        )
+
     def _offset(self, epochs: Array) -> Array:
-        """How far the cuts lie before the multiples of seq_len."""
+        """Returns how far the cuts lie before the multiples of seq_len."""
         assert self.offset_seed is not None
         return 1 + below(keyed(self.offset_seed, "window offset", epochs), self.seq_len - 1)
 
     def _extent(self, windows: Array, epochs: Array) -> tuple[Array, Array]:
-        """Each window's first and last token."""
+        """Returns each window's first and last token."""
         if not self._moves:
             return windows * self.stride, np.minimum(windows * self.stride + self.seq_len, self._targets)
         # The offset costs one more row. It is never empty: the last cut leaves it at least one target.
         start = windows * self.seq_len - self._offset(epochs)
-        last = np.where(windows == self.end - 1, self._targets, np.minimum(start + self.seq_len, self._targets - 1))
+        last = np.where(windows == self.size - 1, self._targets, np.minimum(start + self.seq_len, self._targets - 1))
         return np.clip(start, 0, self._targets - 1), last
 
     def plan(self, places: Places) -> Pieces:
-        windows = deal(places.position, self.end, self.lanes) if self.lanes else places.position
+        windows = deal(places.position, self.size, self.lanes) if self.lanes else places.position
         start, last = self._extent(windows, places.order_epoch)
         return Pieces.of(
             Track(self.source, self.canvas, continuous=True),
@@ -142,13 +168,13 @@ class Windows(TokenLayout):
         documents = query.documents
         hits = Hits.in_every_epoch(epochs, np.arange(len(documents)), documents)
         begin, end = (edge[hits.position] for edge in self.source.documents.bounds(documents))
-        low = np.clip((begin - self.seq_len) // self.stride, 0, self.end)
-        high = np.minimum(end // self.stride + 3, self.end)
+        low = np.clip((begin - self.seq_len) // self.stride, 0, self.size)
+        high = np.minimum(end // self.stride + 3, self.size)
         which, windows = spread(low, (high - low) * (end > begin))
-        first, last = self._extent(windows, epochs[hits.turn[which]])
+        first, last = self._extent(windows, epochs[hits.epoch_index[which]])
         held = (first < end[which]) & (last >= begin[which])
-        positions = deal(windows[held], self.end, self.lanes, inverse=True) if self.lanes else windows[held]
-        return hits.where(which[held])._replace(position=positions)
+        positions = deal(windows[held], self.size, self.lanes, inverse=True) if self.lanes else windows[held]
+        return hits.where(which[held]).at(positions)
 
     def _options(self) -> dict[str, Any]:
         stride = None if self.stride == self.seq_len else self.stride
@@ -158,7 +184,7 @@ class Windows(TokenLayout):
         return self.described("windows", **self._options())
 
     def census(self) -> Census:
-        return Census("windows", self.end, self._targets, self.end * self.seq_len)
+        return Census("windows", self.size, self._targets, self.size * self.seq_len)
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={value}" for name, value in self._options().items() if value is not None)

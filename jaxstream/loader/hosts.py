@@ -23,7 +23,7 @@ from jaxstream.loader.coordination import Meeting
 from jaxstream.loader.description import MOST_SHOWN, describe, differences
 from jaxstream.order.arrays import digest
 from jaxstream.perprocess import this_process
-from jaxstream.pipeline.node import Node
+from jaxstream.pipeline.node import Node, leaves
 
 _made: defaultdict[str, list[str]] = defaultdict(list)  # A hash of each definition, by the series that it is in.
 _starts: Counter[str] = Counter()  # How often loaders have begun to read, by series.
@@ -59,7 +59,7 @@ class _MeetingCheck(HostCheck):
         self._in_loop = site.in_loop
         self._definition = _overview(batches, fingerprints=False)
         self._hash = digest(json.dumps(self._definition, sort_keys=True))
-        outline = repr((batches.specs, batches.size, [leaf.size for leaf in batches.leaves()])) if site.in_loop else ""
+        outline = repr((batches.specs(), batches.size, [leaf.size for leaf in leaves(batches)])) if site.in_loop else ""
         self._series = digest(type(self).__name__, site.key, repr(sorted(hosts)), outline)
         # In a loop, a host that comes much later may have left out a round.
         self._meeting = Meeting(self._series, len(_made[self._series]), self._size, punctual=site.in_loop)
@@ -146,7 +146,7 @@ def _overview(batches: Node, *, fingerprints: bool) -> dict[str, Any]:
     return {
         "num_steps": batches.size,
         "of": definition,
-        "specs": repr([sorted(each.items()) for each in batches.specs]),
+        "specs": repr([sorted(each.items()) for each in batches.specs()]),
     }
 
 

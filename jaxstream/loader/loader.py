@@ -12,6 +12,8 @@ from typing import Any, Self
 import jax
 
 from jaxstream import checks, rules
+from jaxstream.definitions.batches import Batches
+from jaxstream.definitions.definition import node_of
 from jaxstream.loader import hosts, state
 from jaxstream.loader.cursor import Cursor
 from jaxstream.loader.feed import Feed, FeedOptions, Stats
@@ -19,10 +21,6 @@ from jaxstream.loader.libraries import Checkpointable, grain_dataset
 from jaxstream.loader.schedule import Schedule
 from jaxstream.loader.shardings import Shardings
 from jaxstream.perprocess import this_process
-from jaxstream.pipeline.batches import Batches
-from jaxstream.pipeline.definition import node_of
-from jaxstream.pipeline.sample import Sampled
-from jaxstream.samplers.sampler import is_one_hosts
 from jaxstream.storage import job
 
 _LONGEST_WAIT = 1e8  # Seconds. A queue refuses an endless timeout.
@@ -96,7 +94,7 @@ class Loader(Checkpointable):
         self._batches = node_of(batches)
         self._end = self._batches.end
         self._cursor = Cursor(checks.integer("start_step", start_step, 0, self._end))
-        self._allowed = rules.allowed() | getattr(batches, "_allowed", frozenset())
+        self._allowed = rules.allowed() | batches._allowed
         self._options = FeedOptions(
             checks.integer("prefetch", prefetch, 0, 4096),
             checks.integer("workers", workers, 0, 1024),
@@ -122,7 +120,7 @@ class Loader(Checkpointable):
 
     @rules.remembering
     def _new_host_check(self) -> hosts.HostCheck:
-        sharded = any(isinstance(node, Sampled) and is_one_hosts(node.sampler) for node in self._batches.walk())
+        sharded = self._batches.traits.one_hosts
         holders = self._schedule.hosts
         if sharded and holders - {jax.process_index()}:
             raise ValueError(

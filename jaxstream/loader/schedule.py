@@ -7,7 +7,6 @@ from jaxstream.loader.placement import Placement
 from jaxstream.loader.shardings import Shardings
 from jaxstream.order.ramp import Ramp
 from jaxstream.pipeline.node import Node
-from jaxstream.pipeline.shapes import specs_between
 
 
 class Schedule:
@@ -21,7 +20,7 @@ class Schedule:
             stages = Ramp(microbatches, "microbatch count").stages
             counts = {first: count for first, count in stages if first < max(batches.end, 1)}
         self._batches = batches
-        specs = batches.specs
+        specs = batches.specs()
         placements = {count: Placement(specs, sharding, count, time_major) for count in dict.fromkeys(counts.values())}
         ends = [*list(counts)[1:], batches.end]
         self._stages = [(range(first, end), placements[counts[first]]) for first, end in zip(counts, ends, strict=True)]
@@ -35,7 +34,7 @@ class Schedule:
         for steps, placement in self._stages:
             if not placement.refusals:
                 continue
-            specs = specs_between(self._batches, max(step, steps.start), steps.stop) if steps else self._batches.specs
+            specs = self._batches.specs(range(max(step, steps.start), steps.stop) if steps else None)
             try:
                 placement.check(specs)
             except ValueError as error:
@@ -57,8 +56,6 @@ class Schedule:
         """Every shape that is delivered."""
         listed: list[dict[str, Any]] = []
         for steps, placement in self._stages:
-            specs = (
-                self._batches.specs if len(self._stages) == 1 else specs_between(self._batches, steps.start, steps.stop)
-            )
+            specs = self._batches.specs() if len(self._stages) == 1 else self._batches.specs(steps)
             listed += [spec for spec in placement.delivered(specs) if spec not in listed]
         return listed

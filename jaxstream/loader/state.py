@@ -11,6 +11,7 @@ from jaxstream.loader.description import describe, differences
 from jaxstream.order import ORDER_VERSION
 from jaxstream.order.arrays import digest
 from jaxstream.pipeline.node import Node
+from jaxstream.pipeline.visits import first_free_step
 from jaxstream.saved import schemas
 from jaxstream.saved.states import FORMAT, VERSION, comparable
 
@@ -45,9 +46,11 @@ def step_from(batches: Node, state: Mapping[str, Any]) -> int:
     if now != state["definition"]:
         changes.append(differences(state["definition"], now, "was", "is"))
     if any(changes):
+        free = first_free_step(batches, step)
+        skipped = " (what comes before a skip counts the skipped steps too)" if free > step else ""
         raise ValueError(
             f"cannot restore step {step}, because the steps before it would differ: {'; '.join(changes)}. "
-            f"Make the change begin at step {step} or later, or to go on all the same, pass start_step={step}"
+            f"Make the change begin at step {free} or later{skipped}, or to go on all the same, pass start_step={step}"
         )
     return step
 

@@ -14,8 +14,9 @@ from jaxstream.checks import LIMIT, Array
 from jaxstream.loader.description import describe, listed, with_skips
 from jaxstream.order.gaps import Gaps
 from jaxstream.pipeline.edits import Edited, EditHistory, Mask, original_count
-from jaxstream.pipeline.node import Node, Query
-from jaxstream.pipeline.repeat import Repeated, TooManyEpochs
+from jaxstream.pipeline.hits import Query
+from jaxstream.pipeline.node import Node
+from jaxstream.pipeline.repeat import Repeated
 from jaxstream.samplers.sampler import NoInverse
 
 _QUICK_MASKS = 16  # A save counts for at most this many calls of `mask_documents`,
@@ -31,7 +32,7 @@ def description(batches: Node, steps: int, *, quick: bool) -> dict[str, Any] | N
     """
     try:
         return describe(batches, steps, partial(_describe_edits, quick=quick))
-    except (_TooManyToCount, TooManyEpochs):
+    except _TooManyToCount:
         return None
 
 
@@ -45,7 +46,6 @@ class _BoundedQuery(Query):
     """A query that gives up rather than scan, or list more than `most` occurrences."""
 
     most: int = 0
-    may_scan: bool = False
 
     def will_scan(self) -> None:
         raise NoInverse
@@ -62,7 +62,7 @@ def _describe_edits(edits: EditHistory, quick: bool) -> Any:
     begun = any(steps.min() < edits.count for _, steps in node.masks.values())
     if quick and begun and sum(isinstance(edit, Mask) for edit in node.edits) > _QUICK_MASKS:
         raise _TooManyToCount(0)
-    levels = [Edited(node.parent)]  # Level i has the first i edits.
+    levels = [Edited(node.parents)]  # Level i has the first i edits.
     for edit in node.edits:
         levels.append(levels[-1].edited(edit))
     counts = [edits.count] * len(levels)  # How many steps of each level have been taken.
@@ -85,7 +85,7 @@ def _occurrences(node: Node, mask: Mask, count: int, quick: bool) -> Array:
     """Returns [document, first step, times] for each document that the mask has hidden in the first `count` steps."""
     if count <= mask.from_step or not len(mask.documents) or not node.end:
         return np.empty(0)
-    endless = node if node.size is None or count <= node.size else Repeated(node, None)
+    endless = node if node.size is None or count <= node.size else Repeated((node,), None)
     most = max(_QUICK_OCCURRENCES, 2 * len(mask.documents)) if quick else _OCCURRENCES_AT_ONCE
     first = np.full(len(mask.documents), LIMIT)
     times = np.zeros(len(mask.documents), np.int64)
@@ -97,7 +97,7 @@ def _occurrences(node: Node, mask: Mask, count: int, quick: bool) -> Array:
             hits = endless.look_up(query, mask.source, np.zeros(1, np.int64), start, stop)
         except NoInverse:  # A scan at every save would be too slow, so all of them count as having come up.
             return np.column_stack([mask.documents, np.full(len(mask.documents), mask.from_step)])
-        except (_TooManyToCount, TooManyEpochs) as error:
+        except _TooManyToCount as error:
             if quick or stop - start < 2 or error.listed > _MOST_OCCURRENCES:
                 raise
             middle = (start + stop) // 2

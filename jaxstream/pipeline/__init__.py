@@ -1,1 +1,1 @@
-"""Definitions, which turn steps into pieces."""
+"""The nodes of a definition, with a file for each transformation. They work out what each step holds."""

@@ -1,9 +1,9 @@
 """Consecutive rows, a batch at a time."""
 
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,90 +11,162 @@ from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import Frame, Pieces
 from jaxstream.order.arrays import offsets_of
 from jaxstream.order.ramp import Ramp
-from jaxstream.pipeline.node import Hits, Node, Places, Query, RowChoice, Usage, scaled
+from jaxstream.pipeline.hits import Hits, Query
+from jaxstream.pipeline.node import Node, ParentSpan, Places, RowChoice, Specs, distinct
+from jaxstream.pipeline.traits import FILLER_ROWS, Traits
 from jaxstream.sources.fields import Spec
 
-_MASK = {"mask": Spec((), np.dtype(bool))}
+REMAINDER = "rows that drop_remainder leaves out"
+
+
+def with_mask(row_spec: dict[str, Spec], mask_field: str) -> dict[str, Spec]:
+    return row_spec | {mask_field: Spec((), np.dtype(bool))}
 
 
 def batch_spec(size: int, row_spec: dict[str, Spec]) -> dict[str, Spec]:
-    return {name: Spec((size, *spec.shape), spec.dtype) for name, spec in (row_spec | _MASK).items()}
+    return {name: Spec((size, *spec.shape), spec.dtype) for name, spec in row_spec.items()}
 
 
 def row_spec_of(batch: Mapping[str, Any]) -> dict[str, Spec]:
-    """From a batch's arrays, or from their specs."""
+    """Returns the shapes of one row, from a batch's arrays or from their specs."""
     return {name: Spec(each.shape[1:], each.dtype) for name, each in batch.items()}
 
 
-def chosen_rows(
-    shapes: list[tuple[int, dict[str, Spec]]], shape: Array, filler: Mapping[str, Any], choice: RowChoice
-) -> tuple[list[Frame], Array, Array, Array]:
-    """For steps whose size and row spec are shapes[shape[i]]: their frames, and then for every chosen row, its step,
-    its number among the step's chosen rows and its number in the whole batch."""
-    rows = {each: choice(shapes[each][0]) for each in set(shape.tolist())}
-    frames = {each: Frame(shapes[each][0], len(rows[each]), shapes[each][1] | _MASK, filler) for each in rows}
-    counts = [frames[each].count for each in shape.tolist()]
-    step = np.arange(len(shape)).repeat(counts)
+def specs_of_stages(stages: Sequence[tuple[int, dict[str, Spec]]], steps: range) -> Specs:
+    """Returns the shapes that these steps have, given each stage's first step and shape."""
+    ends = [first for first, _ in stages[1:]] + [LIMIT]
+    listed = zip(stages, ends, strict=True)
+    return distinct(spec for (first, spec), end in listed if first < steps.stop and end > steps.start)
+
+
+class ChosenRows(NamedTuple):
+    """The rows that are wanted of some steps. There is a frame for each step, and the arrays have an entry a row."""
+
+    frames: list[Frame]
+    step: Array
+    """Which of the steps the row is in."""
+    chosen: Array
+    """Its number among that step's chosen rows."""
+    row: Array
+    """Its number in the whole batch."""
+
+    def where(self, members: Array) -> "ChosenRows":
+        return ChosenRows(self.frames, self.step[members], self.chosen[members], self.row[members])
+
+
+def chosen_rows(wholes: Sequence[Frame], shape: Array, choice: RowChoice) -> ChosenRows:
+    """Returns the rows that `choice` wants, where the frame of the whole batch of step i is wholes[shape[i]]."""
+    shapes = shape.tolist()
+    rows = {each: choice(wholes[each].size) for each in set(shapes)}
+    frames = {each: replace(wholes[each], count=len(rows[each])) for each in rows}
+    counts = [frames[each].count for each in shapes]
+    step = np.arange(len(shapes)).repeat(counts)
     chosen = np.arange(len(step)) - offsets_of(counts)[step]
-    return [frames[each] for each in shape.tolist()], step, chosen, np.concatenate([rows[e] for e in shape.tolist()])
+    return ChosenRows([frames[each] for each in shapes], step, chosen, np.concatenate([rows[each] for each in shapes]))
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Batched(Node):
-    def __init__(self, rows: Node, sizes: Ramp, drop_remainder: bool) -> None:
-        rows.check_batch(sizes)
-        if len(rows.specs) > 1:
-            rows.check_shapes()
-        rows.warn_if_moved()
-        self.parents, self.sizes, self.drop_remainder = [rows], sizes, drop_remainder
-        self._row_spec, self._filler = rows.specs[0], rows.filler
-        self._rows = rows.end
-        self._steps = sizes.steps_for(self._rows, whole=drop_remainder or rows.size is None)
-        self._used = min(self._rows, sizes.position(self._steps))
-        self.size = None if rows.size is None else self._steps
-        self.left_out = 0 if rows.size is None else self._rows - self._used
+    sizes: Ramp
+    drop_remainder: bool
+    mask_field: str
 
-    @property
-    def specs(self) -> list[dict[str, Spec]]:
-        sizes = dict.fromkeys(size for step, size in self.sizes.stages if step < max(self._steps, 1))
-        return [batch_spec(size, self._row_spec) for size in sizes]
+    def __post_init__(self) -> None:
+        rows = self.parent
+        if not isinstance(self.mask_field, str) or not self.mask_field:
+            raise TypeError(f"mask_field must be a field's name, not {self.mask_field!r}")
+        if self.mask_field in self._row_spec:
+            other = "real" if self.mask_field != "real" else "valid"
+            raise ValueError(
+                f"the rows have a field {self.mask_field!r}, the name that marks filler rows; rename it, or give that "
+                f"mark another name, as in batch(size, mask_field={other!r})"
+            )
+        for timing in rows.traits.timings:
+            timing.check_sizes(self.sizes)
+            timing.check_unmoved()
+        if rows.traits.mismatch:
+            raise ValueError(rows.traits.mismatch)
+
+    @cached_property
+    def _row_spec(self) -> dict[str, Spec]:
+        return self.parent.specs()[0]
+
+    @cached_property
+    def _frames(self) -> list[Frame]:
+        """A whole batch of each stage."""
+        spec = with_mask(self._row_spec, self.mask_field)
+        return [Frame(size, size, spec, self.parent.traits.filler, self.mask_field) for _, size in self.sizes.stages]
+
+    @cached_property
+    def _rows(self) -> int:
+        return self.parent.end
+
+    @cached_property
+    def _steps(self) -> int:
+        return self.sizes.steps_for(self._rows, whole=self.drop_remainder or self.parent.size is None)
+
+    @cached_property
+    def _slots(self) -> int:
+        """The rows in all the steps, filler rows included."""
+        return self.sizes.position(self._steps)
+
+    def _rows_before(self, step: int) -> int:
+        return min(self.sizes.position(step), self._slots, self._rows)
+
+    @cached_property
+    def size(self) -> int | None:
+        return None if self.parent.size is None else self._steps
+
+    def specs(self, within: range | None = None) -> Specs:
+        shapes = [batch_spec(frame.size, frame.spec) for frame in self._frames]
+        stages = list(zip(self.sizes.first_steps.tolist(), shapes, strict=True))
+        return specs_of_stages(stages, range(max(self._steps, 1)) if within is None else within)
 
     def plan(self, places: Places) -> Pieces:
         if places.position.max() >= self._steps:
             raise IndexError(f"step {places.position.max()} lies past row 2**62, the last that can be addressed")
-        shapes = [(size, self._row_spec) for _, size in self.sizes.stages]
-        frames, step, chosen, row = chosen_rows(shapes, self.sizes.stage(places.position), self._filler, places.choice)
-        positions = self.sizes.positions(places.position)[step] + row
-        if not (real := positions < self._rows).all():
-            step, chosen, positions = step[real], chosen[real], positions[real]
-        pieces = self.parent.plan(places[step].moved(positions)) if len(step) else Pieces.join([])
-        return replace(pieces, frames=frames, place=step[pieces.place], row=chosen[pieces.place])
-
-    def _rows_before(self, step: int) -> int:
-        return min(self.sizes.position(step), self._used)
-
-    def history(self, count: int) -> dict[str, Any]:
-        epochs, last = divmod(count - 1, max(self._steps, 1))
-        stages = [stage for stage in self.sizes.stages if epochs or stage[0] <= last]
-        history: dict[str, Any] = {"batch size": {f"from step {step}": size for step, size in stages}}
-        filled = count >= self._steps and self.sizes.position(self._steps) > self._rows
-        if filled or (epochs and (self._used < self._rows or len(stages) > 1)):
-            history["last batch"] = f"ends at row {self._used} of {self._rows}"
-        reached = min(epochs * self._rows + self._rows_before(last + 1), LIMIT)
-        return {**history, "of": self.parent.history(max(reached, 1))}
-
-    def usage(self, count: int) -> Usage:
-        epochs, rest = divmod(count, max(self._steps, 1))
-        whole = scaled(self.parent.usage(self._used), epochs) if epochs else Counter()
-        return whole + self.parent.usage(self._rows_before(rest))
-
-    def drawn(self, start: int, stop: int) -> list[tuple[Node, int, int]]:
-        return [(self.parent, self._rows_before(start), self._rows_before(stop))]
+        rows = chosen_rows(self._frames, self.sizes.stage(places.position), places.choice)
+        positions = self.sizes.positions(places.position)[rows.step] + rows.row
+        real = positions < self._rows
+        if not real.all():
+            rows = rows.where(real)
+            positions = positions[real]
+        pieces = self.parent.plan(places[rows.step].moved(positions)) if len(positions) else Pieces.join([])
+        return replace(pieces, frames=rows.frames, place=rows.step[pieces.place], row=rows.chosen[pieces.place])
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        span = self.drawn(start, stop)[0][1:]
-        hits = self.parent.look_up(query, source, epochs, *span)
+        hits = self.parent.look_up(query, source, epochs, self._rows_before(start), self._rows_before(stop))
         steps, rows = self.sizes.locate(hits.position)
         return hits._replace(position=steps, row=rows)
 
+    def history(self, count: int) -> dict[str, Any]:
+        epochs, last = divmod(count - 1, max(self._steps, 1))
+        stages = [(step, size) for step, size in self.sizes.stages if epochs or step <= last]
+        history: dict[str, Any] = {"batch size": {f"from step {step}": size for step, size in stages}}
+        filled = count >= self._steps and self._slots > self._rows
+        if filled or (epochs and (self._slots < self._rows or len(stages) > 1)):
+            history["last batch"] = f"ends at row {min(self._slots, self._rows)} of {self._rows}"
+        reached = min(epochs * self._rows + self._rows_before(last + 1), LIMIT)
+        return {**history, "of": self.parent.history(max(reached, 1))}
+
+    def spans(self, start: int, stop: int) -> list[ParentSpan]:
+        return [ParentSpan(self.parent, self._rows_before(start), self._rows_before(stop))]
+
+    @cached_property
+    def traits(self) -> Traits:
+        rows = replace(self.parent.traits, batched=True, mask_field=self.mask_field, timings=())
+        if self._slots > self._rows:
+            return replace(rows, hidden=rows.hidden | {FILLER_ROWS})
+        if self._slots < self._rows and self.size is not None:
+            return replace(rows, lost={**rows.lost, REMAINDER: self._rows - self._slots})
+        return rows
+
     def __repr__(self) -> str:
-        return f"{self.parent!r}.batch({self.sizes}{', drop_remainder=True' if self.drop_remainder else ''})"
+        return f"{self.parent!r}.batch({self.sizes}{options_of(self)})"
+
+
+def options_of(batches: Batched) -> str:
+    """Returns, for a repr, the options of `batch` that are not the defaults."""
+    dropped = ", drop_remainder=True" if batches.drop_remainder else ""
+    named = "" if batches.mask_field == "mask" else f", mask_field={batches.mask_field!r}"
+    return dropped + named

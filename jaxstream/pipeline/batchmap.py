@@ -1,71 +1,48 @@
 """Users' functions over a host's rows of a batch, as whole arrays."""
 
-import logging
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from jaxstream.checks import Array
+from jaxstream import rules
+from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.gather import Gather, filled
-from jaxstream.gather.pieces import Frame, Pieces, Track
+from jaxstream.gather.pieces import WHOLE_ROW, Frame, Pieces, Track
 from jaxstream.gather.records import Computed
 from jaxstream.order.arrays import offsets_of
-from jaxstream.pipeline.batch import row_spec_of
+from jaxstream.pipeline.batch import batch_spec, row_spec_of
 from jaxstream.pipeline.map import function_name
-from jaxstream.pipeline.maskfield import mask_field_of
-from jaxstream.pipeline.node import Node, Places, distinct
+from jaxstream.pipeline.masking import first_pieces, marks_between, masked
+from jaxstream.pipeline.node import Node, Places, Specs, distinct
+from jaxstream.pipeline.purity import alike, pure_result
+from jaxstream.pipeline.traits import Traits
 from jaxstream.sources.fields import Spec, as_array, from_first, leaves_of
+from jaxstream.sources.generators import DrawWatch
 
 _SAMPLE = 3  # Rows on which the function is tried, to learn what it gives.
-
-log = logging.getLogger("jaxstream")
 
 
 def _rows_in(batch: dict[str, Any]) -> int:
     return next(iter(batch.values())).shape[0]
 
 
-class BatchMapped(Node):
-    def __init__(self, parent: Node, fn: Callable[[dict[str, Array]], Any]) -> None:
-        self.parents, self.size, self.fn, self.name = [parent], parent.size, fn, function_name(fn)
-        self._mask = mask_field_of(parent)
-        sample = from_first(parent.end, self._sample) if parent.end else {}
-        self._results = {
-            frozenset(spec.items()): self._tried(spec, sample) for spec in distinct(map(row_spec_of, parent.specs))
-        }
+@dataclass(frozen=True)
+class BatchFunction:
+    """A user's function of a batch, with the checks on what it gives."""
 
-    def _sample(self, step: int) -> dict[str, Array]:
-        places = Places.first_epoch(np.array([step]), lambda size: np.arange(min(size, _SAMPLE)))
-        return Gather(self.parent.plan(places), 1).batch(0)
+    fn: Callable[[dict[str, Array]], Any]
+    name: str
+    mask_field: str
 
-    def _tried(self, spec: dict[str, Spec], sample: dict[str, Array]) -> dict[str, Spec]:
-        """What the function gives for rows of that shape. If the sample has another, filler stands in for numbers."""
-        if row_spec_of(sample) != spec:
-            count = _rows_in(sample) if sample else _SAMPLE
-            objects = {n: a for n, a in sample.items() if a.dtype.hasobject and a.shape[1:] == spec[n].shape}
-            frame = Frame(count, count, spec, self.parent.filler)
-            with np.errstate(all="ignore"):
-                return row_spec_of(self.apply({name: filled(frame, name) for name in spec} | objects))
-        together, alone = (self.apply({n: a[rows].copy() for n, a in sample.items()}) for rows in np.s_[:, -1:])
-        self.check(alone, row_spec_of(together))
-        if moved := [name for name in together if not _alike(together[name][-1:], alone[name])]:
-            log.warning(
-                "%s gives a row another %r alone than beside others, so the batches will depend on the hosts; work "
-                "across rows in the training step, and draw random numbers in random_map, before batch",
-                self.name,
-                moved[0],
-            )
-        return row_spec_of(together)
-
-    def result_spec(self, spec: dict[str, Spec]) -> dict[str, Spec]:
-        return self._results[frozenset(spec.items())]
-
-    def apply(self, batch: dict[str, Array]) -> dict[str, Array]:
-        """New arrays, among them the mark of real rows if the batch had one. The function may only narrow that."""
-        count, given = _rows_in(batch), {id(array): array for array in batch.values()}
-        real = batch[self._mask].copy() if self._mask in batch else None
+    def __call__(self, batch: dict[str, Array]) -> dict[str, Array]:
+        """Returns new arrays, among them the mark of real rows if the batch had one, which can only narrow."""
+        count = _rows_in(batch)
+        given = {id(array): array for array in batch.values()}
+        mask = self.mask_field
+        real = batch[mask].copy() if mask in batch else None
         try:
             result = self.fn(batch)
         except Exception as error:
@@ -83,19 +60,23 @@ class BatchMapped(Node):
                 )
             # Any other array may be a buffer that is written again, after JAX has it.
             out[name] = array if given.pop(id(array), None) is not None else array.copy()
-        if self._mask in out and (out[self._mask].ndim > 1 or out[self._mask].dtype != bool):
+        if mask in out and (out[mask].ndim > 1 or out[mask].dtype != bool):
             raise ValueError(
-                f"{self.name} gave a field {self._mask!r} that is not a boolean for each row, but that name marks "
+                f"{self.name} gave a field {mask!r} that is not a boolean for each row, but that name marks "
                 "filler rows; rename it, or give that mark another name, as in batch(size, mask_field='real')"
             )
         if real is not None:
-            out[self._mask] = real & out.get(self._mask, True)
+            out[mask] = real & out.get(mask, True)
         if not out:
             raise ValueError(f"{self.name} gave no fields")
         return out
 
+    def on_copy(self, batch: dict[str, Array], rows: slice = slice(None)) -> dict[str, Array]:
+        return self({name: array[rows].copy() for name, array in batch.items()})
+
     def check(self, result: dict[str, Array], spec: dict[str, Spec]) -> None:
-        if (found := row_spec_of(result)) != spec:
+        found = row_spec_of(result)
+        if found != spec:
             name = min(name for name in found.keys() | spec.keys() if found.get(name) != spec.get(name))
             was, now = (f"{s[name].dtype}{list(s[name].shape)}" if name in s else "absent" for s in (spec, found))
             raise ValueError(
@@ -103,44 +84,118 @@ class BatchMapped(Node):
                 "its fields, shapes and dtypes may depend on neither the values nor the number of rows"
             )
 
-    @property
-    def specs(self) -> list[dict[str, Spec]]:
-        return distinct(map(self.spec_from, self.parent.specs))
 
-    def spec_from(self, spec: dict[str, Spec]) -> dict[str, Spec]:
-        """What the function makes of whole batches of that shape."""
-        rows = self.result_spec(row_spec_of(spec))
-        return {name: Spec((_rows_in(spec), *row.shape), row.dtype) for name, row in rows.items()}
+def batch_mapped(batches: Node, fn: Callable[[dict[str, Array]], Any]) -> "BatchMapped":
+    """Tries the function on a few rows, to learn what it gives, and returns the node that applies it."""
+    function = BatchFunction(fn, function_name(fn), batches.traits.mask_field)
+
+    def first_rows(step: int) -> tuple[Pieces, dict[str, Array]]:
+        pieces = batches.plan(Places.first_epoch(np.array([step]), lambda size: np.arange(min(size, _SAMPLE))))
+        return pieces, Gather(pieces, 1).batch(0)
+
+    pieces, sample = from_first(batches.end, first_rows) if batches.end else (None, {})
+    shapes = {}
+    for spec in distinct(map(row_spec_of, batches.specs())):
+        if spec == row_spec_of(sample):
+            result = _checked_result(function, sample)
+        else:
+            result = _result_of_filler(function, spec, sample, batches.traits)
+        shapes[frozenset(spec.items())] = row_spec_of(result)
+    marks = frozenset[str]()
+    if pieces is not None and batches.traits.marks:
+        which = np.flatnonzero(pieces.masked == 0)
+        hidden = Gather(masked(pieces, which, np.zeros_like(which), np.full(len(which), LIMIT)), 1).batch(0)
+        with np.errstate(all="ignore"):
+            marks = marks_between(function.on_copy(sample), function(hidden), batches.traits.weights)
+    return BatchMapped((batches,), function, shapes, marks - {function.mask_field})
+
+
+def _checked_result(function: BatchFunction, sample: dict[str, Array]) -> dict[str, Array]:
+    """Returns the function's result, and refuses it if a row's depends on anything but that row."""
+    watch = DrawWatch(f"the function {function.name}", [function.fn])
+    together = pure_result(watch, [function.fn], lambda: function.on_copy(sample))
+    alone = function.on_copy(sample, slice(-1, None))
+    function.check(alone, row_spec_of(together))
+    for name in together:
+        if not alike(together[name][-1:], alone[name], 1e-2):
+            rules.refuse(
+                "impure",
+                f"{function.name} gives a row another {name!r} alone than beside others, so the batches would depend "
+                "on the hosts; work across rows in the training step, and draw random numbers in random_map, before "
+                "batch",
+            )
+    return together
+
+
+def _result_of_filler(
+    function: BatchFunction, spec: dict[str, Spec], sample: dict[str, Array], traits: Traits
+) -> dict[str, Array]:
+    """Returns the function's result for rows of another shape than the sample's. Filler stands in for the numbers."""
+    count = _rows_in(sample) if sample else _SAMPLE
+    frame = Frame(count, count, spec, traits.filler)
+    batch = {name: filled(frame, name) for name in spec}
+    for name, array in sample.items():
+        if array.dtype.hasobject and array.shape[1:] == spec[name].shape:
+            batch[name] = array
+    with np.errstate(all="ignore"):
+        return function(batch)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BatchMapped(Node):
+    function: BatchFunction
+    shapes: dict[frozenset[tuple[str, Spec]], dict[str, Spec]]
+    """For each shape of row that the function may get, the one that it gives."""
+    marks: frozenset[str]
+
+    def result_spec(self, spec: dict[str, Spec]) -> dict[str, Spec]:
+        return self.shapes[frozenset(spec.items())]
+
+    def specs(self, within: range | None = None) -> Specs:
+        given = self.parent.specs(within)
+        return distinct(batch_spec(_rows_in(spec), self.result_spec(row_spec_of(spec))) for spec in given)
 
     def plan(self, places: Places) -> Pieces:
         """Every row is a record of the results, filler rows too, since the function may give those other values."""
         inner = self.parent.plan(places)
-        firsts = offsets_of(counts := [frame.count for frame in inner.frames])
-        track = Track(_Results(self, inner, firsts), inner=replace(inner, place=firsts[inner.place] + inner.row))
-        place, lines = np.arange(len(counts)).repeat(counts), np.arange(firsts[-1])
+        counts = [frame.count for frame in inner.frames]
+        firsts = offsets_of(counts)
+        by_line = replace(inner, place=firsts[inner.place] + inner.row)
+        track = Track(BatchResults(self, inner, firsts), inner=by_line, shares_rows=True)
+        place = np.arange(len(counts)).repeat(counts)
+        lines = np.arange(firsts[-1])
         pieces = Pieces.of(track, place=place, row=lines - firsts[place], record=lines)
         masks = inner[inner.masked > 0]  # They act before the function, and are kept, with no slots, for `explain`.
         pieces = pieces.with_entries([replace(masks, track=0 * masks.track, slots=0 * masks.slots)])
         return replace(pieces, frames=inner.frames).reframed(lambda f: replace(f, spec=self.result_spec(f.spec)))
 
     def history(self, count: int) -> dict[str, Any]:
-        return {"map batches": self.name, "of": self.parent.history(count)}
+        return {"map batches": self.function.name, "of": self.parent.history(count)}
+
+    @cached_property
+    def traits(self) -> Traits:
+        below = self.parent.traits
+        kept = any("source_id" in spec for spec in self.shapes.values())
+        return replace(
+            below,
+            source_ids=below.source_ids if kept else frozenset(),
+            marks=self.marks,
+            functions=(*below.functions, self.function.fn),
+        )
 
     def __repr__(self) -> str:
-        return f"{self.parent!r}.map({self.name})"
+        return f"{self.parent!r}.map({self.function.name})"
 
 
-def _alike(one: Array, other: Array) -> bool:
-    if one.dtype.kind in "fc":  # Sums may be taken in another order.
-        return np.allclose(one, other, rtol=1e-2, atol=1e-3, equal_nan=True)
-    return one.dtype.hasobject or one.tobytes() == other.tobytes()
-
-
-class _Results(Computed):
+class BatchResults(Computed):
     """Record firsts[place] + row is that row of the function's result for that step of `inner`."""
 
+    runs_code = False  # The function gets whole batches, so `hiding` makes a masked row filler before it.
+
     def __init__(self, node: BatchMapped, inner: Pieces, firsts: Array) -> None:
-        self._node, self._inner, self._firsts = node, inner, firsts
+        self._node = node
+        self._inner = inner
+        self._firsts = firsts
         self._gather = Gather(inner, len(inner.frames))
 
     def __len__(self) -> int:
@@ -148,25 +203,35 @@ class _Results(Computed):
 
     @property
     def fingerprint(self) -> str:
-        return self._node.name
+        return self._node.function.name
 
-    def _located(self, indices: Array) -> tuple[Gather, int, Array | slice]:
-        """For records of one step: a gather that reads no others, the step's place in it, and their rows."""
-        place, inner = int(self._firsts.searchsorted(indices[0], "right")) - 1, self._inner
-        if len(indices) == inner.frames[place].count:
-            return self._gather, place, slice(None)
-        rows = indices - self._firsts[place]
-        return Gather(inner[(inner.place == place) & np.isin(inner.row, rows)], len(inner.frames)), place, rows
+    @property
+    def shows_masks(self) -> bool:
+        return bool(self._node.marks)
+
+    def hiding(self, records: Array, columns: Array, slots: Array) -> "BatchResults":
+        inner = self._inner
+        held, which = first_pieces(self._firsts[inner.place] + inner.row, inner, records)
+        inner = masked(inner, which, columns[held], slots[held])
+        # The function might fail on a bad record, so it gets filler instead. So does any such function before it.
+        of_batches = np.array([track.inner is not None and not track.source.runs_code for track in inner.tracks], bool)
+        in_lost_row = np.isin(self._firsts[inner.place] + inner.row, records[slots == WHOLE_ROW])
+        unread = in_lost_row & (inner.masked == 0) & ~of_batches[inner.track]
+        return BatchResults(self._node, inner[~unread], self._firsts)
+
+    def _place_of(self, indices: Array) -> int:
+        """Returns the step of `inner` whose rows these are."""
+        return int(self._firsts.searchsorted(indices[0], "right")) - 1
 
     def prefetch(self, indices: Array) -> None:
-        gather, place, _ = self._located(indices)
-        gather.fetch(place, place + 1)
+        place = self._place_of(indices)
+        self._gather.fetch(place, place + 1)
 
     def items(self, indices: Array) -> list[Any]:
         raise TypeError("the rows of batches cannot be had one by one")
 
     def rows(self, indices: Array, frame: Frame, name: Callable[[int], str]) -> dict[str, Array]:
-        gather, place, rows = self._located(indices)
-        result = self._node.apply(gather.batch(place))
-        self._node.check(result, self._node.result_spec(self._inner.frames[place].spec))
-        return {name: array[rows] for name, array in result.items() if name in frame.spec or name == frame.mask}
+        place = self._place_of(indices)
+        result = self._node.function(self._gather.batch(place))
+        self._node.function.check(result, self._node.result_spec(self._inner.frames[place].spec))
+        return {name: array for name, array in result.items() if name in frame.spec or name == frame.mask}

@@ -1,9 +1,9 @@
 """A length schedule. Each step takes whole long rows and cuts them into equal parts, so the tokens keep one order."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,21 +12,44 @@ from jaxstream.gather.origins import origins_of
 from jaxstream.gather.pieces import Frame, Pieces
 from jaxstream.order.arrays import groups, matches, spread
 from jaxstream.order.ramp import Ramp
-from jaxstream.pipeline.batch import Batched, batch_spec, row_spec_of
-from jaxstream.pipeline.map import Mapped
-from jaxstream.pipeline.node import Hits, Node, Places, Query, distinct
+from jaxstream.pipeline.batch import Batched, batch_spec, options_of, specs_of_stages, with_mask
+from jaxstream.pipeline.hits import Hits, Query
+from jaxstream.pipeline.node import Node, Places, Specs
 from jaxstream.sources.fields import Spec
 
 _AT_ONCE = 1024  # Long rows that `find` plans together.
 
 
+class _LengthStage(NamedTuple):
+    step: int
+    size: int
+    length: int
+
+
+def shortened(rows: Node, sizes: Ramp, lengths: Ramp, drop_remainder: bool, mask_field: str) -> "Shortened":
+    """Returns batches of `sizes` rows of `lengths` tokens, which are cut from these longer rows."""
+    longest = _longest(rows)
+    stages = _stages(sizes, lengths)
+    for stage in stages:
+        _check_stage(*stage, longest)
+    taken = Ramp({stage.step: stage.size * stage.length // longest for stage in stages})
+    long = Batched((_retimed(rows, sizes, taken),), taken, drop_remainder, mask_field)
+    return Shortened((long,), sizes, lengths, longest)
+
+
+def _stages(sizes: Ramp, lengths: Ramp) -> list[_LengthStage]:
+    steps = np.union1d(sizes.first_steps, lengths.first_steps)
+    columns = [steps, sizes.sizes[sizes.stage(steps)], lengths.sizes[lengths.stage(steps)]]
+    return [_LengthStage(*stage) for stage in np.column_stack(columns).tolist()]
+
+
 def _longest(rows: Node) -> int:
-    """The length of these rows, if they are ones that can be cut."""
-    spec = rows.specs[0]
-    if any(isinstance(node, Mapped) for node in rows.walk()):
+    """Returns the length of these rows, if they are ones that can be cut."""
+    spec = rows.specs()[0]
+    if rows.traits.functions:
         raise ValueError("seq_len cannot cut the rows that a function gives; map the batches instead")
     shapes = {each.shape for name, each in spec.items() if name != "source_id"}
-    if "inputs" not in spec or list(map(len, shapes)) != [1] or not all(leaf.corpora for leaf in rows.leaves()):
+    if "inputs" not in spec or list(map(len, shapes)) != [1] or not rows.traits.all_tokens:
         raise ValueError(f"seq_len is for windows, packed documents and their mixtures, not for {rows!r}")
     return spec["inputs"].shape[0]
 
@@ -40,7 +63,8 @@ def _check_stage(step: int, size: int, length: int, longest: int) -> None:
             f"seq_len {length}, from step {step}, does not divide the rows' length, {longest}; "
             f"use {max(n for n in fit if n < length)} or {min(n for n in fit if n > length)}"
         )
-    if size % (parts := longest // length):
+    parts = longest // length
+    if size % parts:
         nearest = " or ".join(str(n) for n in (size - size % parts, size - size % parts + parts) if n)
         raise ValueError(
             f"from step {step}, {size} rows of {length} do not make whole rows of {longest}, which take {parts} each; "
@@ -48,88 +72,119 @@ def _check_stage(step: int, size: int, length: int, longest: int) -> None:
         )
 
 
-def _cut(pieces: Pieces, lengths: Array) -> tuple[Pieces, Array]:
-    """Cuts each piece where its row is cut, at the multiples of its entry in `lengths`. Also gives each one's part."""
+def _retimed(rows: Node, sizes: Ramp, taken: Ramp) -> Node:
+    """Returns these rows for batches of `sizes` that each use up only `taken` of them. Schedules keep their steps."""
+    if not rows.traits.timings:
+        return rows
+    changes: dict[str, Any] = {"parents": tuple(_retimed(parent, sizes, taken) for parent in rows.parents)}
+    for timing in rows.traits.timings:
+        if timing.owner is rows:
+            changes |= timing.under_seq_len(sizes, taken)
+    try:
+        return replace(rows, **changes)
+    except ValueError as error:
+        raise ValueError(
+            "under this seq_len, the mixture's schedule changes the number of rows that were split or shuffled; "
+            f"give mix() batch_size={taken}, which counts the long rows of each step"
+        ) from error
+
+
+def cut(pieces: Pieces, lengths: Array) -> tuple[Pieces, Array]:
+    """Cuts each piece where its row is cut, at the multiples of its entry in `lengths`. It also returns their parts."""
     first = pieces.column // lengths
-    which, part = spread(first, np.maximum((pieces.column + pieces.slots - 1) // lengths - first, 0) + 1)
-    pieces, lengths = pieces[which], lengths[which]
+    last = (pieces.column + pieces.slots - 1) // lengths
+    which, part = spread(first, np.maximum(last - first, 0) + 1)
+    pieces = pieces[which]
+    lengths = lengths[which]
     skip = np.maximum(part * lengths - pieces.column, 0)
     column = pieces.column + skip - part * lengths
     slots = np.minimum(pieces.slots - skip, lengths - column)
-    count, unscored = np.minimum(pieces.count - skip, slots + 1), np.maximum(pieces.unscored - skip, 0)
+    count = np.minimum(pieces.count - skip, slots + 1)
+    unscored = np.maximum(pieces.unscored - skip, 0)
     return replace(pieces, start=pieces.start + skip, count=count, column=column, slots=slots, unscored=unscored), part
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Shortened(Node):
-    """Its parent batches the long rows. Row r of a step is part r % parts of the long row r // parts."""
+    """Its parent, `long`, batches the long rows. Row r of a step is part r % parts of the long row r // parts."""
 
-    def __init__(self, rows: Node, sizes: Ramp, lengths: Ramp, drop_remainder: bool) -> None:
-        self._asked, self._longest = (sizes, lengths), _longest(rows)
-        self._steps = np.union1d(sizes.first_steps, lengths.first_steps)
-        self._sizes, self._lengths = (ramp.sizes[ramp.stage(self._steps)] for ramp in self._asked)
-        stages = list(zip(self._steps.tolist(), self._sizes.tolist(), self._lengths.tolist(), strict=True))
-        for stage in stages:
-            _check_stage(*stage, self._longest)
-        taken = Ramp({step: size * length // self._longest for step, size, length in stages})
-        self._long = Batched(rows.retimed(sizes, taken), taken, drop_remainder)
-        self.parents, self.size = [self._long], self._long.size
-        self._specs = [
-            batch_spec(size, {name: Spec(each.shape and (length,), each.dtype) for name, each in rows.specs[0].items()})
-            for _, size, length in stages
-        ]
+    sizes: Ramp
+    lengths: Ramp
+    longest: int
 
     @property
-    def stages(self) -> list[tuple[int, dict[str, Spec]]]:
-        """Each stage's first step, and the shape of its batches."""
-        return list(zip(self._steps.tolist(), self._specs, strict=True))
+    def long(self) -> Batched:
+        return cast(Batched, self.parent)
 
-    @property
-    def specs(self) -> list[dict[str, Spec]]:
-        return distinct(spec for step, spec in self.stages if step < max(self.end, 1))
+    @cached_property
+    def _stages(self) -> list[_LengthStage]:
+        return _stages(self.sizes, self.lengths)
 
-    def _stage(self, steps: Array) -> Array:
-        return self._steps.searchsorted(steps, "right") - 1
+    @cached_property
+    def _first_steps(self) -> Array:
+        return np.array([stage.step for stage in self._stages])
+
+    @cached_property
+    def _frames(self) -> list[Frame]:
+        """A whole batch of each stage."""
+        long_spec = self.long.parent.specs()[0]
+        mask_field = self.long.mask_field
+        frames = []
+        for _, size, length in self._stages:
+            spec = {name: Spec((length,) if each.shape else (), each.dtype) for name, each in long_spec.items()}
+            frames.append(Frame(size, size, with_mask(spec, mask_field), self.traits.filler, mask_field))
+        return frames
+
+    def specs(self, within: range | None = None) -> Specs:
+        shapes = [batch_spec(frame.size, frame.spec) for frame in self._frames]
+        stages = list(zip(self._first_steps.tolist(), shapes, strict=True))
+        return specs_of_stages(stages, range(max(self.end, 1)) if within is None else within)
 
     def plan(self, places: Places) -> Pieces:
-        stages = groups(self._stage(places.position))
+        stages = groups(self._first_steps.searchsorted(places.position, "right") - 1)
         return Pieces.interleave([(members, self._plan(stage, places[members])) for stage, members in stages])
 
     def _plan(self, stage: int, places: Places) -> Pieces:
-        size, length = int(self._sizes[stage]), int(self._lengths[stage])
-        rows, parts = places.choice(size), self._longest // length
+        _, size, length = self._stages[stage]
+        rows = places.choice(size)
+        parts = self.longest // length
         needed = np.unique(rows // parts)
-        long = self._long.plan(replace(places, choice=lambda _: needed))
-        pieces, part = _cut(long, np.full(len(long), length))
+        long = self.long.plan(replace(places, choice=lambda _: needed))
+        pieces, part = cut(long, np.full(len(long), length))
         order = np.argsort(rows, kind="stable")
         which, chosen = matches(rows[order], needed[pieces.row] * parts + part)
         tracks = tuple(replace(t, canvas=t.canvas and replace(t.canvas, width=length)) for t in pieces.tracks)
-        frames = [Frame(size, len(rows), row_spec_of(self._specs[stage]), self.filler)] * len(places)
+        frames = [replace(self._frames[stage], count=len(rows))] * len(places)
         return replace(pieces[which], tracks=tracks, frames=frames, row=order[chosen])
+
+    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
+        long = self.long.look_up(query, source, epochs, start, stop)
+        long_rows = np.unique(np.stack([long.epoch_index, long.position, long.row]), axis=1)
+        found = []
+        for first in range(0, long_rows.shape[1], _AT_ONCE):
+            epoch_index, step, row = long_rows[:, first : first + _AT_ONCE]
+            lengths = self.lengths.sizes[self.lengths.stage(step)]
+            places = Places(self.long.sizes.positions(step) + row, epochs[epoch_index], epochs[epoch_index])
+            pieces = self.long.parent.plan(places)
+            pieces, part = cut(pieces, lengths[pieces.place])
+            for origins in origins_of(pieces, {source}):
+                numbers = origins.number
+                hit = np.isin(numbers, query.documents)
+                place = pieces.place[origins.piece[hit]]
+                short_row = row[place] * (self.longest // lengths[place]) + part[origins.piece[hit]]
+                found.append(Hits(epoch_index[place], step[place], numbers[hit], short_row))
+        return Hits.join(found).distinct()
 
     def history(self, count: int) -> dict[str, Any]:
         epochs, last = self.in_epochs(count - 1)
-        sizes, lengths = (
-            {f"from step {step}": value for step, value in ramp.stages if epochs or step <= last}
-            for ramp in self._asked
-        )
-        cut: Mapping[str, Any] = {} if list(lengths.values()) == [self._longest] else {"seq_len": lengths}
-        return {**self._long.history(count), "batch size": sizes, **cut}
 
-    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        long = self._long.look_up(query, source, epochs, start, stop)
-        long_rows, found = np.unique(np.stack([long.turn, long.position, long.row]), axis=1), []
-        for first in range(0, long_rows.shape[1], _AT_ONCE):
-            turn, step, row = long_rows[:, first : first + _AT_ONCE]
-            lengths = self._lengths[self._stage(step)]
-            pieces = self._long.parent.plan(Places(self._long.sizes.positions(step) + row, epochs[turn], epochs[turn]))
-            pieces, part = _cut(pieces, lengths[pieces.place])
-            for origins in origins_of(pieces, {source}):
-                hit = np.isin(numbers := origins.number, query.documents)
-                place, within = pieces.place[origins.piece[hit]], part[origins.piece[hit]]
-                short = row[place] * (self._longest // lengths[place]) + within
-                found.append(Hits(turn[place], step[place], numbers[hit], short))
-        return Hits(*np.unique(np.stack(Hits.join(found)), axis=1))
+        def begun(ramp: Ramp) -> dict[str, int]:
+            return {f"from step {step}": value for step, value in ramp.stages if epochs or step <= last}
+
+        history = {**self.long.history(count), "batch size": begun(self.sizes)}
+        if list(begun(self.lengths).values()) != [self.longest]:
+            history["seq_len"] = begun(self.lengths)
+        return history
 
     def __repr__(self) -> str:
-        dropped = ", drop_remainder=True" * self._long.drop_remainder
-        return f"{self._long.parent!r}.batch({self._asked[0]}, seq_len={self._asked[1]}{dropped})"
+        return f"{self.long.parent!r}.batch({self.sizes}, seq_len={self.lengths}{options_of(self.long)})"

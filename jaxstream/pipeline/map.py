@@ -1,66 +1,103 @@
 """Users' functions over rows."""
 
+import contextlib
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from jaxstream import checks
-from jaxstream.checks import Array
+from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.gather import Gather, filled
 from jaxstream.gather.pieces import Frame, Pieces, Track
 from jaxstream.gather.records import Call, Computed, Failed, made
 from jaxstream.order.hashing import keyed
 from jaxstream.pipeline.failures import Failures, is_the_records_fault
-from jaxstream.pipeline.node import Node, Places
+from jaxstream.pipeline.masking import first_pieces, marks_between, masked
+from jaxstream.pipeline.node import Node, Places, Specs
+from jaxstream.pipeline.purity import fields_of, pure_result
 from jaxstream.pipeline.threads import stack_on_threads
+from jaxstream.pipeline.traits import FILLER_ROWS, Traits
 from jaxstream.sources.fields import Spec, Stack, detached, from_first, spec_of
 from jaxstream.sources.generators import DrawWatch
 from jaxstream.storage import job
 
+_TRIED_FOR_MARKS = 3  # A row may have no slot that counts, and then masking it changes nothing.
+
 
 def function_name(fn: Callable[..., Any]) -> str:
-    """Saved states know a function by this."""
+    """Returns the name by which saved states know a function."""
     if not callable(fn):
         raise TypeError(f"map needs a function, not {fn!r}")
     named = getattr(fn, "func", fn)
     return getattr(named, "__name__", type(named).__name__)
 
 
+def mapped(rows: Node, fn: Callable[..., Any], seed: int | None = None, masks_errors: bool = False) -> "Mapped":
+    name = function_name(fn)
+    watch = DrawWatch(f"the function {name}, or one before it,", (*rows.traits.functions, fn))
+    return Mapped((rows,), fn, name, seed, Failures(name, rows.end) if masks_errors else None, watch)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Mapped(Node):
-    def __init__(self, parent: Node, fn: Callable[..., Any], seed: int | None, on_error: str = "raise") -> None:
-        self.parents, self.size, self.fn, self.seed, self.name = [parent], parent.size, fn, seed, function_name(fn)
-        masks = checks.choice("on_error", on_error, ("raise", "mask")) == "mask"
-        self.failures = Failures(self.name, self.end) if masks else None
-        self.draws = DrawWatch(f"the function {self.name}, or one before it,")
+    fn: Callable[..., Any]
+    name: str
+    seed: int | None
+    failures: Failures | None
+    """How the calls have gone, if a row on which the function fails is to be masked."""
+    watch: DrawWatch
+
+    def result_at(self, position: int) -> Any:
+        """Returns one row of the first epoch, after checking that the functions always give the same for it."""
+        results = Results.of(self, Places.first_epoch(np.array([position])))
+        return pure_result(self.watch, self.traits.functions, results.first)
 
     @cached_property
-    def specs(self) -> list[dict[str, Spec]]:
-        return [spec_of(from_first(self.end, self._result)) if self.end else {}]
+    def _spec(self) -> dict[str, Spec]:
+        return spec_of(from_first(self.end, self.result_at)) if self.end else {}
 
-    def _result(self, position: int) -> Any:
-        (call,) = Results(self, Places.first_epoch(np.array([position]))).calls(np.zeros(1, np.int64))
-        with self.draws.watching():
-            return made(call)
+    def _marks(self) -> dict[str, Array]:
+        """Returns the fields of a result that show masked slots, with their values in a row that is masked all over."""
+        below = self.parent.traits
+        for position in range(min(self.end, _TRIED_FOR_MARKS) if below.marks else 0):
+            with contextlib.suppress(Exception):  # The function's errors are raised where its results are needed.
+                results = Results.of(self, Places.first_epoch(np.array([position])))
+                hidden = fields_of(results.hiding(np.array([0]), np.array([0]), np.array([LIMIT])).first())
+                marks = marks_between(fields_of(results.first()), hidden, below.weights)
+                if marks:
+                    return {name: hidden[name] for name in marks}
+        return {}
 
-    @property
-    def block_starts(self) -> range | None:
-        return self.parent.block_starts
-
-    @property
-    def group_edges(self) -> Array | None:
-        return self.parent.group_edges
+    def specs(self, within: range | None = None) -> Specs:
+        return [self._spec]
 
     def plan(self, places: Places) -> Pieces:
-        results, numbers = Results(self, places), np.arange(len(places))
-        return Pieces.of(Track(results, inner=results.gather.pieces), place=numbers, record=numbers)
+        results = Results.of(self, places)
+        numbers = np.arange(len(places))
+        return Pieces.of(Track(results, inner=results.gather.pieces, shares_rows=True), place=numbers, record=numbers)
 
     def history(self, count: int) -> dict[str, Any]:
         wrapped = {} if self.seed is None else self.wrapped(count)
         return {"map": self.name, "seed": self.seed, **wrapped, "of": self.parent.history(count)}
+
+    @cached_property
+    def traits(self) -> Traits:
+        below = self.parent.traits
+        marks = self._marks()
+        # A filler row must not count either, so it holds what a masked row does: -100, say, in a field of labels.
+        filler = {name: values.item(0) for name, values in marks.items() if len(np.unique(values)) == 1}
+        return replace(
+            below,
+            filler={**below.filler, **filler},
+            marks=frozenset(marks),
+            hidden=below.hidden | {FILLER_ROWS} if self.failures else below.hidden,
+            mismatch="",
+            functions=(*below.functions, self.fn),
+            random=below.random or self.seed is not None,
+            seeds=below.seeds if self.seed is None else below.seeds | {self.seed},
+        )
 
     def __repr__(self) -> str:
         call = f"map({self.name}" if self.seed is None else f"random_map({self.name}, seed={self.seed}"
@@ -68,12 +105,22 @@ class Mapped(Node):
 
 
 class Results(Computed):
-    """A source whose record i is the function's result for the row at places[i]."""
+    """A source whose record i is the function's result for place i of the table `rows`, with the generator keys[i]."""
 
-    def __init__(self, node: Mapped, places: Places) -> None:
-        self._node, self._count, self.gather = node, len(places), Gather(node.parent.plan(places), len(places))
+    def __init__(self, node: Mapped, rows: Pieces, count: int, keys: Array | None) -> None:
+        self._node = node
+        self._count = count
+        self._keys = keys
+        self.gather = Gather(rows, count)
         self.vacant = self.gather.vacant
-        self._keys = None if node.seed is None else keyed(node.seed, "random map", places.epoch, places.position)
+
+    @staticmethod
+    def of(node: Mapped, places: Places) -> "Results":
+        keys = None
+        if node.seed is not None:
+            draw = () if places.draw is None else (places.draw,)
+            keys = keyed(node.seed, "random map", places.epoch, places.position, *draw)
+        return Results(node, node.parent.plan(places), len(places), keys)
 
     def __len__(self) -> int:
         return self._count
@@ -84,7 +131,25 @@ class Results(Computed):
 
     @property
     def spec(self) -> dict[str, Spec]:
-        return self._node.specs[0]
+        return self._node.specs()[0]
+
+    @property
+    def shows_masks(self) -> bool:
+        """A row that shows them by its weights alone is masked whole, which spares the function a bad document."""
+        traits = self._node.traits
+        return bool(traits.marks - traits.weights)
+
+    def hiding(self, records: Array, columns: Array, slots: Array) -> "Results":
+        partly = np.flatnonzero(slots > 0)  # A row that is masked whole is not read.
+        if not len(partly):
+            return self
+        rows = self.gather.pieces
+        held, which = first_pieces(rows.place, rows, records[partly])
+        rows = masked(rows, which, columns[partly][held], slots[partly][held])
+        return Results(self._node, rows, self._count, self._keys)
+
+    def first(self) -> Any:
+        return self.items(np.arange(1))[0]
 
     def prefetch(self, indices: Array) -> None:
         for run in np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1):  # A masked row leaves a gap.
@@ -97,7 +162,8 @@ class Results(Computed):
         return [partial(_copied, call) for call in self._applications(indices)]
 
     def rows(self, indices: Array, frame: Frame, name: Callable[[int], str]) -> dict[str, Array]:
-        stack, reading = Stack(len(indices), self.spec, frame.spec, name), job.current.get()
+        stack = Stack(len(indices), self.spec, frame.spec, name)
+        reading = job.current.get()
         failed: dict[int, Failed] = {}
 
         def put(row: int, call: Call) -> dict[str, Any]:
@@ -107,15 +173,21 @@ class Results(Computed):
                 failed[row] = failure
                 return {}
 
-        with self._node.draws.watching() if reading.in_worker else nullcontext():
+        def put_all() -> None:
             if reading.threads:
                 stack_on_threads(reading.threads, stack, indices, self._applications, put)
             else:
                 for row, call in enumerate(self._applications(indices)):
                     put(row, call)
+
+        if reading.in_worker:
+            self._node.watch.run(put_all)
+        else:
+            put_all()
         if not failed:
             return stack.columns
-        for row in (lost := sorted(failed)):
+        lost = sorted(failed)
+        for row in lost:
             failure = failed.pop(row)  # Its traceback holds `failed`, so that would wait for the collector.
             failure.report(failure.error, name(row))
         for key, column in stack.columns.items():

@@ -22,7 +22,7 @@ class Objects(Source):
     def __init__(self, source: Any) -> None:
         self._source = source
         self._length = len(source)
-        self._draws = DrawWatch(f"the source {type(source).__name__}")
+        self._draws = DrawWatch(f"the source {type(source).__name__}", [source, source.__getitem__])
         self._tried = False
 
     def __len__(self) -> int:
@@ -39,9 +39,9 @@ class Objects(Source):
     def records(self, indices: Array, fields: Collection[str] | None = None) -> Loaded:
         if self._tried and not job.current.get().in_worker:
             return Items(self._items(indices.tolist()))
+        items = self._draws.run(lambda: self._items(indices.tolist()))
         self._tried = True
-        with self._draws.watching():
-            return Items(self._items(indices.tolist()))
+        return Items(items)
 
     def _items(self, wanted: list[int]) -> list[Any]:
         batched = getattr(self._source, "__getitems__", None)

@@ -127,14 +127,27 @@ def test_what_is_cut_or_dropped_is_counted(tmp_path, caplog):
         assert f"affects 3 records longer than 4, and loses {words}" in message
 
 
-def test_loss_masks_that_go_unused_are_reported(tmp_path, caplog):
+def test_loss_masks_that_would_be_dropped_are_refused(tmp_path, caplog):
     masked, bare = corpus_in(tmp_path, [[5, 6, 7]], loss_masks=[[0, 1, 1]], **IDS), sentences(tmp_path, [3])
     for corpora in [masked], [masked, bare]:
-        caplog.clear()
-        js.bucketed(*corpora, batch_size=1)
-        assert len(caplog.messages) == 1 and "loss masks" in caplog.text and "js.padded" in caplog.text
-    caplog.clear()
+        with pytest.raises(ValueError, match=r'loss masks.*js.padded.*js.allow\("lost-mask"\)$'):
+            js.bucketed(*corpora, batch_size=1)
+    js.bucketed(corpus_in(tmp_path, [[5, 6, 7]], loss_masks=[[1, 1, 1]], **IDS), batch_size=1)
     assert js.bucketed(bare, masked, batch_size=1)[0]["weights"].tolist() == [[0, 1, 1, 1]] and not caplog.messages
+
+
+@pytest.mark.usefixtures("either_gather")
+def test_a_targets_own_eos_weighs_what_its_loss_mask_says(tmp_path):
+    eos, source = IDS["eos_id"], sentences(tmp_path, [3, 2, 1])
+    masks = [[1, 0, 0], [0, 0, 1], [1, 0]]
+    target = corpus_in(tmp_path, [[5, 6, eos], [7, 8, eos], [9, 10]], loss_masks=masks, **IDS)
+    expected = {5: [1, 0, 0], 7: [0, 0, 1], 9: [1, 0, 1]}  # The last has no EOS of its own.
+    batch = js.bucketed(source, target, batch_size=3, num_buckets=1)[0]
+    assert {
+        row[0]: weights[:3].tolist() for row, weights in zip(batch["targets"], batch["weights"], strict=True)
+    } == expected
+    (row,) = js.packed(source, 9, target=target)
+    assert {row["targets"][at]: row["weights"][at : at + 3].tolist() for at in (0, 3, 6)} == expected
 
 
 @pytest.mark.parametrize("order", [{}, {"seed": 1}, {"seed": 1, "replacement": True}])

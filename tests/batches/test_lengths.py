@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import jaxstream as js
 from jaxstream.cli.forecast import forecast
-from jaxstream.pipeline.definition import node_of
+from jaxstream.definitions.definition import node_of
 from tests.support import assert_same, column, corpus_in, documents, numbers, restored, state_after
 
 WORDS = js.Vocabulary({f"w{i}{'@@' * (i % 3 > 0)}": i for i in range(4, 2000)})
@@ -48,6 +48,7 @@ stages = st.dictionaries(
 
 @given(st.sampled_from(list(ROWS)), stages, st.booleans())
 @pytest.mark.usefixtures("either_gather")
+@js.allow("cut-answers")
 def test_each_step_is_its_long_rows_cut_up(corpora, name, later, drop):
     rows, stages = ROWS[name](*corpora), {0: (2, 4), **later}
     sizes = {step: count * 12 // length for step, (count, length) in stages.items()}
@@ -67,6 +68,7 @@ def test_no_target_is_lost_or_repeated_at_a_change(tmp_path):
     assert forecast(node_of(batches), len(batches), 4)["sources"][0]["tokens"] == 999
 
 
+@js.allow("cut-answers")
 def test_masks_fall_on_the_same_slots(corpora):
     rows, masked = ROWS["mixture"](*corpora), {"documents": [1, 4, 9, 30], "source": "b", "from_step": 0}
     for batch, long in zip(
@@ -104,6 +106,7 @@ def scheduled(corpora, batch_size, endless=True):
         lambda *args: js.concat([scheduled(*args, endless=False)]),
     ],
 )
+@js.allow("cut-answers")
 def test_a_mixtures_schedule_counts_steps(corpora, batch_size, build):
     batches = build(corpora, batch_size).batch(SIZES, seq_len=LENGTHS)
     assert [set(batches[step]["source_id"].tolist()) for step in range(7)] == [{0}, {0}, {1}, {1}, {1}, {0}, {0}]
@@ -112,6 +115,7 @@ def test_a_mixtures_schedule_counts_steps(corpora, batch_size, build):
     )
 
 
+@js.allow("cut-answers")
 def test_a_schedule_for_other_steps_is_refused(corpora):
     with pytest.raises(ValueError, match="same size"):
         scheduled(corpora, 5).batch(SIZES, seq_len=LENGTHS)

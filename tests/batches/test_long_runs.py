@@ -190,6 +190,7 @@ def noisy(row, rng):
         lambda n: ROWS.batch(4).repeat(n).then(numbers(4).batch(4), at=10).repeat(),
     ],
 )
+@js.allow("leak")
 def test_moving_epochs_from_one_repeat_to_another_is_refused_once_it_shows(define):
     before, after = define(1), define(2)
     first = next(step for step in range(40) if plain(before[step]) != plain(after[step]))

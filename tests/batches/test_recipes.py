@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import jaxstream as js
 from jaxstream.cli.forecast import forecast
-from jaxstream.pipeline.definition import node_of
+from jaxstream.definitions.definition import node_of
 from tests.support import column, corpus_in, documents, numbers, restored, state_after
 
 
@@ -58,7 +58,8 @@ def test_joined_files_keep_their_row_groups(tmp_path):
     assert len({tuple(column(r.shuffle_blocks(0, streams=2).batch(4))) for r in (apart, js.records(tmp_path))}) == 1
 
 
-def test_joined_blocks_are_shuffled_whole(corpus):
+def test_joined_blocks_are_shuffled_whole(tmp_path):
+    corpus = corpus_in(tmp_path, documents(60, 30))
     rows = js.concat([js.packed(part, 8, block=4) for part in corpus.split([1, 1])])
     plain, shuffled = (column(each.batch(4), "inputs") for each in (rows, rows.shuffle_blocks(0, streams=1)))
     assert sorted(shuffled) == sorted(plain) != shuffled
@@ -145,91 +146,3 @@ def test_an_infinite_temperature_with_a_cap_is_unimax(sizes, epochs, share):
 def test_bad_sizes(sizes, options, message):
     with pytest.raises(ValueError, match=message):
         js.mixture_weights(sizes, **options)
-
-
-@pytest.fixture
-def corpus(tmp_path):
-    return corpus_in(tmp_path, documents(60, 30))
-
-
-def test_splitting_rows_of_tokens_gets_one_warning(corpus, caplog):
-    (
-        numbers(9).split([2, 1]),
-        js.windows(corpus, 8).split([1, 0]),
-        corpus.split([2, 1]),
-        js.padded(corpus.select(corpus.lengths > 1), 32).split([1, 1]),
-    )
-    assert not caplog.records
-    for rows in (js.windows(corpus, 8).shuffle(0), js.mix({"a": js.packed(corpus, 8)}, {"a": 1})):
-        caplog.clear()
-        rows.split([8, 1, 1])
-        (warning,) = caplog.messages
-        assert "straddle" in warning and "corpus.split(weights, seed=0)" in warning
-
-
-def steps(corpus, length=8):
-    return js.windows(corpus, length).shuffle(0).repeat().batch(2)
-
-
-def mixed(weights, **sources):
-    return js.mix({name: js.windows(c, 8).repeat() for name, c in sources.items()}, weights).batch(2)
-
-
-REPLAYS = {
-    "a longer length": lambda c, other: (steps(c), steps(js.open_tokens(c.name), 16)),
-    "another layout": lambda c, other: (steps(c), js.packed(c, 8).batch(2)),
-    "the same batches": lambda c, other: (steps(c), steps(c)),
-    "too few steps skipped": lambda c, other: (steps(c), steps(c).skip(range(4))),
-    "a view": lambda c, other: (steps(c), steps(c.select(c.lengths > 9))),
-    "views that meet": lambda c, other: (steps(c.select(range(31))), steps(c.split([1, 1])[1])),
-    "a source more": lambda c, other: (steps(c), steps(js.concat([other, c]))),
-    "other weights": lambda c, other: tuple(mixed({"a": n, "b": 1}, a=c, b=other) for n in (0.5, 3)),
-    "sequences": lambda c, other: tuple(js.sequences(numbers(20), n).batch(2) for n in (2, 3)),
-    "records": lambda c, other: (numbers(20).batch(2), numbers(20).shuffle(0).batch(4)),
-}
-GOES_ON = {
-    "other data": lambda c, other: (steps(c), steps(other)),
-    "parts of a corpus": lambda c, other: tuple(map(steps, c.split([1, 1]))),
-    "random parts": lambda c, other: tuple(map(steps, c.split([1, 1], seed=0))),
-    "the other end of a join": lambda c, other: (steps(c), steps(js.concat([c, other]).select(range(60, 70)))),
-    "parts of the rows": lambda c, other: tuple(p.batch(2) for p in numbers(40).shuffle(0).split([1, 1])),
-    "steps skipped": lambda c, other: (steps(c), steps(c).skip(range(5))),
-    "a source not yet used": lambda c, other: tuple(mixed({"a": n, "b": 1 - n}, a=c, b=other) for n in (0, 1)),
-    "rows not yet reached": lambda c, other: (numbers(40).batch(2), numbers(40).split([1, 1])[1].batch(2)),
-    "other sequences": lambda c, other: tuple(js.sequences(numbers(20, n), 2).batch(2) for n in (0, 100)),
-    "other records": lambda c, other: (numbers(20).batch(2), numbers(20, 100).batch(2)),
-}
-
-
-@pytest.mark.parametrize("name", [*REPLAYS, *GOES_ON])
-def test_then_warns_of_a_replay_and_only_of_that(name, corpus, tmp_path, caplog):
-    first, later = (REPLAYS | GOES_ON)[name](corpus, corpus_in(tmp_path, documents(20, 30, seed=1)))
-    caplog.clear()
-    first.then(later, at=0)
-    assert not caplog.records
-    first.then(later, at=5)
-    assert ["will replay" in text and "seq_len=" in text for text in caplog.messages] == [True] * (name in REPLAYS)
-
-
-def test_then_warns_where_source_id_changes(caplog):
-    def stage(start, *names):
-        return js.mix({name: numbers(8, start + 10 * i) for i, name in enumerate(names)}, dict.fromkeys(names, 1))
-
-    def warnings(first, later):
-        caplog.clear()
-        first.then(later)
-        return caplog.messages
-
-    first, plain = stage(0, "a", "b").batch(2), numbers(8, 500).batch(2)
-    assert warnings(first, stage(100, "a", "b", "c").batch(2)) == []
-    assert warnings(first.select("x"), stage(100, "b").batch(2).select("x")) == []
-    for one, later, message in [
-        (plain, first, "adds the field 'source_id'"),
-        (first, plain, "drops the field 'source_id'"),
-        (first, stage(100, "b", "a").batch(2), "source_id 0 is 'a' in one stage, and 0 is 'b' in a later one"),
-        (first, stage(100, "a", "c").batch(2), "source_id 1 is 'b' in one stage, and 1 is 'c'"),
-    ]:
-        (warning,) = warnings(one, later)
-        assert message in warning
-    js.concat([stage(0, "a", "b"), stage(100, "b")])
-    assert "in one part" in caplog.messages[-1]

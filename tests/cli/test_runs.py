@@ -67,13 +67,13 @@ def test_explain_marks_trained_tokens_and_shows_kept_fields(tmp_path):
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
     js.prepare("a.jsonl", "tuned", prompt_field="q", keep="url", progress=False)
     (tmp_path / "tune.py").write_text(
-        "import jaxstream as js\nbatches = js.windows(js.open_tokens('tuned').split([1, 1])[1], 14).batch(1)"
+        "import jaxstream as js\nbatches = js.windows(js.open_tokens('tuned').split([1, 1])[1], 20).batch(1)"
     )
     shown = command("explain", "tune.py:batches", "--step", 0).stdout.splitlines()
     assert shown[2:4] == ['    url="\\u001b/2"', "    ask \u27e6yes 2<eos>\u27e7"]
     assert "ask \u27e6ye\u27e7... (8 more" in command("explain", "tune.py:batches", "--step", 0, "--chars", 6).stdout
     span = as_json("explain", "tune.py:batches", "--step", 0)["rows"][0]["spans"][1]
-    assert (span["kept"], span["trained"]) == ({"url": "\x1b/3"}, [False] * 4 + [True])
+    assert (span["kept"], span["trained"]) == ({"url": "\x1b/3"}, [False] * 4 + [True] * 6)
     assert "\u27e6" not in command("explain", "my_run:batches", "--step", 0).stdout
 
 

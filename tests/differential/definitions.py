@@ -13,6 +13,8 @@ import jaxstream as js
 
 EOS, BOS, IDS = 2, 1, 250
 FORMATS = ("own", "own, delimited", "own, wide", "headerless", "leading", "whole files", "matrix", "Megatron", "llm.c")
+REDRAWS = "a row that a sampler draws twice has a generator for each draw"
+MASKED_EOS = "a sentence's EOS has the weight that its loss mask gives it"
 SUBWORDS = {f"w{i}{'@@' * (i % 3 > 0)}": i for i in range(4, IDS)}
 
 
@@ -52,10 +54,14 @@ def write_megatron(path, documents):
 
 
 class Draws:
-    """One definition's choices. `decoded` says that rows pass through users' code."""
+    """One definition's choices. `decoded` says that rows pass through users' code.
+
+    `corrections` names those of the results that were wrong in the releases which the definition may show.
+    """
 
     def __init__(self, seed, folder):
         self.rng, self.folder, self.corpora, self.decoded = random.Random(seed), folder, [], False
+        self.corrections, self.augmented = set(), False
 
     def chance(self, share):
         return self.rng.random() < share
@@ -137,7 +143,15 @@ class Draws:
 
     def mixture(self, sources, **options):
         seed, stop = self.pick(None, self.seed()), self.pick("first", "all")
-        return js.mix(sources, self.weights(sources), stop=stop, seed=seed, **options)
+        weights, specs = (
+            self.weights(sources),
+            [each.specs for each in sources.values() if hasattr(each, "specs") and each],
+        )
+        if all(len(listed) == 1 for listed in specs):
+            shapes = [{name: spec for name, spec in listed[0].items() if name != "source_id"} for listed in specs]
+            if any(shape != shapes[0] for shape in shapes):
+                raise ValueError("the releases refused batches that have one shape each and differ, buckets too")
+        return js.mix(sources, weights, stop=stop, seed=seed, **options)
 
     def rows(self, leaf, functions, depth=0):
         if depth < 2 and self.chance(0.3):
@@ -148,7 +162,9 @@ class Draws:
             change = self.pick("shuffle", "shuffle", "blocks", "sample", "split", "repeat", "map")
             if change == "map":
                 self.decoded = True
-                rows = rows.map(functions[0]) if self.chance(0.5) else rows.random_map(functions[1], self.seed())
+                plain = self.chance(0.5)
+                self.augmented |= not plain
+                rows = rows.map(functions[0]) if plain else rows.random_map(functions[1], self.seed())
             elif rows.batch(1).num_steps in (None, 0):
                 continue
             elif change == "shuffle":
@@ -156,6 +172,7 @@ class Draws:
             elif change == "blocks":
                 rows = rows.shuffle_blocks(self.seed(), streams=self.between(1, 4), block=self.between(1, 5))
             elif change == "sample":
+                self.corrections |= {REDRAWS} if self.augmented else set()
                 rows = rows.sample(self.sampler(len(rows)))
             elif change == "split":
                 rows = rows.split([2, 3])[self.between(0, 1)] or rows
@@ -180,6 +197,8 @@ class Draws:
         formats = ("own", "own, delimited", "headerless", "leading", "matrix", "Megatron")
         corpora = [self.corpus(count, formats[:1] if annotated else formats) for _ in range(1 + paired)]
         options = self.pick({"batch_size": self.between(1, 6)}, {"tokens_per_batch": 100, "multiple_of": 2})
+        if paired and any(d[-1] == EOS and not corpora[1].loss_mask(i)[-1] for i, d in enumerate(corpora[1]) if len(d)):
+            self.corrections.add(MASKED_EOS)
         overlong = self.pick("truncate", "drop", "keep")
         options |= self.pick({"num_buckets": self.between(1, 4)}, {"boundaries": [3, 8], "overlong": overlong})
         options |= self.pick({}, {"seed": self.seed()}, {"seed": self.seed(), "replacement": True})
@@ -229,6 +248,8 @@ class Draws:
                     row = self.pick(*batches.explain(self.between(0, last)))
                     documents = [self.pick(*row.documents), *(self.between(0, max(row.documents)) for _ in range(2))]
                     batches = batches.mask_documents(documents, from_step=self.between(0, 12), source=row.source)
-            except (ValueError, IndexError):
-                pass  # This change does not apply here. If releases disagree on that, their batches differ.
+            except (ValueError, IndexError) as error:
+                # This change does not apply here. If releases disagree on that, their batches differ.
+                if hasattr(error, "rule"):
+                    raise
         return batches

@@ -4,11 +4,13 @@ python observe.py FIRST STOP OUTPUT [OTHER] writes it as JSON. With OTHER, the o
 restores that release's states.
 """
 
+import contextlib
 import hashlib
 import json
 import logging
 import os
 import pickle
+import shutil
 import sys
 import tempfile
 from itertools import islice
@@ -21,6 +23,8 @@ import jaxstream as js
 from tests.differential.definitions import Draws
 
 STEPS = 14
+VALUES = "run", "alone", "shares"
+"""What a correction may change. It changes no state, shape or order."""
 
 
 def _values(batch, decoded):
@@ -41,12 +45,33 @@ def _loader(batches, step=0):
     return js.Loader(batches, jax.sharding.make_single_device_sharding(jax.devices()[0]), start_step=step)
 
 
+def _defined(seed, folder):
+    """The draws and their batches. Each rule that refuses them is lifted, as the changelog says to do.
+
+    `leak` always is, which also keeps a part of a split in one order, as the releases had it.
+    """
+    lifted = ["leak"]
+    while True:
+        draws = Draws(seed, folder)
+        try:
+            with js.allow(*lifted) if hasattr(js, "allow") else contextlib.nullcontext():
+                return draws, draws.batches()
+        except ValueError as error:
+            if not hasattr(error, "rule"):
+                return draws, None
+            assert error.rule not in lifted
+            lifted.append(error.rule)
+            for corpus in folder.glob("corpus*"):
+                shutil.rmtree(corpus)
+
+
 def observe(seed, folder, states=()):
-    draws = Draws(seed, folder)
-    try:
-        batches = draws.batches()
-    except ValueError:
-        return {"refused": True}
+    """What can be seen of one definition, and the corrections that it may show."""
+    draws, batches = _defined(seed, folder)
+    return {"refused": True} if batches is None else _seen(seed, folder, draws, batches, states), draws.corrections
+
+
+def _seen(seed, folder, draws, batches, states):
     run = [_values(batch, draws.decoded) for batch in islice(batches, STEPS)]
     steps = [*range(len(run)), *[10**9 + seed] * (batches.num_steps is None)]
     some = [draws.pick(*steps) for _ in range(3) if steps]
@@ -88,11 +113,11 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             os.environ["JAXSTREAM_CACHE"] = f"{folder}/cache"
             try:
-                seen = observe(seed, Path(folder), theirs[str(seed)]["states"] if other else ())
+                seen, corrections = observe(seed, Path(folder), theirs[str(seed)]["states"] if other else ())
             except Exception as error:
                 error.add_note(f"the seed was {seed}")
                 raise
-        results[seed] = {"digests": digests(seen), "states": seen.get("states", [])}
+        results[seed] = {"digests": digests(seen), "states": seen.get("states", []), "corrections": sorted(corrections)}
     Path(output).write_text(json.dumps({"package": js.__file__, "seeds": results}))
 
 

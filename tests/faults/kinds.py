@@ -1,7 +1,7 @@
 """What the campaign reads. To add a kind, write a function of a `Data`, and mark it with `@kind()`.
 
 Its batches must be endless and hold numbers. Their size must divide by 8, and each field's second axis by 4. Workers
-and the first release import this module, so it needs nothing but NumPy and jaxstream.
+and the releases import this module, so it needs nothing but NumPy and jaxstream.
 """
 
 from collections.abc import Callable
@@ -11,21 +11,26 @@ import numpy as np
 
 import jaxstream as js
 
+FIRST, SECOND = "ae763ff", "f2520c0"
 KINDS = {}
 
 
 @dataclass(frozen=True)
 class Kind:
     define: Callable
-    released: bool
+    since: str | None
     remote: bool
 
 
-def kind(*, released=False, remote=True):
-    """`released` says that the first release can define it too, and `remote` that it can be read from a store."""
+def kind(*, since=None, remote=True, allow=None):
+    """`since` is the first release that can define it, if any can, and `remote` says that it can be read from a store.
+
+    `allow` names a rule that refuses it, which the releases did not have.
+    """
 
     def register(define):
-        KINDS[define.__name__] = Kind(define, released, remote)
+        lifted = js.allow(allow)(define) if allow and hasattr(js, "allow") else define
+        KINDS[define.__name__] = Kind(lifted, since, remote)
         return define
 
     return register
@@ -102,33 +107,33 @@ class Rotating:
 # Windows
 
 
-@kind(released=True)
+@kind(since=FIRST)
 def windows(data):
     return js.windows(data.tokens("web"), 16).shuffle(1).repeat().batch(8)
 
 
-@kind(released=True)
+@kind(since=FIRST, allow="cut-answers")
 def strided_windows(data):
     return js.windows(data.tokens("chat"), 16, stride=7, pad_id=7).batch(8).repeat()
 
 
-@kind(released=True)
+@kind(since=FIRST)
 def offset_windows(data):
     return js.windows(data.tokens("llm.c/*", bos_id=2), 16, offset_seed=3).shuffle(0).repeat().batch(8)
 
 
-@kind(released=True)
+@kind(since=FIRST)
 def lanes(data):
     return js.windows(data.tokens("npy/*", eos_id=2), 16, lanes=8).batch(8).repeat()
 
 
-@kind(released=True)
+@kind(since=FIRST)
 def block_shuffle(data):
     corpus = data.tokens("headerless/*", dtype="uint16", eos_id=2)
     return js.windows(corpus, 16).shuffle_blocks(2, streams=4, block=5).repeat().batch(8)
 
 
-@kind(released=True)
+@kind(since=FIRST, allow="cut-answers")
 def subwords(data):
     pieces = js.Vocabulary({f"w{i}{'@@' * (i % 3 > 0)}": i for i in range(4, 7000)}, special={"eos": "w6"})
     return js.windows(data.tokens("chat"), 16, subwords=pieces).shuffle(0).repeat().batch(8)
@@ -137,43 +142,43 @@ def subwords(data):
 # Packing and padding
 
 
-@kind(released=True)
+@kind(since=FIRST)
 def packed(data):
     return js.packed(data.tokens("megatron/*"), 16, seed=5).repeat().batch(8)
 
 
-@kind(released=True)
+@kind(since=FIRST)
 def packed_with_mask(data):
     return js.packed(data.tokens("chat"), 16, overlong="truncate").shuffle(1).repeat().batch(8)
 
 
-@kind()
+@kind(since=SECOND)
 def block_packed(data):
     return js.packed(data.tokens("web"), 16, block=8).shuffle_blocks(1, streams=8).repeat().batch(8)
 
 
-@kind()
+@kind(since=SECOND)
 def block_packed_delimiters(data):
     return js.packed(data.tokens("headerless/*", dtype="uint16", eos_id=2), 16, block=4, seed=3).repeat().batch(8)
 
 
-@kind()
+@kind(since=SECOND)
 def bounded_segments(data):
     return js.packed(data.tokens("datatrove/*"), 64, max_segments=3).repeat().batch(8)
 
 
-@kind()
+@kind(since=SECOND)
 def packed_pairs(data):
     source, target = data.pairs()
     return js.packed(source, 96, target=target, target_len=64).repeat().batch(8)
 
 
-@kind()
+@kind(since=SECOND)
 def padded(data):
     return js.padded(data.tokens("dolma/*", dtype="uint16"), 32, side="left", overlong="drop").repeat().batch(8)
 
 
-@kind()
+@kind(since=SECOND)
 def preference_pairs(data):
     corpora = dict(zip(("chosen", "rejected"), data.pairs(), strict=True))
     return js.padded(corpora, 16, overlong="truncate").shuffle(2).batch(8).repeat()
@@ -182,18 +187,18 @@ def preference_pairs(data):
 # Buckets
 
 
-@kind(released=True)
+@kind(since=FIRST)
 def buckets(data):
     return js.bucketed(*data.pairs(), tokens_per_batch=512, multiple_of=8, boundaries=[16, 32, 64], seed=1).repeat()
 
 
-@kind(released=True)
+@kind(since=FIRST)
 def drawn_buckets(data):
     options = {"boundaries": [16, 32], "overlong": "truncate", "replacement": True}
     return js.bucketed(data.tokens("web"), batch_size=8, seed=2, **options)
 
 
-@kind(released=True)
+@kind(since=FIRST)
 def annotated_buckets(data):
     source, target = data.pairs()
     links = [[0] * len(document) if i % 2 else [-1] * len(document) for i, document in enumerate(target)]
@@ -203,13 +208,13 @@ def annotated_buckets(data):
     return js.bucketed(source, target, batch_size=8, seed=3, **options).repeat()
 
 
-@kind()
+@kind(since=SECOND)
 def separate_buckets(data):
     options = {"widths": "separate", "boundaries": [(32, 16), (64, 16), (64, 44)], "sort": False}
     return js.bucketed(*data.pairs(), batch_size=8, seed=1, **options).repeat()
 
 
-@kind()
+@kind(since=SECOND)
 def record_buckets(data):
     lengths = {"audio": np.arange(100) ** 2 % 23, "text": np.arange(100) * 5 % 9}
     rows = data.records("clips.jsonl").map(decoded).random_map(cropped, 1)
@@ -219,69 +224,69 @@ def record_buckets(data):
 # Records and sequences
 
 
-@kind(released=True, remote=False)
+@kind(since=FIRST, remote=False)
 def arrays(data):
     rows = js.records({"x": np.arange(50), "image": np.arange(600.0).reshape(50, 4, 3)})
     return rows.shuffle(4).batch(8, drop_remainder=True).repeat()
 
 
-@kind(released=True, remote=False)
+@kind(since=FIRST, remote=False)
 def objects(data):
     return js.records([{"x": i} for i in range(30)]).random_map(jittered, 9).shuffle(0).batch(8).repeat()
 
 
-@kind(remote=False)
+@kind(since=SECOND, remote=False)
 def own_mask(data):
     return js.records({"x": np.arange(18), "mask": np.arange(1, 19)}).shuffle(0).batch(8, mask_field="real").repeat()
 
 
-@kind(released=True, remote=False)
+@kind(since=FIRST, remote=False)
 def array_records(data):
     return data.records("a.array_record").shuffle(0).map(number_of).repeat().batch(8)
 
 
-@kind(released=True)
+@kind(since=FIRST)
 def parquet(data):
     return data.records("series.parquet").shuffle_blocks(1, streams=4).repeat().batch(8)
 
 
-@kind()
+@kind(since=SECOND)
 def tar_shards(data):
     return data.records("tar/*").shuffle_blocks(1, streams=4, block=3).map(number_of).repeat().batch(8)
 
 
-@kind()
+@kind(since=SECOND)
 def tfrecords(data):
     return data.records("tfrecord/*").shuffle(1).map(number_of).map(nested).batch(8).repeat()
 
 
-@kind()
+@kind(since=SECOND)
 def json_lines(data):
     return data.records("jsonl/*").shuffle(1).map(number_of).random_map(jittered, 2).repeat().batch(8)
 
 
-@kind()
+@kind(since=SECOND)
 def whole_files(data):
     files = js.FileList.find(f"{data.root}/files/*", store=data.store)
     return js.records(files, read=True, store=data.store).shuffle(1).map(number_of).repeat().batch(8)
 
 
-@kind()
+@kind(since=SECOND)
 def failing_map(data):
     return data.records("tar/*").map(fussy, on_error="mask").shuffle(0).repeat().batch(8)
 
 
-@kind()
+@kind(since=SECOND)
 def mapped_batches(data):
     return js.packed(data.tokens("web"), 16).shuffle(0).batch(8).map(counted).repeat()
 
 
-@kind(remote=False)
+@kind(since=SECOND, remote=False)
 def sequences(data):
     return js.sequences(series(), 4, stride=2, time="time", max_gap=1, group="sensor").shuffle(1).repeat().batch(8)
 
 
-@kind()
+@kind(since=SECOND)
 def parquet_sequences(data):
     rows = data.records("series.parquet").random_map(jittered, 4)
     return js.sequences(rows, 4, group=series()["sensor"]).shuffle_blocks(1, streams=4).repeat().batch(8)
@@ -290,34 +295,34 @@ def parquet_sequences(data):
 # Columns of ids, views, and parts end to end
 
 
-@kind()
+@kind(since=SECOND, allow="cut-answers")
 def parquet_column(data):
     return js.packed(data.tokens("ids.parquet", column="ids", labels="labels"), 16).shuffle(1).repeat().batch(8)
 
 
-@kind()
+@kind(since=SECOND)
 def arrow_column(data):
     return js.windows(data.tokens("ids.arrow", column="ids"), 16).shuffle(1).repeat().batch(8)
 
 
-@kind(released=True)
+@kind(since=FIRST, allow="leak")
 def splits(data):
     return js.packed(data.tokens("web").split([1, 2, 1])[1], 16).shuffle(3).split([1, 1])[1].repeat().batch(8)
 
 
-@kind()
+@kind(since=SECOND, allow="cut-answers")
 def selection(data):
     corpus = data.tokens("chat")
     return js.windows(corpus.select(corpus.lengths > 9).split([3, 1], seed=4)[0], 16).shuffle(0).repeat().batch(8)
 
 
-@kind()
+@kind(since=SECOND)
 def joined_corpora(data):
     web = data.tokens("web")
     return js.packed(js.concat([web.split([1, 2])[1], web.select([5, 9, 200])]), 16).repeat().batch(8)
 
 
-@kind()
+@kind(since=SECOND, allow="cut-answers")
 def joined_rows(data):
     parts = [js.windows(data.tokens("web"), 16).split([1, 9])[0], js.packed(data.tokens("chat"), 16).repeat(0.25)]
     return js.concat(parts).shuffle(2).repeat().batch(8)
@@ -326,24 +331,24 @@ def joined_rows(data):
 # Samplers
 
 
-@kind(released=True, remote=False)
+@kind(since=FIRST, remote=False)
 def wrapped_sampler(data):
     return numbers(29).sample(Rotating()).repeat().batch(8)
 
 
-@kind(released=True, remote=False)
+@kind(since=FIRST, remote=False)
 def nested_samplers(data):
     subset = js.SubsetRandomSampler(js.SequentialSampler(90, start_index=3), indices=[1, *range(1, 80, 3)], seed=2)
     return numbers(90).sample(js.RandomSampler(subset, seed=1, replacement=True)).repeat().batch(8)
 
 
-@kind(released=True)
+@kind(since=FIRST)
 def weighted(data):
     rows = js.windows(data.tokens("web"), 16)
     return rows.sample(js.WeightedRandomSampler(len(rows), weights=range(len(rows)), seed=1)).repeat().batch(8)
 
 
-@kind(released=True)
+@kind(since=FIRST)
 def pk(data):
     sampler = js.PKSampler(200, labels=series()["sensor"], num_per_class=2, classes_per_batch=4)
     return data.records("series.parquet").sample(sampler).repeat().batch(8)
@@ -352,20 +357,20 @@ def pk(data):
 # Mixtures, schedules and edits
 
 
-@kind(released=True)
+@kind(since=FIRST, allow="cut-answers")
 def mixture(data):
     web, chat = data.pairs()
     sources = {"web": js.windows(web, 16).shuffle(1).repeat(), "chat": js.packed(chat, 16).repeat()}
     return js.mix(sources, {"web": 2, "chat": 1}, seed=3, schedule={10: {"web": 1, "chat": 3}}, batch_size=8).batch(8)
 
 
-@kind(released=True, remote=False)
+@kind(since=FIRST, remote=False)
 def exhausted_mixture(data):
     inner = js.mix({"a": numbers(15), "b": numbers(47, 100).shuffle(0)}, {"a": 1, "b": 1})
     return js.mix({"ab": inner, "c": numbers(9, 200).repeat(2)}, {"ab": 1, "c": 2}, stop="all").repeat().batch(8)
 
 
-@kind()
+@kind(since=SECOND, allow="lost-mask")
 def mixed_pairs(data):
     web, chat = data.pairs()
     forth = js.packed(web, 64, target=chat, overlong="drop", max_segments=2).repeat()
@@ -373,7 +378,7 @@ def mixed_pairs(data):
     return js.mix({"forth": forth, "back": back}, {"forth": 2, "back": 1}).batch(8)
 
 
-@kind(released=True)
+@kind(since=FIRST, allow="lost-mask")
 def mixed_batches(data):
     web, chat = data.pairs()
     forth = js.bucketed(web, chat, batch_size=8, seed=0, boundaries=[32, 64]).repeat()
@@ -381,24 +386,24 @@ def mixed_batches(data):
     return js.mix({"forth": forth, "back": back}, {"forth": 2, "back": 1}, seed=0)
 
 
-@kind(released=True)
+@kind(since=FIRST)
 def ramp(data):
     return js.windows(data.tokens("web"), 8).shuffle(0).repeat().batch({0: 8, 5: 16, 30: 24})
 
 
-@kind(released=True)
+@kind(since=FIRST, allow="cut-answers")
 def stages(data):
     web, chat = data.pairs()
     return js.windows(web, 8).shuffle(0).repeat().batch(16).then(js.packed(chat, 16).repeat().batch(8), at=12)
 
 
-@kind()
+@kind(since=SECOND)
 def length_schedule(data):
     rows = js.windows(data.tokens("web"), 16).shuffle(0).repeat()
     return rows.batch({0: 16, 20: 8}, seq_len={0: 4, 6: 8, 25: 16})
 
 
-@kind(released=True)
+@kind(since=FIRST, allow="cut-answers")
 def edited(data):
     batches = mixture(data).skip([1, range(4, 7), 40]).mask_documents(range(0, 300, 25), from_step=2, source="web")
     return batches.select("inputs", "weights", "source_id", "mask")

@@ -1,4 +1,4 @@
-"""Run with the first release on the path: `python released.py DATA` prints, as JSON, the states that its loaders save.
+"""Run with a release on the path: `python released.py DATA COMMIT` prints, as JSON, the states that its loaders save.
 
 Each kind has a list of [state, checksums of the batch that the loader gave next].
 """
@@ -10,7 +10,7 @@ import jax
 
 import jaxstream as js
 from tests.faults.job import checksum
-from tests.faults.kinds import KINDS, Data
+from tests.faults.kinds import FIRST, KINDS, Data
 
 STEPS = 0, 3, 11, 45
 
@@ -23,5 +23,5 @@ def run(kind):
 
 
 if __name__ == "__main__":
-    saved = {name: list(run(kind)) for name, kind in KINDS.items() if kind.released}
+    saved = {name: list(run(kind)) for name, kind in KINDS.items() if kind.since in (FIRST, sys.argv[2])}
     print(json.dumps({"package": js.__file__, "saved": saved}))

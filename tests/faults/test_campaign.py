@@ -21,7 +21,7 @@ from tests.faults.data import write_data
 from tests.faults.job import checksum
 from tests.faults.kinds import KINDS, Data
 from tests.faults.lives import Job
-from tests.support import ROOT, finish, first_release, start_python, state_after
+from tests.support import RELEASES, ROOT, finish, release, restored, start_python, state_after
 
 KILLS = int(os.environ.get("JAXSTREAM_KILLS", "4"))
 SEED = int(os.environ.get("JAXSTREAM_SEED", "0"))
@@ -94,7 +94,7 @@ class Campaign:
     def _start(self, job, kind, rng):
         saved, chance = job.saved(kind), rng.random()
         if kind in self._old_states and chance < (0.15 if saved else 0.7):
-            return {"start": "a state of the first release", "state": rng.choice(self._old_states[kind])}
+            return {"start": "a state of a release", "state": rng.choice(self._old_states[kind])}
         if saved and chance < 0.95:  # Now and then a run starts afresh, to cross its schedule's changes again.
             return {"start": "the job's last checkpoint", "state": saved}
         return {"start": "step 0", "state": None}
@@ -177,11 +177,12 @@ class Campaign:
 
 
 def old_states(process, package, unbroken):
-    """The states that the first release saved. The batch that it gave after each must be the unbroken run's."""
+    """The states that a release saved. The batch that it gave after each must be the unbroken run's."""
     report = json.loads(finish(process))
     assert report["package"].startswith(str(package))
     for kind, saved in report["saved"].items():
         for state, checksums in saved:
+            assert restored(unbroken[kind].batches, state).step == state["step"], kind
             assert checksums == {name: checksum(array) for name, array in unbroken[kind][state["step"]].items()}, kind
     return {kind: [state for state, _ in saved] for kind, saved in report["saved"].items()}
 
@@ -190,11 +191,18 @@ def old_states(process, package, unbroken):
 def test_a_killed_job_gives_the_unbroken_runs_batches(tmp_path):
     (data := tmp_path / "store" / "data").mkdir(parents=True)
     write_data(data)
-    if package := first_release(tmp_path):  # A copy of the project without its history does without.
-        path = {"PYTHONPATH": f"{package}{os.pathsep}{ROOT}", "JAXSTREAM_CACHE": str(tmp_path / "old cache")}
-        old = start_python(ROOT / "tests/faults/released.py", data, env=path)
+    old = {}
+    for commit in RELEASES:
+        (tmp_path / commit).mkdir()
+        if package := release(commit, tmp_path / commit):  # A copy of the project without its history does without.
+            path = {"PYTHONPATH": f"{package}{os.pathsep}{ROOT}", "JAXSTREAM_CACHE": str(package / "cache")}
+            old[package] = start_python(ROOT / "tests/faults/released.py", data, commit, env=path)
     unbroken = {name: Unbroken(kind.define(Data(str(data)))) for name, kind in KINDS.items()}
-    campaign = Campaign(unbroken, old_states(old, package, unbroken) if package else {})
+    states = {}
+    for package, process in old.items():
+        for kind, saved in old_states(process, package, unbroken).items():
+            states.setdefault(kind, []).extend(saved)
+    campaign = Campaign(unbroken, states)
     with SlowStore(data.parent) as s3, contextlib.ExitStack() as stack, ThreadPoolExecutor(JOBS) as pool:
         port = int(s3.url.rpartition(":")[2])
         jobs = [Job(tmp_path / f"job-{i}", data, port, f"{SEED} {i}") for i in range(JOBS)]
@@ -206,4 +214,4 @@ def test_a_killed_job_gives_the_unbroken_runs_batches(tmp_path):
             campaign.unstarted.clear()
             print(f"\n{campaign.summary()}")
     assert not [pair for pair in PAIRS if not campaign.lives[pair]], "these were never read"
-    assert campaign.faults and (campaign.starts["a state of the first release"] or not package)
+    assert campaign.faults and (campaign.starts["a state of a release"] or not old)

@@ -81,6 +81,7 @@ def test_mallocs_settings_are_left_alone(tmp_path):
 
 @pytest.mark.usefixtures("either_gather")
 @pytest.mark.parametrize("room", [0, 7])
+@js.allow("cut-answers")
 def test_past_the_limit_on_maps_reads_stay_right(tmp_path, monkeypatch, room):
     docs = documents(200, 30)
     js.write_tokens(tmp_path, docs, loss_masks=[[token % 3 > 0 for token in doc] for doc in docs], shard_tokens=150)

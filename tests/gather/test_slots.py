@@ -28,6 +28,7 @@ def test_an_eos_that_is_added_to_a_masked_target_is_trained_on(tmp_path):
     assert column(batches, "targets") == [[8, 9, 2, 0]] and column(batches, "weights") == [[1, 0, 1, 0]]
 
 
+@js.allow("cut-answers")
 def test_corpora_with_and_without_loss_masks_share_a_batch(tmp_path):
     corpora = corpus_in(tmp_path, [range(7)]), corpus_in(tmp_path, [range(7)], loss_masks=[[0, 0, 1, 0, 1, 0, 0]])
     sources = {name: js.windows(corpus, 3) for name, corpus in zip("ab", corpora, strict=True)}

@@ -13,6 +13,7 @@ def table():
 
 
 @kind
+@js.allow("cut-answers")
 def packed_parquet_column(folder):
     pq.write_table(table(), folder / "a.parquet", row_group_size=9)
     return js.packed(js.open_tokens(folder / "a.parquet", column="ids", labels="labels"), 16).shuffle(1).batch(4)

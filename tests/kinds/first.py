@@ -89,6 +89,7 @@ def block_shuffle(folder):
 
 
 @kind
+@js.allow("cut-answers")
 def subwords(folder):
     return js.windows(text(folder, masked=True), 8, subwords=pieces()).shuffle(0).batch(4)
 
@@ -109,6 +110,7 @@ def corpus_view(folder):
 
 
 @kind
+@js.allow("leak")
 def rows_view(folder):
     return js.packed(text(folder, 60), 16).shuffle(3).split([1, 1])[1].repeat(2).batch(4)
 
@@ -197,6 +199,7 @@ def pk(folder):
     return numbers(23).sample(sampler).repeat().batch(4)
 
 
+@js.allow("cut-answers")
 def sources(folder):
     return {
         "web": js.windows(text(folder, eos=2), 8).shuffle(0).repeat(),
@@ -270,6 +273,7 @@ def ramp(folder):
 
 
 @kind
+@js.allow("replay")
 def stages(folder):
     corpus = text(folder)
     return js.windows(corpus, 8).shuffle(0).repeat().batch(8).then(js.packed(corpus, 16).batch(4), at=5)

@@ -8,6 +8,7 @@ from tests.kinds.first import text
 
 
 @kind
+@js.allow("cut-answers")
 def block_packed(folder):
     return js.packed(text(folder, 60, eos=2, masked=True), 12, block=4, seed=3).repeat().batch(4)
 

@@ -13,6 +13,7 @@ def selected_windows(folder):
 
 
 @kind
+@js.allow("cut-answers")
 def random_part(folder):
     corpus = text(folder, 70, masked=True)
     return js.packed(corpus.select(corpus.lengths > 2).split([3, 1], seed=4)[0], 16).repeat(2).batch(4)
@@ -46,6 +47,7 @@ def length_schedule(folder):
 
 
 @kind
+@js.allow("cut-answers")
 def mixture_with_lengths(folder):
     corpora = {"web": text(folder, 40), "chat": text(folder, 12, start=2000, masked=True).select([9, 1, 4, 5, 7])}
     sources = {

@@ -77,10 +77,9 @@ def test_mapped_batches_mix_and_an_outer_source_id_wins():
 
 
 @pytest.mark.parametrize("fn", [lambda b: {"x": b["x"] - b["x"].mean()}, lambda b: {"x": b["x"][::-1]}])
-def test_a_function_that_works_across_rows_gets_a_warning(fn, caplog):
-    numbers(8).batch(4).map(fn)
-    (warning,) = caplog.messages
-    assert "'x' alone than beside others" in warning
+def test_a_function_that_works_across_rows_is_refused(fn):
+    with pytest.raises(ValueError, match=r"'x' alone than beside others.*js.allow\(.impure.\)$"):
+        numbers(8).batch(4).map(fn)
 
 
 @pytest.mark.parametrize(

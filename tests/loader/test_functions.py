@@ -1,6 +1,5 @@
 """Users' functions and sources that are not quite pure, or that crash."""
 
-import random
 from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
 
@@ -55,38 +54,6 @@ def test_a_function_may_edit_what_an_earlier_one_returned():
 
     table = np.zeros(1, int)
     assert column(numbers(3).map(lambda row: {"x": table}).map(add).batch(3)) == [[1]] * 3 and not table.any()
-
-
-@pytest.mark.parametrize(("name", "draw"), [("np.random", np.random.rand), ("random", random.random)])
-def test_a_global_generator_gets_one_warning_at_definition(name, draw, caplog):
-    def noisy(row):
-        return draw()
-
-    rows = numbers(8).map(noisy).map(float)
-    list(rows.batch(4)), list(rows.batch(2))
-    (warning,) = caplog.messages
-    assert f"global generator of {name}," in warning and "random_map" in warning
-
-
-def test_a_source_that_draws_from_a_global_generator_gets_the_warning_too(caplog):
-    class Noisy(Logged):
-        def __getitem__(self, index):
-            return np.random.rand()
-
-    js.records(Noisy(4)).batch(2)
-    js.records(Noisy(4)).map(float).batch(2)
-    assert len(caplog.messages) == 2 and all("source Noisy" in text for text in caplog.messages)
-
-
-@pytest.mark.parametrize("first", [0, 3])
-def test_workers_give_one_warning_though_only_some_rows_draw(first, caplog):
-    def noisy(row):
-        return np.random.rand() if row["x"] >= first else 0.0
-
-    with js.Loader(numbers(32).map(noisy).batch(4), workers=2) as loader:
-        list(loader)
-    (warning,) = caplog.messages
-    assert "noisy" in warning and "random_map" in warning
 
 
 def test_pure_functions_get_no_warning_and_move_no_generator(caplog):

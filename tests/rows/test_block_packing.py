@@ -27,6 +27,7 @@ def bare(folder, docs, **marks):
 
 
 @given(st.integers(0, 40), st.sampled_from([2, 9, 40, 400]), st.integers(1, 9), st.integers(2, 6), st.booleans())
+@js.allow("cut-answers")
 def test_every_pair_comes_once_an_epoch_with_its_loss_mask(tmp_path, count, longest, width, block, shuffled):
     docs = documents(count, longest, seed=width)
     masks = [[token % 3 > 0 for token in doc] for doc in docs]
@@ -82,6 +83,7 @@ def test_a_trillion_tokens_with_no_delimiter_start_at_once_and_build_no_index(tm
     assert restored(batches, state_after(batches, 10**9)).step == 10**9 and not (tmp_path / "cache").exists()
 
 
+@js.allow("leak")
 def test_each_stream_reads_one_block_and_epochs_differ(tmp_path):
     rows = js.packed(corpus_in(tmp_path, documents(900, 12)), 8, block=6)
     for part in (rows, rows.map(dict), rows.split([1, 7])[1]):
@@ -92,6 +94,7 @@ def test_each_stream_reads_one_block_and_epochs_differ(tmp_path):
 
 
 @pytest.mark.parametrize("part", [0, 1])
+@js.allow("leak")
 def test_sequences_of_such_rows_reach_the_partial_blocks_at_both_ends(tmp_path, part):
     rows = js.packed(corpus_in(tmp_path, documents(90, 12)), 8, block=6).split([2, 3])[part]
     tagged = rows.map(lambda row: {"sum": row["inputs"].sum(), "group": row["inputs"][0] % 2})
@@ -105,6 +108,7 @@ def test_sequences_of_such_rows_reach_the_partial_blocks_at_both_ends(tmp_path, 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("delimited", [True, False])
+@js.allow("cut-answers")
 def test_a_store_is_asked_for_each_block_once(tmp_path, delimited):
     docs = documents(9000, 60, eos=2)
     masks = [[token % 3 > 0 for token in doc] for doc in docs]

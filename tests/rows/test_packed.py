@@ -12,6 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxstream as js
+from jaxstream.cli.forecast import forecast
+from jaxstream.definitions.definition import node_of
 from tests.support import corpus_in, documents, finish, plain, start_python
 
 
@@ -170,20 +172,15 @@ def test_max_segments_fills_nearly_all_that_the_bound_allows(tmp_path, short, sl
         assert len(js.packed(corpus, 1024, max_segments=most)) <= slack * np.ceil(fewest), most
 
 
-def test_answers_that_lose_their_prompts_are_counted(tmp_path, caplog):
+def test_a_truncation_that_leaves_nothing_to_train_on_is_counted(tmp_path, caplog):
     docs = [[*b"twelve bytes", *b"ok", 256], [*b"a?", *b"ok", 256], [*b"no prompt here"]]
     corpus = corpus_in(tmp_path, docs, loss_masks=[[0] * 12 + [1] * 3, [0, 0, 1, 1, 1], [1] * 14])
-    for overlong, message in [("split", "cut from their prompts"), ("truncate", "nothing to train on")]:
-        caplog.clear()
-        js.packed(corpus, 8, overlong=overlong)
-        (warning,) = (each for each in caplog.messages if message in each)
-        assert warning.startswith("1 documents") and "overlong='drop'" in warning
-    caplog.clear()
-    js.packed(corpus, 16)
-    assert not caplog.messages
-
-
-def test_a_document_with_no_target_is_reported(tmp_path, caplog):
-    js.packed(corpus_in(tmp_path, [[1], [2, 3]]), 8)
+    js.packed(corpus, 8, overlong="truncate")
     (warning,) = caplog.messages
-    assert warning.startswith("1 documents") and "have no target" in warning
+    assert "affects 2 documents" in warning and "leaves 1 with nothing to train on" in warning
+
+
+def test_a_document_with_no_target_is_counted_and_is_no_fault(tmp_path, caplog):
+    batches = js.packed(corpus_in(tmp_path, [[1], [2, 3]]), 8).batch(1)
+    assert forecast(node_of(batches), 1, 4)["sources"][0]["lost"] == {"documents with no target": 1}
+    assert not caplog.messages

@@ -56,6 +56,7 @@ def as_it_is(row):
     st.integers(1, 7),
     st.sampled_from(["arrays", "objects", "mapped", "parquet"]),
 )
+@js.allow("empty")
 def test_against_a_plain_loop(tmp_path, steps, length, stride, kind):
     times, groups = np.cumsum(steps, axis=0).T
     expected, start = [], 0
@@ -150,7 +151,9 @@ def test_bad_arguments(options, error, message):
 
 
 def test_too_few_records_and_endless_ones():
-    assert len(js.sequences(np.arange(2), 3).batch(2)) == len(js.sequences(np.arange(0), 3, time="data")) == 0
+    with pytest.raises(ValueError, match=r'no row of 3 fits.* has 2; lower length.*js.allow\("empty"\)$'):
+        js.sequences(np.arange(2), 3)
+    assert len(js.sequences(np.arange(0), 3, time="data").batch(2)) == 0
     with pytest.raises(ValueError, match="takes finite rows"):
         js.sequences(js.records(np.arange(5)).repeat(), 2)
 

@@ -110,6 +110,7 @@ def test_lanes_fix_the_batch_size(tmp_path):
 
 
 @pytest.mark.parametrize("make", [js.windows, js.packed])
+@js.allow("cut-answers")
 def test_the_loss_mask_follows_the_targets(tmp_path, make):
     docs = documents(20, 15)
     corpus = corpus_in(tmp_path, docs, loss_masks=[[t % 3 == 0 for t in doc] for doc in docs], shard_tokens=40)

@@ -1,0 +1,1 @@
+"""What users hold and call: `Rows`, `Batches`, and the functions that combine them."""

@@ -1,0 +1,106 @@
+"""`mix`: weighted mixtures of rows, or of batches step by step."""
+
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import TypeVar, cast
+
+from jaxstream import checks, rules
+from jaxstream.definitions.batches import Batches
+from jaxstream.definitions.definition import node_of
+from jaxstream.definitions.rows import Rows
+from jaxstream.inspecting.joining import check_tokenizers
+from jaxstream.inspecting.shares import check_shares
+from jaxstream.order.ramp import Ramp
+from jaxstream.order.shares import exact_weight, normalised
+from jaxstream.pipeline.mixed import Mixed
+
+MAX_SOURCES = 4096
+
+Weights = Mapping[str, float]
+Kind = TypeVar("Kind", Rows, Batches)
+
+
+def mix(
+    sources: Mapping[str, Kind],
+    weights: Weights,
+    *,
+    stop: str = "first",
+    seed: int | None = None,
+    schedule: Mapping[int, Weights] | None = None,
+    batch_size: int | Mapping[int, int] | None = None,
+) -> Kind:
+    """Interleaves several sources in the proportions that their weights give.
+
+    Each source is read in its own order, with no gap or repeat, so shuffle and repeat the sources before you mix them.
+    Without a `seed`, the count from each source is always within 2 of its exact share. Mixing rows puts several sources
+    in each batch, and mixing batches takes each whole step from one source.
+
+    Args:
+        sources: A dict from names to rows, or from names to batches, of at most 4,096. They must agree in their fields,
+            dtypes and tokenizers. Add new sources at the end, so that `source_id` keeps its meaning.
+        weights: A dict from those names to numbers, of which only the ratios matter. They count rows, or steps if the
+            sources are batches.
+        stop: `"first"` ends the mixture when a source would run out, and `"all"` goes on with the others.
+        seed: Without one the pattern is regular, so a source can keep landing on the same host. A seed shuffles the
+            pattern within blocks of 4,096, and the bound of 2 then holds at the ends of blocks.
+        schedule: Later weights, as `{first step: weights}`. A source that a stage leaves out weighs 0 there.
+        batch_size: A `schedule` over rows needs this to turn its steps into rows. Give the `size` that `batch` will
+            get, or 1 for a schedule that counts rows.
+
+    Returns:
+        Rows or batches, as the sources are, with one more field. `source_id` is the place of each row's source in
+            `sources`. The filler rows that `batch` adds afterwards have -1.
+
+    Examples:
+        >>> web, code = (js.records({"x": np.arange(100)}).repeat() for _ in range(2))
+        >>> rows = js.mix({"web": web, "code": code}, {"web": 3, "code": 1})
+        >>> rows.batch(8)[0]["source_id"].tolist()
+        [0, 1, 0, 0, 0, 1, 0, 0]
+    """
+    if not isinstance(sources, Mapping) or not all(isinstance(name, str) and name for name in sources):
+        raise TypeError("sources must be a dict from names to rows, or from names to batches")
+    checks.integer("the number of sources", len(sources), 1, MAX_SOURCES)
+    first = next(iter(sources))
+    kind = Batches if isinstance(sources[first], Batches) else Rows
+    for name, source in sources.items():
+        if not isinstance(source, Rows | Batches):
+            raise TypeError(f"source {name!r} is a {type(source).__name__}, not rows or batches")
+        if not isinstance(source, kind):
+            raise TypeError(f"sources {first!r} and {name!r} must both be rows or both be batches")
+    schedule = schedule or {}
+    if not isinstance(schedule, Mapping):
+        raise TypeError(f"schedule must be a dict, as in {{first step: weights}}, not {schedule!r:.60}")
+    stages = {0: weights} | {checks.integer("a later stage's first step", step, 1): schedule[step] for step in schedule}
+    shares = {step: _shares(sources, stage) for step, stage in stages.items()}
+    for name in sources:
+        if not any(name in stage for stage in stages.values()):
+            raise ValueError(f"source {name!r} has no weight; give it one, or 0 to leave it out")
+    stop = checks.choice("stop", stop, ("first", "all"))
+    seed = None if seed is None else checks.random_seed(seed)
+    if kind is Batches and batch_size is not None:
+        raise ValueError("batch_size is for mixtures of rows; these sources are batched already")
+    if kind is Rows and schedule and batch_size is None:
+        raise ValueError("a schedule's stages are steps, so mix() needs the batch_size; pass 1 to count in rows")
+    sizes = None if batch_size is None or batch_size == 1 else Ramp(batch_size)
+    nodes = {name: node_of(source) for name, source in sources.items()}
+    with rules.inherited(*sources.values()):
+        for name, node in nodes.items():
+            if any("source_id" in spec for spec in node.specs()) and "source_id" not in node.traits.filler:
+                raise ValueError(f"source {name!r} has a field 'source_id', the name that mix gives its own; rename it")
+        mixture = Mixed(tuple(nodes.values()), tuple(nodes), shares, stop, seed, sizes)
+        check_tokenizers({name: nodes[name] for _, name in sorted(mixture.traits.source_ids)}, "source")
+        check_shares(mixture)
+        return cast(Kind, kind(mixture))
+
+
+def _shares(sources: Mapping[str, Rows | Batches], weights: Weights) -> list[Fraction]:
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"weights must be a dict keyed by the sources' names, not {weights!r:.60}")
+    for name in weights:
+        if name not in sources:
+            raise ValueError(f"there is a weight for {name!r}, which is not among the sources {list(sources)}")
+    exact = {name: exact_weight(f"the weight of source {name!r}", weights.get(name, 0)) for name in sources}
+    for name, source in sources.items():
+        if exact[name] and not source:
+            raise ValueError(f"source {name!r} is empty, but its weight is {weights[name]}")
+    return normalised(list(exact.values()))

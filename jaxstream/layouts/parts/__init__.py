@@ -1,1 +1,0 @@
-"""What layouts are built from. No module here is a layout itself."""

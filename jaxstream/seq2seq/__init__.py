@@ -1,0 +1,1 @@
+"""The layouts of sentences for an encoder and a decoder: buckets and packed pairs."""
