@@ -46,18 +46,10 @@ class Arrays(Source):
 
     def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array]:
         """Returns those fields of these records, or with None all of them, in new arrays."""
-        return self._columns(indices, fields, None)
-
-    def sequences(self, firsts: Array, length: int, fields: Collection[str] | None) -> dict[str, Array]:
-        """Returns what `columns` does, with a second axis for the `length` records from each of `firsts` on."""
-        return self._columns(firsts, fields, length)
-
-    def _columns(self, indices: Array, fields: Collection[str] | None, length: int | None) -> dict[str, Array]:
         columns = {}
         for name, held in self._held.items():
             if fields is None or name in fields or self._may_be_compound(name, fields):
-                array = _checked(held)
-                rows = _rows(array, indices) if length is None else _sequences(array, indices, length)
+                rows = _rows(_checked(held), indices)
                 job.current.get().bytes_read += rows.nbytes
                 columns[name] = as_field(rows)
         return columns
@@ -66,10 +58,11 @@ class Arrays(Source):
         return self._lone or any(field.startswith(f"{name}/") for field in fields)
 
     def stretches(self, length: int) -> "Arrays | None":
-        if not all(isinstance(array, np.ndarray) for array in self._held.values()):
-            return None
-        views = {name: sliding_window_view(array, length, 0) for name, array in self._held.items()}
-        return Arrays({name: np.moveaxis(view, -1, 1) for name, view in views.items()})
+        if any(isinstance(held, Hdf5Dataset) for held in self._held.values()):
+            return None  # HDF5 has no views.
+        views = Arrays({name: _sliding(held, length) for name, held in self._held.items()})
+        views._lone = self._lone
+        return views
 
     def records(self, indices: Array, fields: Collection[str] | None = None) -> Loaded:
         columns = self.columns(indices, fields)
@@ -105,15 +98,15 @@ def _rows(array: Any, indices: Array) -> Array:
     return array.take(indices, 0, new_array((len(indices), *array.shape[1:]), array.dtype), "clip")
 
 
-def _sequences(array: Any, firsts: Array, length: int) -> Array:
-    if isinstance(array, np.ndarray):  # A view in which row i is rows i to i + length lets one copy read them all.
-        return _rows(np.moveaxis(sliding_window_view(array, length, 0), -1, 1), firsts)
-    return array[(firsts[:, None] + np.arange(length)).ravel()].reshape(len(firsts), length, *array.shape[1:])
+def _sliding(held: Any, length: int) -> Any:
+    """Returns a view in which row i is the rows from i to i + length."""
+    view = np.moveaxis(sliding_window_view(_checked(held), length, 0), -1, 1)
+    return held.viewed_as(view) if isinstance(held, Memmap) else view
 
 
 def _as_column(name: str, value: Any) -> Any:
     """Returns an array, a `Memmap` or an `Hdf5Dataset`."""
-    if isinstance(value, Hdf5Dataset):
+    if isinstance(value, Hdf5Dataset | Memmap):
         return value
     if isinstance(value, list | tuple) and value and isinstance(value[0], str | bytes):
         return np.fromiter(value, object, len(value))

@@ -16,12 +16,19 @@ class Memmap:
 
     def __init__(self, array: Array, watch: FileWatch, place: tuple[Any, ...] | None) -> None:
         self.array = array
+        self._watched = array
         self._watch = watch
         self._place = place  # The arguments with which `_mapped` gives the array, if another process can.
 
     def check(self) -> None:
         """Raises `DataError` if the file has changed. Reading past its end would kill the process."""
-        self._watch.check(self.array)
+        self._watch.check(self._watched)
+
+    def viewed_as(self, view: Array) -> "Memmap":
+        """Returns a view of the array, for this process alone, which is checked as the array is."""
+        viewed = Memmap(self._watched, self._watch, None)
+        viewed.array = view
+        return viewed
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled memmap would carry all its data, so it goes by its path while that leads to its file."""
