@@ -86,6 +86,7 @@ nav:
       - loops.md
   - Look up:
       - reference.md
+      - refusals.md
       - performance.md
       - limits.md
       - changelog.md

@@ -62,7 +62,7 @@ def run_console(block):
 
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch):
+def test_the_code_runs(page, tmp_path, monkeypatch, caplog):
     lay_out(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -82,6 +82,8 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
                 block = block.replace(real, stand_in)
             exec(compile(block, page.name, "exec"), names)
     sys.modules.pop("run", None)
+    assert page.name == "refusals.md" or "js.allow(" not in "".join(re.findall(r"(?s)```.*?```", page.read_text()))
+    assert page.name != "README.md" or not caplog.messages
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
