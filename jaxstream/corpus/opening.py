@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxstream import checks, rules
-from jaxstream.corpus.columns.opening import is_dataset, open_column
+from jaxstream.corpus.columns.assembly import is_dataset, open_column
 from jaxstream.corpus.corpus import Corpus
 from jaxstream.corpus.formats import native, token_formats
 from jaxstream.corpus.meanings import first_clash

@@ -6,7 +6,7 @@ from typing import Any
 from jaxstream import checks
 from jaxstream.definitions.rows import Rows
 from jaxstream.layouts.recordrows import Records
-from jaxstream.sources.records import open_source
+from jaxstream.sources.dispatch import open_source
 from jaxstream.sources.source import Options
 from jaxstream.storage.remote import Store
 
@@ -14,8 +14,8 @@ from jaxstream.storage.remote import Store
 def records(
     source: Any,
     *,
-    columns: Sequence[str] | None = None,
-    fill_nulls: Mapping[str, Any] | None = None,
+    columns: Sequence[str | int] | None = None,
+    fill_nulls: Mapping[Any, Any] | None = None,
     format: str | None = None,
     read: bool = False,
     store: Store | None = None,
@@ -24,29 +24,34 @@ def records(
     """Makes a row of each record of an array, a table, a set of files or a data set of your own.
 
     Records are read by position when their batch is. The call itself reads what it takes to count them: a Parquet
-    file's footer, or one pass over tar, TFRecord and JSON Lines files that have no index yet, whose result is cached.
+    file's footer, or one pass over files of the other formats, whose result is cached.
 
     In a batch, a dict's keys name the fields, and nested ones are joined as in `a/b`. A tuple's fields are `"0"`, `"1"`
-    and so on, and a lone value's is `data`. Strings and bytes become arrays of objects.
+    and so on, and a lone value's is `data`. Strings and bytes become arrays of objects. A table's column keeps its
+    declared type.
 
     Args:
         source: Any of these:
 
-            - a dict of arrays of one length, a pandas DataFrame, an Arrow table or an h5py group;
-            - a path, glob or URL of Parquet, ArrayRecord, tar, TFRecord or JSON Lines files;
-            - a `FileList`, whose records hold each file's `path`, and its `label` if it has one;
+            - a dict of arrays of one length, a DataFrame, an Arrow table, an h5py group or a `datasets` data set;
+            - a path, glob or URL of Parquet, Arrow, CSV, TSV, JSON Lines, tar, TFRecord or ArrayRecord files, or a list
+              of such files;
+            - a `FileList` of other files, or one with labels, whose records hold each file's `path`, and its
+              `label` if it has one;
             - any object with `__len__` and `__getitem__`. If it has a string attribute `fingerprint`, that is checked
               when a saved state is restored. If it has a method `prefetch(indices)`, that is told this host's coming
               records before they are read.
         columns: Which columns of a table, members of a tar file's records, or keys of JSON objects to read. `"a.b"`
-            names a member of a struct or an object. By default all are read.
+            and `"a/b"` name a member of a struct or an object, and `"a.0"` the first element of a list. The columns of
+            a CSV or TSV file with no header go by their numbers, from 0. By default all are read.
         fill_nulls: For any of those columns, the value that stands for a null, and for the column itself where a file
             or a record lacks it.
-        format: `"parquet"`, `"array_record"`, `"tar"`, `"tfrecord"` or `"jsonl"`. By default the files' endings decide.
-            A list or a `FileList` of the last three kinds needs it, since otherwise each path is a record.
+        format: `"parquet"`, `"arrow"`, `"csv"`, `"tsv"`, `"jsonl"`, `"tar"`, `"tfrecord"`, `"array_record"`, or any
+            other that `prepare` takes. By default the files' endings decide. With `"paths"`, no file is opened, and
+            each path is a record.
         read: Whether to make a record of each whole file, with its bytes in the field `data`.
         store: How to reach remote files.
-        cache_bytes: The most memory that Parquet's decoded row groups may take.
+        cache_bytes: The most memory that the decoded groups of a table's rows may take.
 
     Returns:
         Rows in the source's order.

@@ -23,4 +23,4 @@ def packed_parquet_column(folder):
 def windows_of_an_arrow_column(folder):
     with pa.ipc.new_stream(folder / "a.arrow", table().schema) as out:
         out.write_table(table(), 9)
-    return js.windows(js.open_tokens(folder / "a.arrow", column="ids"), 8).shuffle(1).repeat().batch(4)
+    return js.windows(js.open_tokens(folder / "a.arrow", column="ids", labels=False), 8).shuffle(1).repeat().batch(4)

@@ -17,7 +17,7 @@ import pytest
 
 import jaxstream as js
 from tests.storage.servers import Server
-from tests.support import column, finish, plain, restored, start_python, state_after
+from tests.support import column, plain, restored, state_after
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 
@@ -54,7 +54,7 @@ def required(kind):
         ([None, "b"], (pa.null(), pa.string()), object),
         ([[1, 2], [3, 4]], (pa.list_(required(pa.int32())), pa.large_list(pa.int64())), np.int64),
         ([[1, 2], [3, 4]], (pa.list_(required(pa.int16()), 2), pa.list_(pa.int32(), 2)), np.int32),
-        ([datetime.datetime(2020, 1, day) for day in (1, 2)], (pa.timestamp("ms"), pa.timestamp("us")), object),
+        ([datetime.datetime(2020, 1, day) for day in (1, 2)], (pa.timestamp("ms"), pa.timestamp("us")), "M8[us]"),
     ],
 )
 def test_shards_may_differ_in_width_and_nullability(tmp_path, values, kinds, dtype):
@@ -76,12 +76,15 @@ def test_shards_that_differ_in_kind_are_named(tmp_path, other):
 @pytest.mark.parametrize("step", [1, -1])
 def test_a_column_that_only_some_shards_have(tmp_path, caplog, step):
     paths = [write(tmp_path / "a.parquet", x=[1]), write(tmp_path / "b.parquet", x=[2], w=[0.5])][::step]
-    assert plain(whole(js.records(paths))) == {"x": [1, 2][::step]}
-    (warning,) = caplog.messages
-    assert "['w'] are left out" in warning and "a.parquet" in warning and "fill_nulls" in warning
+    with pytest.raises(ValueError, match=r"a\.parquet lacks 'w'.*fill_nulls.*columns=\['x'\].*dropped-columns"):
+        js.records(paths)
+    with js.allow("dropped-columns"):
+        assert plain(whole(js.records(paths))) == {"x": [1, 2][::step]}
+    filtered = write(tmp_path / "pandas.parquet", x=[3], __index_level_0__=[9])
+    assert plain(whole(js.records([tmp_path / "a.parquet", filtered][::step]))) == {"x": [1, 3][::step]}
     assert plain(whole(js.records(paths, columns=["x"]))) == {"x": [1, 2][::step]}
     assert plain(whole(js.records(paths, fill_nulls={"w": 1}))) == {"x": [1, 2][::step], "w": [1, 0.5][::step]}
-    assert len(caplog.messages) == 1
+    assert not caplog.messages
     with pytest.raises(js.DataError, match=r"a\.parquet has no column 'w'.*fill_nulls"):
         js.records(paths, columns=["x", "w"])
     with pytest.raises(js.DataError, match="no column is in every file"):
@@ -105,18 +108,6 @@ def test_folders_above_the_data_are_columns_only_if_named(tmp_path):
     assert whole(js.records(tmp_path))["month"].tolist() == ["01", "1", "12"]
 
 
-def test_a_state_from_before_folders_were_columns_restores(tmp_path):
-    for label in range(2):
-        write(tmp_path / f"flat/{label}.parquet", x=[label])
-        write(tmp_path / f"hive/label={label}/a.parquet", x=[label])
-    state = state_after(js.records(tmp_path / "flat").batch(1), 1)
-    assert restored(js.records(tmp_path / "hive").batch(1), state).step == 1
-    state = state_after(js.records(tmp_path / "hive", columns=["x", "label"]).batch(1), 1)
-    (tmp_path / "hive/label=1").rename(tmp_path / "hive/label=2")
-    with pytest.raises(ValueError, match="fingerprint"):
-        restored(js.records(tmp_path / "hive", columns=["x", "label"]).batch(1), state)
-
-
 @pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 3, 1)])
 def test_tensor_columns_keep_their_shape_and_dtype(tmp_path, axes):
     images = np.arange(72, dtype=np.uint8).reshape(3, 2, 3, 4).transpose(axes)
@@ -132,29 +123,6 @@ def test_hugging_face_arrays_are_read_as_where_datasets_is_not_imported(tmp_path
     datasets.Dataset.from_dict({"x": values}, features).to_parquet(tmp_path / "a.parquet")
     read = whole(js.records(tmp_path))["x"]
     assert (read.tolist(), read.shape) == (values, (2, 2, 3))
-
-
-def test_nanoseconds_are_kept_with_pandas_and_without(tmp_path):
-    time = pa.array([1, 2000], pa.timestamp("ns", "UTC"))
-    nested = pa.StructArray.from_arrays([pa.ListArray.from_arrays([0, 1, 2], time)], ["times"])
-    clock, span = pa.array([1, None], pa.time64("ns")), pa.array([1, 2000], pa.duration("ns"))
-    write(tmp_path / "a.parquet", time=time, span=span, clock=clock, nested=nested)
-    first, second = js.records(tmp_path)
-    assert first["time"].value == first["span"].value == first["nested"]["times"][0].value == 1
-    assert (first["clock"], second["clock"]) == (np.timedelta64(1, "ns"), None)
-    script = f"""
-import sys, datetime, numpy as np, jaxstream as js
-class NoPandas:
-    def find_spec(name, *_):
-        if name == "pandas":
-            raise ModuleNotFoundError(name)
-sys.meta_path.insert(0, NoPandas)
-first, second = js.records({str(tmp_path)!r})
-assert first["time"] == first["nested"]["times"][0] == np.datetime64(1, "ns")
-assert first["span"] == first["clock"] == np.timedelta64(1, "ns")
-assert second["time"] == datetime.datetime(1970, 1, 1, 0, 0, 0, 2, datetime.UTC)
-"""
-    finish(start_python("-c", script))
 
 
 def test_members_of_structs(tmp_path, place):
@@ -207,13 +175,13 @@ def test_nulls_are_filled_as_asked(tmp_path):
         js.records({"x": [1]}, fill_nulls={"x": 0})
 
 
-def test_clutter_is_passed_over_and_said_to_be(tmp_path, place, caplog):
-    for name, value in (("a", 1), ("_temporary/0/a", 2), ("_delta_log/0.checkpoint", 3)):
+def test_clutter_is_passed_over(tmp_path, place, caplog):
+    for name, value in (("a", 1), ("_temporary/0/a", 2)):
         write(tmp_path / f"{name}.parquet", x=[value])
     for name in ("_SUCCESS", "README.md", "b.parq"):
         (tmp_path / name).write_text("")
     assert plain(whole(js.records(f"{place}/**"))) == {"x": [1]}
-    assert len(caplog.messages) == 2 and "_SUCCESS" in caplog.messages[0] and "b.parq" in caplog.messages[1]
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.array_record", "a.data"])
@@ -325,11 +293,6 @@ def test_a_memmap_whose_path_no_longer_leads_to_it_travels_whole(tmp_path, repla
     np.save(tmp_path / "b.npy", np.zeros(4, int))
     os.replace(*(tmp_path / name for name in ("a.npy", "b.npy")[:: -1 if replaced else 1]))
     assert column(pickle.loads(pickle.dumps(rows)).batch(3)) == [1, 2, 3]
-
-
-def test_masked_values_get_a_warning(caplog):
-    js.records({"x": np.ma.array([1, 2]), "y": np.ma.array([1, 2], mask=[0, 1])})
-    assert len(caplog.messages) == 1 and "'y' has masked values" in caplog.text
 
 
 class Refilled:

@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxstream as js
-from jaxstream.corpus.columns import batches, opening
+from jaxstream.corpus.columns import assembly
+from jaxstream.sources.formats import parquet
 from tests.storage.servers import Server
 from tests.support import command, corpus_in, documents, plain, restored, state_after
 
@@ -49,6 +50,7 @@ def size(folder):
     return sum(path.stat().st_size for path in folder.iterdir())
 
 
+@js.allow("cut-answers")
 def assert_reads_alike(corpus, oracle):
     assert listed(corpus) == listed(oracle)
     for rows in (js.windows, js.packed):
@@ -66,8 +68,8 @@ def test_only_tokens_with_a_label_are_trained_on(tmp_path):
 @pytest.mark.parametrize("suffix", [".parquet", ".arrow", ".ipc", ".feather"])
 @pytest.mark.parametrize("large", [False, True])
 def test_a_column_is_a_corpus_like_any_other(tmp_path, monkeypatch, suffix, large):
-    monkeypatch.setattr(opening, "_CHECKED_AT_ONCE", 0 if large else 1 << 30)
-    monkeypatch.setattr(batches, "_BATCH_TOKENS", 30)
+    monkeypatch.setattr(assembly, "_CHECKED_AT_ONCE", 0 if large else 1 << 30)
+    monkeypatch.setattr(parquet, "_BATCH_VALUES", 30)
     (folder := tmp_path / "data").mkdir()
     parts = [(slice(0, 25), pa.large_list(pa.int64())), (slice(0), IDS), (slice(25, 40), pa.list_(pa.uint16()))]
     for number, (part, kind) in enumerate(parts):
@@ -159,9 +161,9 @@ def test_a_hugging_face_data_set_gives_the_rows_that_it_shows(tmp_path, cache):
         assert listed(corpus) == listed(pickle.loads(pickle.dumps(corpus))) == [row["input_ids"] for row in edited]
 
 
-def test_splits_are_not_opened_as_one_without_a_word(tmp_path, caplog):
-    splits = datasets.DatasetDict({name: datasets.Dataset.from_dict({"ids": [[1]]}) for name in ("train", "test")})
-    splits.save_to_disk(tmp_path / "saved")
+def test_splits_are_not_opened_as_one_without_a_word(tmp_path):
+    splits = datasets.DatasetDict({name: datasets.Dataset.from_dict({"ids": [[1], [2]]}) for name in ("train", "test")})
+    splits.save_to_disk(tmp_path / "saved", num_shards={"train": 1, "test": 2})
     with pytest.raises(js.DataError, match=r"splits \['test', 'train'\]; open the folder of one"):
         js.open_tokens(tmp_path / "saved", column="ids")
     with pytest.raises(TypeError, match=r"data\['train'\]"):
@@ -173,17 +175,13 @@ def test_splits_are_not_opened_as_one_without_a_word(tmp_path, caplog):
         js.open_tokens(tmp_path / "saved/test", column="ids")
     for name, split in splits.items():
         split.to_parquet(tmp_path / f"hub/{name}-00000-of-00001.parquet")
-    assert len(js.open_tokens(tmp_path / "hub", column="ids")) == 2 and "['test', 'train']" in caplog.text
+    with pytest.raises(ValueError, match="mixed-splits"):
+        js.open_tokens(tmp_path / "hub", column="ids")
 
 
-def test_padded_rows_get_a_warning_unless_they_have_labels(tmp_path, caplog):
-    write(tmp_path / "a.parquet", {"ids": [[5, 0]], "labels": [[5, -100]], "attention_mask": [[1, 0]]})
-    write(tmp_path / "b.parquet", {"ids": [[5, 6]], "attention_mask": [[1, 1]]})
-    js.open_tokens(tmp_path / "a.parquet", column="ids", labels="labels")
-    js.open_tokens(tmp_path / "b.parquet", column="ids")
-    assert not caplog.messages
-    js.open_tokens(tmp_path, column="ids")
-    assert len(caplog.messages) == 1 and "a.parquet' has zeros in its attention_mask" in caplog.text
+def test_two_data_sets_of_one_size_are_two_corpora():
+    one, other = (js.open_tokens(datasets.Dataset.from_dict({"ids": [[n]]}), column="ids") for n in (1, 2))
+    assert listed(js.concat([one, other.select([0])])) == [[1], [2]]
 
 
 @pytest.mark.parametrize("suffix", [".parquet", ".arrow"])

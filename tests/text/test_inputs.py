@@ -1,7 +1,6 @@
 """Which files `prepare` reads, and how."""
 
 import bz2
-import csv
 import gzip
 import io
 import itertools
@@ -19,7 +18,7 @@ from hypothesis import strategies as st
 
 import jaxstream as js
 from jaxstream.preparing import reuse
-from jaxstream.sources.text import jsonfiles
+from jaxstream.sources.text import jsonarray
 from tests.storage.servers import Server
 from tests.support import command
 from tests.text.models import jsonl
@@ -39,12 +38,6 @@ def parquet(records, **options):
     stream = io.BytesIO()
     pq.write_table(pa.Table.from_pylist(records), stream, **options)
     return stream.getvalue()
-
-
-def table(rows, **options):
-    stream = io.StringIO()
-    csv.writer(stream, **{"lineterminator": "\n", **options}).writerows(rows)
-    return stream.getvalue().encode()
 
 
 def test_a_list_that_is_sorted_says_so_or_keeps_its_order(tmp_path, caplog):
@@ -67,7 +60,7 @@ def test_clutter_is_passed_over(tmp_path, caplog):
     record = '{"text": "x"}'
     written(tmp_path / "in", {"x.jsonl": record, "README.md": "hello", "_SUCCESS": "", "_temporary/0/y.jsonl": record})
     assert texts(js.prepare(tmp_path / "in", tmp_path / "out", **QUIET)) == ["x"]
-    assert len(caplog.records) == 1 and "README.md" in caplog.text and "_SUCCESS" in caplog.text
+    assert not caplog.records
     assert "hello" not in js.Vocabulary.build(tmp_path / "in")
     assert texts(js.prepare(tmp_path / "in/README.md", tmp_path / "named", **QUIET)) == ["hello"]
 
@@ -98,44 +91,10 @@ def test_a_file_that_is_plainly_something_else(tmp_path, name, data, message):
             read(tmp_path / name)
 
 
-ROWS = [["id", "body"], ["1", 'say "hi", then\ngo'], ["2", "tab\there; é"], ["3", ""], ["4", "long" * 50_000]]
-
-
-@pytest.mark.parametrize("saved", SAVED_AS)
-@pytest.mark.parametrize(("name", "delimiter"), [("x.csv", ","), ("x.CSV", ";"), ("x.tsv", "\t")])
-def test_a_column_of_a_table(tmp_path, saved, name, delimiter):
-    data = saved(table([*ROWS[:2], [], ["", ""], *ROWS[2:]], delimiter=delimiter))
-    assert texts(prepared(tmp_path, name, data, field="body", shard_bytes=9)) == [body for _, body in ROWS[1:]]
-
-
-def test_a_table_as_people_type_it(tmp_path, caplog):
-    assert texts(prepared(tmp_path, "x.csv", b'ID, Body\n1, "a, b"\n  \n2, c\n', field="body")) == ["a, b", "c"]
-    assert texts(prepared(tmp_path, "x.csv", b'body\n a\n""\n', field="body")) == [" a", ""]
-    assert not len(prepared(tmp_path, "x.csv", b"id,body\n", field="body")) and "hold no documents" in caplog.text
-
-
-def test_a_table_with_no_field_is_still_lines_with_a_warning(tmp_path, caplog):
-    assert texts(prepared(tmp_path, "x.csv", b"id,text\n1,a\n", field="text")) == ["a"]
-    assert len(prepared(tmp_path, "x.csv", b"id,text\n1,a\n", format="lines")) == 2 and not caplog.records
-    assert texts(prepared(tmp_path, "x.csv", b"id,text\n1,a\n")) == ["id,text", "1,a"]
-    assert "give field to read a column" in caplog.text
-
-
-def test_quotes_that_are_ordinary_text(tmp_path):
-    data = b'id\tbody\n1\t"Hi," she said\n'
-    with pytest.raises(js.DataError, match=r"line 2 is not a well-quoted row.*plain-tsv"):
-        prepared(tmp_path, "x.tsv", data, field="body")
-    assert texts(prepared(tmp_path, "x.tsv", data, field="body", format="plain-tsv")) == ['"Hi," she said']
-
-
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
         ("x.txt", b"a\n", "plain text, which has no field 'body'"),
-        ("x.csv", b"id,text\n", r"no column 'body'; it has \['id', 'text'\]"),
-        ("x.csv", b"body,body\n", "two columns named 'body'"),
-        ("x.csv", b'id,body\n1,"a\nb"\n2,c,d\n', "line 4 has 3 cells, and the header has 2"),
-        ("x.csv", b'id,body\n1,"never closed\n2,b\n', "line 2 is not a well-quoted row"),
         ("x.parquet", parquet([{"text": "a"}]), "no column 'body'"),
         ("x.json", b'[{"body": "a"},\n {"text": "b"}]', "item 1, has no string field 'body'"),
         ("x.json", b'[{"body": "a"},\n {"body": "b"}', "line 2 is not JSON"),
@@ -145,7 +104,7 @@ def test_quotes_that_are_ordinary_text(tmp_path):
         ("x.json", b'[{"body": "\\ud800"}]', "item 0, escapes half"),
         ("x.json", b"[" * 10**5, "is not JSON"),
     ],
-    ids=range(13),
+    ids=range(9),
 )
 def test_a_field_that_cannot_apply_or_a_broken_file(tmp_path, name, data, message):
     with pytest.raises(js.DataError, match=message):
@@ -154,7 +113,7 @@ def test_a_field_that_cannot_apply_or_a_broken_file(tmp_path, name, data, messag
 
 @given(st.lists(st.text('a é"\\],\n😀', max_size=9), max_size=6), st.sampled_from([None, 2]), st.integers(1, 60))
 def test_a_json_array_wherever_its_blocks_end(tmp_path, monkeypatch, wanted, indent, block):
-    monkeypatch.setattr(jsonfiles, "BATCH", block)
+    monkeypatch.setattr(jsonarray, "_READ", block)
     data = json.dumps([{"n": [-1.5e300, None, True], "text": text} for text in wanted], indent=indent).encode()
     for saved in SAVED_AS:
         assert texts(prepared(tmp_path, "a.json", saved(b"\n" + data + b"\n"))) == wanted
@@ -235,9 +194,9 @@ def test_an_output_that_is_up_to_date_is_reused(tmp_path):
     with pytest.raises(FileExistsError, match="made with other inputs;"):
         js.prepare(path, out)
     assert texts(js.prepare(path, out, overwrite=True, **QUIET)) == ["two"]
-    js.write_tokens(out, [[1]])
+    js.write_tokens(tmp_path / "written", [[1]])
     with pytest.raises(FileExistsError, match="does not say what it was made from"):
-        js.prepare(path, out)
+        js.prepare(path, tmp_path / "written")
 
 
 def test_a_large_input_goes_by_its_version_and_its_signed_url_reaches_no_file(tmp_path, monkeypatch):

@@ -1,1 +1,1 @@
-"""Corpora over a column of ids, in Parquet or Arrow files or a Hugging Face data set."""
+"""Corpora over a column of ids, in any table: files of records, or a Hugging Face data set."""
