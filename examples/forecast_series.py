@@ -28,7 +28,8 @@ def readings(sensors: int, hours: int, seed: int) -> dict[str, np.ndarray]:
     level = rng.normal(size=sensors)[sensor]
     phase = rng.uniform(0, 24, sensors)[sensor]
     value = level + np.sin((hour + phase) * 2 * np.pi / 24) + rng.normal(0, 0.05, len(hour))
-    heard = np.convolve(rng.random(len(hour)) < 0.005, np.ones(9), "same") == 0
+    silent_hours = rng.choice([0, 0, 0, 3, 9], (sensors, hours // 48 + 1))  # At the start of every second day.
+    heard = hour % 48 >= silent_hours[sensor, hour // 48]
     log = {"sensor": sensor, "time": np.datetime64("2024-01-01") + hour * HOUR, "value": value.astype(np.float32)}
     return {name: column[heard] for name, column in log.items()}
 
@@ -76,8 +77,8 @@ def main() -> None:
     args = parser.parse_args()
 
     # Rows overlap, so it is the log that is split, by time. A split of the rows would share hours between its parts.
-    log = readings(sensors=8, hours=2000, seed=0)
-    early = log["time"] < np.datetime64("2024-03-10")
+    log = readings(sensors=8, hours=2016, seed=0)
+    early = log["time"] < np.datetime64("2024-03-11")
     training, held_out = (rows_of({name: column[part] for name, column in log.items()}) for part in (early, ~early))
     print(f"{len(early):,} readings give {len(training):,} rows to train on and {len(held_out):,} to hold out")
     print(f"longest step inside a row: {max(np.diff(row['time']).max() for row in held_out)}")

@@ -1,6 +1,7 @@
 """The examples, each run as a script in a process of its own."""
 
 import contextlib
+import logging.handlers
 import math
 import os
 import re
@@ -18,6 +19,15 @@ from tests.support import ROOT, eventually, finish, start_python
 SMALL_LM = "--steps 40 --seq-len 32 --batch-size 8 --width 32 --layers 1 --log-every 1 --save-every 10".split()  # noqa: SIM905
 
 
+def script_with_no_warning(*arguments):
+    """Runs a script, and fails at its end if jaxstream has warned of anything."""
+    warnings = logging.handlers.BufferingHandler(10**6)
+    warnings.setLevel(logging.WARNING)
+    logging.getLogger("jaxstream").addHandler(warnings)
+    script(*arguments)
+    assert not warnings.buffer, [record.getMessage() for record in warnings.buffer]
+
+
 @contextlib.contextmanager
 def started(example, *flags, **config):
     """Compiling is most of a short run's time, so XLA does it in the quickest way, and the runs share the results."""
@@ -28,7 +38,7 @@ def started(example, *flags, **config):
     }
     # XLA stops at a flag that it does not know, so this one is kept to the version that it was tried with.
     quick = {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"} if jax.__version_info__[:2] == (0, 10) else {}
-    process = Fork(script, ROOT / "examples" / f"{example}.py", *flags, env=quick, config=config)
+    process = Fork(script_with_no_warning, ROOT / "examples" / f"{example}.py", *flags, env=quick, config=config)
     try:
         yield process
     finally:
@@ -62,6 +72,10 @@ def unbroken(tmp_path_factory):
     """The working folder and the output of a whole run on the default text."""
     workdir = tmp_path_factory.mktemp("unbroken")
     return workdir, run("train_lm", *SMALL_LM, "--workdir", workdir).stdout
+
+
+def test_no_example_lifts_a_rule():
+    assert [path.name for path in (ROOT / "examples").glob("*.py") if "allow(" in path.read_text()] == []
 
 
 def test_lm_loss_falls(unbroken):
@@ -105,7 +119,8 @@ def test_lm_on_two_processes_matches_one(unbroken, tmp_path):
         started("train_lm", *flags, "--coordinator", address, "--process-id", 0) as first,
         started("train_lm", *flags, "--coordinator", address, "--process-id", 1) as second,
     ):
-        output, _ = finish(first), finish(second)
+        output = finish(first)
+        finish(second)
     assert "4 cpu devices in 2 process" in output
     # The batches are the same, but sums across processes round differently.
     assert losses(output) == pytest.approx(losses(expected), abs=5e-3)
@@ -161,4 +176,3 @@ def test_the_forecast_beats_the_last_value_and_crosses_no_gap():
     error, naive = (float(found(rf"{name}: mean error (\S+)", result.stdout)) for name in ("model", "last value"))
     assert error < naive / 3
     assert found(r"longest step inside a row: (.*)", result.stdout) == "1 hours"
-    assert "records are in no row" in result.stderr

@@ -211,7 +211,8 @@ def own_meshes_and_one_shard(host):
 @case()
 def own_meshes_allowed(host):
     with js.allow("same-rows"):
-        read(define(), on(jax.local_devices()))
+        batches = define()
+    read(batches, on(jax.local_devices()))
 
 
 @case()
@@ -227,6 +228,26 @@ def own_meshes_and_own_rows(host):
 def one_host_evaluates_on_its_own_mesh(host):
     if host == 0:
         read(define(), on(jax.local_devices()))
+
+
+@case()
+def no_data_is_sampled(host):
+    class Untouched:
+        def __len__(self):
+            return 60
+
+        def __getitem__(self, index):
+            return index
+
+        @property
+        def fingerprint(self):
+            assert not defined, "the check has asked for a fingerprint"
+            return "data"
+
+    defined = False
+    batches = js.records(Untouched()).batch(6)
+    defined = True
+    read(batches)
 
 
 def outcome(function):

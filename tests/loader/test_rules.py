@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import jaxstream as js
+from jaxstream import rules
+from tests.support import numbers
 
 TIMES = 1.7e9 + np.arange(4.0)
 RNG = np.random.default_rng(0)
@@ -54,3 +56,14 @@ def test_values_that_narrowing_makes_equal_are_refused(values):
 )
 def test_ordinary_measurements_narrow(values):
     np.testing.assert_array_equal(first_batch(values), values.astype(np.float32))
+
+
+@pytest.mark.parametrize("options", [{"prefetch": 0}, {}, {"threads": 2}, {"workers": 1}], ids=str)
+def test_a_loader_lifts_its_own_rules_and_its_definitions_wherever_it_reads(options):
+    with js.allow("replay"):
+        batches = numbers(8).map(lambda row: {"allowed": " ".join(sorted(rules.allowed()))}).batch(4)
+    with js.allow("narrowing"):
+        loader = js.Loader(batches, **options)
+    with loader:
+        assert {text for batch in loader for text in batch["allowed"]} == {"narrowing replay"}
+    assert not rules.allowed()
