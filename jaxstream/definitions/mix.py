@@ -1,5 +1,6 @@
 """`mix`: weighted mixtures of rows, or of batches step by step."""
 
+import logging
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import TypeVar, cast
@@ -13,11 +14,15 @@ from jaxstream.inspecting.shares import check_shares
 from jaxstream.order.ramp import Ramp
 from jaxstream.order.shares import exact_weight, normalised
 from jaxstream.pipeline.mixed import Mixed
+from jaxstream.pipeline.node import Node
 
 MAX_SOURCES = 4096
+MAX_STREAMS_TIMES_SOURCES = 2**24
 
 Weights = Mapping[str, float]
 Kind = TypeVar("Kind", Rows, Batches)
+
+log = logging.getLogger("jaxstream")
 
 
 def mix(
@@ -28,6 +33,7 @@ def mix(
     seed: int | None = None,
     schedule: Mapping[int, Weights] | None = None,
     batch_size: int | Mapping[int, int] | None = None,
+    streams: int | None = None,
 ) -> Kind:
     """Interleaves several sources in the proportions that their weights give.
 
@@ -46,6 +52,10 @@ def mix(
         schedule: Later weights, as `{first step: weights}`. A source that a stage leaves out weighs 0 there.
         batch_size: A `schedule` over rows needs this to turn its steps into rows. Give the `size` that `batch` will
             get, or 1 for a schedule that counts rows.
+        streams: For endless rows that are read in blocks: the `streams` of their `shuffle_blocks`, which is best the
+            batch size. Each row of a batch then follows one stream of each source, so a host reads only its own blocks.
+            Each stream keeps within 4 of the shares, `seed` decides where they round, and a stage must begin at a
+            multiple of this many rows.
 
     Returns:
         Rows or batches, as the sources are, with one more field. `source_id` is the place of each row's source in
@@ -87,10 +97,40 @@ def mix(
         for name, node in nodes.items():
             if any("source_id" in spec for spec in node.specs()) and "source_id" not in node.traits.filler:
                 raise ValueError(f"source {name!r} has a field 'source_id', the name that mix gives its own; rename it")
-        mixture = Mixed(tuple(nodes.values()), tuple(nodes), shares, stop, seed, sizes)
+        if streams is not None:
+            streams = checks.integer("streams", streams, 1, MAX_STREAMS_TIMES_SOURCES // len(nodes))
+            _check_streams(nodes, streams)
+        mixture = Mixed(tuple(nodes.values()), tuple(nodes), shares, stop, seed, sizes, streams)
         check_tokenizers({name: nodes[name] for _, name in sorted(mixture.traits.source_ids)}, "source")
         check_shares(mixture)
+        _advise_streams(mixture)
         return cast(Kind, kind(mixture))
+
+
+def _check_streams(sources: Mapping[str, Node], streams: int) -> None:
+    for name, source in sources.items():
+        own = source.traits.streams
+        if source.traits.batched:
+            raise ValueError("streams is for mixtures of rows; these sources are batched already")
+        if source.size is not None:
+            raise ValueError(f"source {name!r} ends, and a mixture by streams needs endless ones; repeat() it")
+        if own not in (None, streams):
+            has = "is a mixture with no streams" if own == 1 and source.traits.source_ids else f"has {own} streams"
+            raise ValueError(f"source {name!r} {has}, but the mixture has {streams}; give both streams={streams}")
+
+
+def _advise_streams(mixture: Mixed) -> None:
+    """Says so if the rows of sources that are read in streams are about to be dealt to every host."""
+    used = [mixture.parents[number] for number, _ in mixture.traits.source_ids]
+    counts = {source.traits.streams for source in used} - {None, 1}
+    endless = all(source.size is None for source in mixture.parents)
+    if counts and endless and len(used) > 1 and mixture.streams is None and not mixture.traits.batched:
+        log.warning(
+            "the sources of %r are read in blocks, and without streams every host reads every block; for a new run, "
+            "give mix() streams=%d, and each source's shuffle_blocks the same",
+            mixture,
+            max(filter(None, counts)),
+        )
 
 
 def _shares(sources: Mapping[str, Rows | Batches], weights: Weights) -> list[Fraction]:

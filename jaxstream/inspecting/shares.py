@@ -12,20 +12,30 @@ _SMALLEST_SHARE = 0.1
 
 
 def check_shares(mixture: Mixed) -> None:
-    """Refuses a schedule whose stages are so short that rounding each one's shares adds up. A seed prevents that."""
-    stages = mixture.order.stages
-    if mixture.seed is not None or len(mixture.schedule) < 2 or len(stages) < 2:
+    """Refuses a schedule whose stages are so short that rounding each one's shares adds up.
+
+    A seed prevents that, except by streams, where it moves the roundings between the streams but keeps their sum.
+    """
+    starts = mixture.order.starts
+    if (mixture.seed is not None and not mixture.streams) or len(mixture.schedule) < 2 or len(starts) < 2:
         return
-    weights = np.array([stage.weights for stage in stages[:-1]], float)
-    lengths = np.diff([stage.start for stage in stages])
-    due = lengths @ (weights / weights.sum(axis=1, keepdims=True))
-    given = stages[-1].before
-    for name, source, ought, got in zip(mixture.names, mixture.parents, due, given, strict=True):
-        if got < source.end and abs(got - ought) > max(_FEWEST_ROWS, _SMALLEST_SHARE * ought):
+    weights = np.array(mixture.order.weights[:-1], float)
+    due = np.diff(starts) @ (weights / weights.sum(axis=1, keepdims=True))
+    tolerance = np.maximum(_FEWEST_ROWS, _SMALLEST_SHARE * due)
+    if mixture.streams:
+        tolerance = np.maximum(tolerance, 6 * np.sqrt(due))  # The streams' counts vary at most as independent draws do.
+    if (2 * (weights > 0).sum(axis=0) <= tolerance).all():  # A stage's rounding is about 2 rows at most.
+        return
+    given = mixture.order.counts(starts[-1])
+    for number in np.flatnonzero(abs(given - due) > tolerance).tolist():
+        if given[number] < mixture.parents[number].end:
+            remedy = (
+                "make the stages longer" if mixture.streams else "give mix() a seed, as in seed=0, or longer stages"
+            )
             rules.refuse(
                 "starved-source",
-                f"the schedule's stages are too short for a regular pattern, so source {name!r} would get {got} turns "
-                f"in them where {ought:.0f} are due; give mix() a seed, as in seed=0, or make the stages longer",
+                f"the schedule's stages are too short for a regular pattern, so source {mixture.names[number]!r} would "
+                f"get {given[number]} turns in them where {due[number]:.0f} are due; {remedy}",
             )
 
 

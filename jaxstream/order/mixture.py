@@ -148,6 +148,20 @@ class MixtureOrder:
         stage = self.stages[np.searchsorted(self._starts, position, "right") - 1]
         return epochs * self.totals + stage.before + stage.counts(position - stage.start)
 
+    def bounds(self, start: int, stop: int) -> tuple[Array, Array]:
+        """Returns, for each source, the range of its positions that [start, stop) take."""
+        return self.counts(start), self.counts(stop)
+
+    @property
+    def starts(self) -> list[int]:
+        """Each stage's first position."""
+        return [stage.start for stage in self.stages]
+
+    @property
+    def weights(self) -> list[list[Fraction]]:
+        """Each stage's weights."""
+        return [stage.weights for stage in self.stages]
+
     def position(self, source: int, ranks: Array) -> Array:
         """Returns the position of each of one source's ranks, which must be below its total."""
         befores = np.array([stage.before[source] for stage in self.stages])

@@ -82,7 +82,7 @@ def _retimed(rows: Node, sizes: Ramp, taken: Ramp) -> Node:
             changes |= timing.under_seq_len(sizes, taken)
     try:
         return replace(rows, **changes)
-    except ValueError as error:
+    except ValueError as error:  # A split or a sampler was made for another number of rows.
         raise ValueError(
             "under this seq_len, the mixture's schedule changes the number of rows that were split or shuffled; "
             f"give mix() batch_size={taken}, which counts the long rows of each step"

@@ -14,6 +14,7 @@ from jaxstream.gather.pieces import Pieces, under
 from jaxstream.order.arrays import groups, matches
 from jaxstream.order.mixture import MixtureOrder
 from jaxstream.order.ramp import Ramp
+from jaxstream.order.streammixture import StreamMixtureOrder
 from jaxstream.pipeline.agreement import check_agree, check_rows_agree, mismatch_of
 from jaxstream.pipeline.hits import Hits, Query
 from jaxstream.pipeline.node import Node, ParentSpan, Places, Specs, distinct
@@ -36,6 +37,7 @@ class Mixed(Node):
     stop: str
     seed: int | None
     sizes: Ramp | None
+    streams: int | None
 
     def __post_init__(self) -> None:
         if not self.parent.traits.batched:
@@ -52,10 +54,13 @@ class Mixed(Node):
         return dict(zip(self.names, self.parents, strict=True))
 
     @cached_property
-    def order(self) -> MixtureOrder:
+    def order(self) -> MixtureOrder | StreamMixtureOrder:
         schedule = dict(self.schedule)
         if self.sizes is not None:
             schedule = {self.sizes.position(step): weights for step, weights in schedule.items()}
+        if self.streams is not None:
+            _check_stages(list(self.schedule), list(schedule), self.streams)
+            return StreamMixtureOrder(schedule, self.streams, self.seed or 0)
         return MixtureOrder([source.size for source in self.parents], schedule, self.stop, self.seed)
 
     @cached_property
@@ -94,7 +99,7 @@ class Mixed(Node):
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         parts = []
-        for number, span in enumerate(self.spans(start, stop)):
+        for number, span in enumerate(self._spans(*self.order.bounds(start, stop))):
             inner = source[len(span.name) + 1 :]
             if under(span.name, inner) != source or inner not in span.parent.traits.layouts:
                 continue
@@ -108,7 +113,8 @@ class Mixed(Node):
     def history(self, count: int) -> Any:
         epochs, rest = self.in_epochs(count - 1)
         sources: dict[str, dict[str, Any]] = {}
-        for number, (span, total) in enumerate(zip(self.spans(0, rest + 1), self._totals, strict=True)):
+        spans = self._spans(*self.order.bounds(0, rest + 1))
+        for number, (span, total) in enumerate(zip(spans, self._totals, strict=True)):
             if span.stop or (epochs and total):
                 reached = min(epochs * (span.parent.size or total) + span.stop, LIMIT)
                 sources[span.name] = {"source_id": number, "of": span.parent.history(reached)}
@@ -120,12 +126,12 @@ class Mixed(Node):
         return {"mixture": stages, "seed": self.seed, "sources": sources, **self.wrapped(count)}
 
     def spans(self, start: int, stop: int) -> list[ParentSpan]:
-        lows = self.order.counts(start).tolist()
-        highs = self.order.counts(stop).tolist()
-        return [
-            ParentSpan(source, low, high, name=name, interrupts=True)
-            for source, low, high, name in zip(self.parents, lows, highs, self.names, strict=True)
-        ]
+        """By streams, the spans have the right lengths, but each stream's own ends lie a few turns to either side."""
+        return self._spans(self.order.counts(start), self.order.counts(stop))
+
+    def _spans(self, starts: Array, stops: Array) -> list[ParentSpan]:
+        listed = zip(self.parents, starts.tolist(), stops.tolist(), self.names, strict=True)
+        return [ParentSpan(source, start, stop, name=name, interrupts=True) for source, start, stop, name in listed]
 
     @cached_property
     def traits(self) -> Traits:
@@ -142,11 +148,14 @@ class Mixed(Node):
             never_read=whole.never_read or _never_read(self),
             filler={**self.parent.traits.filler, "source_id": -1},
             mismatch="" if whole.batched else whole.mismatch or mismatch_of(self.sources, "source"),
+            streams=self.streams or 1,
             timings=(*whole.timings, _ScheduledSteps(self)) if scheduled else whole.timings,
         )
 
     def __repr__(self) -> str:
-        return f"mix({', '.join(self.names[:8])}{', ...' if len(self.names) > 8 else ''})"
+        more = ", ..." if len(self.names) > 8 else ""
+        streams = f", streams={self.streams}" if self.streams else ""
+        return f"mix({', '.join(self.names[:8])}{more}{streams})"
 
 
 class _ScheduledSteps(Timing):
@@ -179,6 +188,15 @@ class _ScheduledSteps(Timing):
         return {"sizes": taken}
 
 
+def _check_stages(steps: list[int], positions: list[int], streams: int) -> None:
+    for step, position in zip(steps, positions, strict=True):
+        if position % streams:
+            raise ValueError(
+                f"the stage at {step} would begin at row {position}, which is not a multiple of the {streams} streams; "
+                "begin it where all the streams have had as many turns"
+            )
+
+
 def _labelled(pieces: Pieces, name: str, number: int) -> Pieces:
     """Returns the pieces as those of that source of a mixture. A batch's filler rows are its source's too."""
     tracks = tuple(replace(track, name=under(name, track.name), source_id=number) for track in pieces.tracks)
@@ -202,7 +220,7 @@ def _never_read(mixture: Mixed) -> str:
     """Returns a sentence on a source of which the mixture ends too soon to read the same rows in every epoch."""
     if mixture.size is None or mixture.stop == "all":
         return ""
-    last_weights = mixture.order.stages[-1].weights
+    last_weights = mixture.order.weights[-1]
     for span, weight in zip(mixture.spans(0, mixture.size), last_weights, strict=True):
         ends = f"{mixture!r} ends after {mixture.size} {'steps' if span.parent.traits.batched else 'rows'}"
         if weight and not span.stop:

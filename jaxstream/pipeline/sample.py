@@ -78,6 +78,7 @@ class Sampled(Node):
         return replace(
             below.scattered() if first is None else below.shifted(first),
             one_hosts=below.one_hosts or is_one_hosts(self.sampler),
+            streams=summary_of(self.sampler).get("streams") if first is None else below.streams,
             reshuffle=_reshuffle_of(self.sampler, self.parent) or below.reshuffle,
             repeat_tests=(*below.repeat_tests, partial(repeats_indices, self.sampler)),
         )

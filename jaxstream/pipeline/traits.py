@@ -113,6 +113,8 @@ class Traits:
     """If the rows are made in blocks of one size, where those start. Rows may come before the first."""
     block_edges: Array | None = None
     """If they are read in blocks of any sizes: 0, and then where each block ends."""
+    streams: int | None = None
+    """If positions this far apart are read together, their distance. A mixture that is not by streams has 1."""
     reshuffle: Reshuffle | None = None
     timings: tuple[Timing, ...] = ()
     sharing: Sharing = Sharing.NONE
@@ -143,7 +145,8 @@ class Traits:
 
     def scattered(self) -> "Traits":
         """Returns the traits of these rows when they are moved from their neighbours."""
-        return replace(self.shifted(1), timings=tuple(replace(each, scattered=True) for each in self.timings))
+        timings = tuple(replace(each, scattered=True) for each in self.timings)
+        return replace(self.shifted(1), streams=None, timings=timings)
 
 
 def joined(parts: Sequence[Traits], used: Sequence[Traits], names: Sequence[str]) -> Traits:
@@ -171,6 +174,7 @@ def joined(parts: Sequence[Traits], used: Sequence[Traits], names: Sequence[str]
         hidden=frozenset().union(*(part.hidden for part in used)),
         mismatch=max(part.mismatch for part in used),
         batched=used[0].batched,
+        streams=used[-1].streams,
         bucketed=any(part.bucketed for part in used),
         reshuffle=max(filter(None, (part.reshuffle for part in used)), key=lambda each: each.stretch, default=None),
         timings=tuple(timing for part in used for timing in part.timings),

@@ -364,6 +364,16 @@ def mixture(data):
     return js.mix(sources, {"web": 2, "chat": 1}, seed=3, schedule={10: {"web": 1, "chat": 3}}, batch_size=8).batch(8)
 
 
+@kind()
+def mixture_by_streams(data):
+    sources = {
+        "web": js.packed(data.tokens("web"), 16, block=4).shuffle_blocks(1, streams=8).repeat(),
+        "code": js.windows(data.tokens("megatron/*"), 16).shuffle_blocks(2, streams=8, block=5).repeat(),
+    }
+    later = {10: {"web": 1, "code": 3}}
+    return js.mix(sources, {"web": 2, "code": 1}, streams=8, schedule=later, batch_size=8).batch(8)
+
+
 @kind(since=FIRST, remote=False)
 def exhausted_mixture(data):
     inner = js.mix({"a": numbers(15), "b": numbers(47, 100).shuffle(0)}, {"a": 1, "b": 1})
