@@ -22,7 +22,8 @@ import numpy as np
 import jaxstream as js
 from benchmarks.harness import Result, compare, seconds, take_turns
 
-TOKENIZER, CHAT_MODEL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENIZER = "openai-community/gpt2"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # On 0.2x the source goes by once, as text that came again would flatter our cache of words. On 1.0 that would take a
 # tenth of a second, so it repeats. There the cache is the library's own, and both sides have it.
 # Only our time includes starting workers and loading the tokenizer, which 1.0 makes a large part of a short job.
@@ -53,7 +54,7 @@ def _first_on_path(folder: str | None) -> None:
 
 
 def _each_version() -> Iterator[tuple[str, Callable[..., Any]]]:
-    """Each version of tokenizers at hand, and a way to call a function where that one is imported."""
+    """Gives each version of tokenizers at hand, and a way to call a function where that one is imported."""
     for folder in dict.fromkeys([None, os.environ.get("JAXSTREAM_TOKENIZERS_1")]):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _first_on_path, (folder,)) as process:
             yield process.submit(_version).result(), lambda *call, at=process: at.submit(*call).result()
@@ -68,7 +69,8 @@ def _alone(path: Path, size: int) -> float:
     import tokenizers
 
     tokenizer: Any = tokenizers.Tokenizer.from_file(str(path))
-    compiled, texts = hasattr(tokenizer, "compile"), list(_texts(size))
+    compiled = hasattr(tokenizer, "compile")
+    texts = list(_texts(size))
     encode = tokenizer.compile().encode_batch if compiled else tokenizer.encode_batch_fast
 
     def run() -> None:
@@ -100,19 +102,22 @@ def prepare(folder: Path, rounds: int) -> Iterator[Result]:
 
 
 def _talks() -> Iterator[dict[str, Any]]:
-    """One to four exchanges, with questions of about 250 characters and answers of about 1,000."""
-    rng, source, at = np.random.default_rng(0), _source(), 0
+    """Each has one to four exchanges, with questions of about 250 characters and answers of about 1,000."""
+    rng = np.random.default_rng(0)
+    source = _source()
+    at = 0
     for _ in range(CONVERSATIONS):
         messages = []
         for role, mean in [("user", 5.2), ("assistant", 6.6)] * rng.integers(1, 5):
-            start, size = at % len(source), int(rng.lognormal(mean, 0.8)) + 1
+            start = at % len(source)
+            size = int(rng.lognormal(mean, 0.8)) + 1
             at += size
             messages.append({"role": role, "content": source[start : start + size]})
         yield {"messages": messages}
 
 
 def _mapped(path: Path, model: Path, processes: int | None) -> float:
-    """Ids alone, with no mask, from a data set that is loaded already."""
+    """Times the making of ids alone, with no mask, from a data set that is loaded already."""
     import datasets
     import transformers
 
@@ -139,10 +144,12 @@ def _in_new_process(*call: Any) -> Any:
 def conversations(folder: Path, rounds: int) -> Iterator[Result]:
     from huggingface_hub import hf_hub_download
 
-    (model := folder / "chat-model").mkdir(exist_ok=True)
+    model = folder / "chat-model"
+    model.mkdir(exist_ok=True)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download(CHAT_MODEL, name), model / name)
-    _write(path := folder / "conversations.jsonl", _talks())
+    path = folder / "conversations.jsonl"
+    _write(path, _talks())
     settings = {"threads": None, f"{os.cpu_count()} processes": os.cpu_count()}
     peers = {
         f"datasets.map ({name})": partial(_in_new_process, _mapped, path, model, n) for name, n in settings.items()

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
@@ -14,28 +14,53 @@ import jaxstream as js
 from jaxstream import checks
 from jaxstream.cli import marking
 from jaxstream.cli.options import decoder_option, json_object, json_option, store_option
+from jaxstream.cli.references import named_value
 from jaxstream.cli.terminal import say, table
 from jaxstream.corpus.corpus import tokens_of
-from jaxstream.corpus.documents import Scanned
 from jaxstream.corpus.kept import Kept
 from jaxstream.corpus.opening import open_unchecked
 from jaxstream.corpus.verify import problems
 from jaxstream.preparing.report import described
-from jaxstream.sources.text.inputs import FORMATS, TEXT
-from jaxstream.tokenizing.chat import TRAIN_ON
+from jaxstream.sources.tables.extents import TEXT, table_formats
+from jaxstream.tokenizing.chat.rendering import TRAIN_ON
 from jaxstream.tokenizing.tokenizers import as_tokenizer, tokenizer_of
 from jaxstream.tokenizing.vocabfiles import NUMBERS
 
 _paths = click.argument("paths", nargs=-1, required=True)
 
 
+def _field(context: click.Context, option: click.Parameter, name: str | None) -> str | int | None:
+    return int(name) if name and name.isascii() and name.isdigit() else name
+
+
+def _function(context: click.Context, option: click.Parameter, reference: str | None) -> Any:
+    function = None if reference is None else named_value(reference)
+    if not (reference is None or callable(function)):
+        raise click.BadParameter(f"{reference} must be a function of one record")
+    return function
+
+
+def _special_tokens(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
+    return given[0] if given in (("text",), ("ids",)) else given or None
+
+
+def _open_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments of `open_tokens` that the flags of `_corpus_options` stand for."""
+    if not options.pop("no_labels"):
+        return options
+    if options["labels"] is not None:
+        raise click.UsageError("give only one of --labels and --no-labels")
+    return options | {"labels": False}
+
+
 def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The arguments of `open_tokens`."""
+    """Adds a flag for each argument of `open_tokens`."""
     dtypes = click.Choice(["uint8", "uint16", "uint32", "int32", "int64"])
     for add in (
         store_option,
         click.option("--bos-id", type=int, help="The id that starts each document, in files with no index of them."),
         click.option("--eos-id", type=int, help="The id that ends each document, in files with no index of them."),
+        click.option("--no-labels", is_flag=True, help="With --column, ignore any columns of labels or masks."),
         click.option("--labels", help="With --column, the column that has -100 for each id that is not trained on."),
         click.option("--column", help="The column that holds each document's ids, in Parquet or Arrow files."),
         click.option("--dtype", type=dtypes, help="The type of the ids, in files that have no header to say it."),
@@ -48,7 +73,7 @@ def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.argument("inputs", nargs=-1, required=True)
 @click.option("-o", "--output", required=True, help="The folder or URL to write the corpus to.")
 @click.option("--tokenizer", help="'bytes' (the default), or a Hugging Face tokenizer's name, folder or file.")
-@click.option("--vocabulary", metavar="FILE", help="Split the text at whitespace, and take the ids from this file.")
+@click.option("--vocabulary", metavar="FILE", help="Split the text at ASCII spaces, and take the ids from this file.")
 @click.option(
     "--vocabulary-numbers",
     type=click.Choice(NUMBERS),
@@ -57,19 +82,40 @@ def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option(
     "--build-vocabulary",
     metavar="FILE",
-    help="Split the text at whitespace, build a vocabulary from the inputs, and save it to this file.",
+    help="Split the text at ASCII spaces, build a vocabulary from the inputs, and save it to this file.",
 )
 @click.option("--min-count", type=int, help="With --build-vocabulary, a token that occurs less often becomes unknown.")
 @click.option("--max-size", type=int, help="With --build-vocabulary, the most ids to have, special tokens included.")
 @click.option(
     "--format",
-    type=click.Choice(FORMATS),
+    type=click.Choice(list(table_formats())),
     help="What makes a document: each line, each file, each JSON object or each row of a table. By default it goes by "
     "each file's ending.",
 )
-@click.option("--field", help="The field or column that holds the text, by default 'text'. 'a.b' names a nested one.")
-@click.option("--prompt-field", help="A field whose text goes before that of --field, and is not trained on.")
-@click.option("--messages-field", help="In place of --field, the field that holds a conversation's messages.")
+@click.option(
+    "--field",
+    callback=_field,
+    help="The field or column that holds the text, by default 'text'. 'a.b' names a nested one, and a number names a "
+    "column of a file with no header, counting from 0.",
+)
+@click.option(
+    "--prompt-field", callback=_field, help="A field whose text goes before that of --field, and is not trained on."
+)
+@click.option(
+    "--messages-field", callback=_field, help="In place of --field, the field with a conversation's messages."
+)
+@click.option(
+    "--where",
+    metavar="MODULE:NAME",
+    callback=_function,
+    help="Keep only the records for which this function, such as clean.py:is_good, returns true.",
+)
+@click.option(
+    "--map",
+    metavar="MODULE:NAME",
+    callback=_function,
+    help="Tokenize the record that this function returns for each record.",
+)
 @click.option(
     "--chat-template",
     metavar="TEXT|FILE",
@@ -88,7 +134,12 @@ def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
     default="assistant",
     help="What counts in a conversation's loss: every answer (the default), the last answer, or every token.",
 )
-@click.option("--add-bos/--no-add-bos", default=None, help="Start each document with BOS. By default none is added.")
+@click.option(
+    "--add-bos/--no-add-bos",
+    default=None,
+    help="Start each document with BOS, or add nothing but EOS. By default plain text gets what the tokenizer itself "
+    "puts around it.",
+)
 @click.option(
     "--add-eos/--no-add-eos",
     default=True,
@@ -97,9 +148,18 @@ def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--bos-id", type=int, help="The id that --add-bos adds. By default it is the tokenizer's.")
 @click.option("--eos-id", type=int, help="The id that ends each document. By default it is the tokenizer's.")
 @click.option(
+    "--special-tokens",
+    metavar="text|ids|TOKEN",
+    multiple=True,
+    callback=_special_tokens,
+    help="Read the names of special tokens in the input as text (the default, if they are rare) or as ids. Repeat the "
+    "flag with a token's name to read only those as ids.",
+)
+@click.option(
     "--keep",
     metavar="FIELD",
     multiple=True,
+    callback=lambda context, option, names: [_field(context, option, name) for name in names],
     help="Keep this field, such as an id or a URL, beside each document's tokens. The flag may be repeated.",
 )
 @click.option(
@@ -145,17 +205,14 @@ def prepare(
         raise click.UsageError("--vocabulary-numbers goes with --vocabulary")
     if build_vocabulary is not None and options["messages_field"] is not None:
         raise click.UsageError("--build-vocabulary counts plain text; for conversations, give --tokenizer")
+    if build_vocabulary is not None and (options["where"] or options["map"]):
+        raise click.UsageError(
+            "--build-vocabulary counts the files as they are; with --where or --map, give --vocabulary"
+        )
     if vocabulary is not None:
         tokenizer = js.Vocabulary.load(vocabulary, numbers=vocabulary_numbers, store=options["store"])
     if build_vocabulary is not None:
-        prompt, field = options["prompt_field"], options["field"]
-        fields = (prompt, field or TEXT) if prompt else (field,) if field else None
-        reading = {name: options[name] for name in ("max_lines", "format", "skip_missing", "sort", "store")}
-        tokenizer = js.Vocabulary.build(inputs, min_count=min_count or 1, max_size=max_size, fields=fields, **reading)
-        kept = os.path.exists(build_vocabulary) and not options["overwrite"]
-        if kept and js.Vocabulary.load(build_vocabulary, numbers="ids") != tokenizer:
-            raise FileExistsError(f"{build_vocabulary} holds another vocabulary; to replace it, pass --overwrite")
-        tokenizer.save(build_vocabulary)
+        tokenizer = _built_vocabulary(inputs, build_vocabulary, min_count or 1, max_size, options)
     with contextlib.ExitStack() as stack:
         if dask is not None:
             client = stack.enter_context(checks.extra("distributed", "dask").Client(dask))
@@ -163,21 +220,37 @@ def prepare(
         _describe(js.prepare(inputs, output, tokenizer=tokenizer or "bytes", **options))
 
 
-def _manifest(corpus: js.Corpus) -> dict[str, Any]:
-    """What `prepare` recorded, if the corpus is the output of one run."""
-    manifests = tokens_of(corpus).notes["manifests"]
-    return manifests[0][1] if len(manifests) == 1 else {}
+def _built_vocabulary(
+    inputs: tuple[str, ...], path: str, min_count: int, max_size: int | None, options: dict[str, Any]
+) -> js.Vocabulary:
+    """Counts the text that `prepare` will read with these options, and saves the vocabulary."""
+    named = (options["prompt_field"], TEXT if options["field"] is None else options["field"])
+    fields = tuple(field for field in named if field is not None)
+    reading = {name: options[name] for name in ("max_lines", "format", "skip_missing", "sort", "store")}
+    vocabulary = js.Vocabulary.build(inputs, min_count=min_count, max_size=max_size, fields=fields, **reading)
+    if os.path.exists(path) and not options["overwrite"] and js.Vocabulary.load(path, numbers="ids") != vocabulary:
+        raise FileExistsError(f"{path} holds another vocabulary; to replace it, pass --overwrite")
+    vocabulary.save(path)
+    return vocabulary
+
+
+def _manifest(corpus: js.Corpus) -> Mapping[str, Any]:
+    """Returns what `prepare` recorded, if the corpus is the output of one run."""
+    manifests = tokens_of(corpus).manifests
+    return manifests[0] if len(manifests) == 1 else {}
 
 
 def _summary(corpus: js.Corpus) -> dict[str, Any]:
-    tokens, manifest = tokens_of(corpus), _manifest(corpus)
+    tokens = tokens_of(corpus)
+    manifest = _manifest(corpus)
+    kept = list(Kept(tokens))
     return {
         "corpus": corpus.name,
         "format": ", ".join(dict.fromkeys(shard.format for shard in tokens.shards)) or "jaxstream",
         "shards": len(tokens.shards),
         "tokens": corpus.num_tokens,
         # Counting delimiters would read every token of what may be terabytes.
-        "documents": None if isinstance(tokens.documents, Scanned) and corpus.num_tokens > 10**9 else len(corpus),
+        "documents": None if tokens.by_delimiter and corpus.num_tokens > 10**9 else len(corpus),
         "dtype": corpus.dtype.name,
         "tokenizer": corpus.tokenizer,
         "vocab_size": corpus.vocab_size,
@@ -186,7 +259,7 @@ def _summary(corpus: js.Corpus) -> dict[str, Any]:
         "pad_id": corpus.pad_id,
         "loss_mask": tokens.loss_mask is not None,
         **{name: count for name, count in manifest.get("prepared", {}).items() if name != "files" and count},
-        **({"kept": list(kept)} if (kept := Kept(tokens)) else {}),
+        **({"kept": kept} if kept else {}),
         "fingerprint": corpus.fingerprint,
     }
 
@@ -207,7 +280,7 @@ def info(paths: tuple[str, ...], as_json: bool, **options: Any) -> None:
 
     PATHS are a corpus's folder, or token files, globs or URLs, as `open_tokens` takes them.
     """
-    corpus = js.open_tokens(paths, **options)
+    corpus = js.open_tokens(paths, **_open_options(options))
     if as_json:
         figures = {name: _manifest(corpus).get(name) for name in ("trained_tokens", "length_percentiles")}
         click.echo(json.dumps(_summary(corpus) | figures, indent=1))
@@ -225,12 +298,14 @@ def show(path: str, document: int, tokenizer: str | None, **options: Any) -> Non
 
     CORPUS is a corpus's folder, or a token file, glob or URL. N is the document's number, by default 0.
     """
-    corpus = js.open_tokens(path, **options)
-    tokens, trained = corpus[document], corpus.loss_mask(document)
+    corpus = js.open_tokens(path, **_open_options(options))
+    tokens = corpus[document]
+    trained = corpus.loss_mask(document)
     how = "in colour" if marking.in_colour() else f"between {marking.OPEN} and {marking.CLOSE}"
     say(f"document {document}: {len(tokens):,} tokens, of which {trained.sum():,} are trained on, {how}")
     source = tokens_of(corpus)
-    if len(tokens) and (values := Kept(source).at(int(source.documents.starts(np.array([document]))[0]))):
+    values = Kept(source).at(int(source.documents.starts(np.array([document]))[0])) if len(tokens) else {}
+    if values:
         say(marking.kept_line(values))
     decoder = tokenizer_of(source) if tokenizer is None else as_tokenizer(tokenizer)
     click.echo(marking.marked(marking.runs_of(tokens, trained, decoder), keep_lines=True))
@@ -245,7 +320,7 @@ def verify(paths: tuple[str, ...], **options: Any) -> None:
     PATHS are a corpus's folder, or token files, globs or URLs. Every file is read, and its size, checksum and offsets
     are checked. In a format with no checksums, the range of the ids is checked instead. Damage gives exit status 1.
     """
-    tokens = open_unchecked(paths, **options)
+    tokens = open_unchecked(paths, **_open_options(options))
     found = [problem for shard in tqdm(tokens.shards, unit="shard", disable=None) for problem in problems(shard)]
     kept = Kept(tokens)
     found += kept.problems()

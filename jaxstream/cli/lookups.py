@@ -1,11 +1,7 @@
 """`plan`, `explain` and `find`: look-ups on the batches that a user's module defines."""
 
 import functools
-import importlib
 import json
-import os
-import runpy
-import sys
 from typing import Any
 
 import click
@@ -15,6 +11,7 @@ import jaxstream as js
 from jaxstream.cli import marking
 from jaxstream.cli.forecast import draw, forecast
 from jaxstream.cli.options import decoder_option, json_option
+from jaxstream.cli.references import named_value
 from jaxstream.cli.terminal import say, table
 from jaxstream.corpus.kept import Kept
 from jaxstream.definitions.definition import node_of
@@ -24,16 +21,10 @@ from jaxstream.tokenizing.tokenizers import as_tokenizer, tokenizer_of
 
 def _load(context: click.Context, option: click.Parameter, reference: str) -> js.Batches:
     """Runs the user's module, and returns the batches that it defines."""
-    module, _, name = reference.rpartition(":")
-    if not module:
-        raise click.BadParameter("write it as module:name or file.py:name")
-    is_file = module.endswith(".py")
-    sys.path.insert(0, os.path.abspath(os.path.dirname(module) if is_file else ""))
-    names = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
-    if name not in names:
-        raise click.BadParameter(f"{module} has no name {name!r}")
-    value = names[name]() if callable(names[name]) else names[name]
+    value = named_value(reference)
+    value = value() if callable(value) else value
     if not isinstance(value, js.Batches):
+        name = reference.rpartition(":")[2]
         raise click.BadParameter(f"{name} must be batches, or a function that returns them, not {type(value).__name__}")
     return value
 

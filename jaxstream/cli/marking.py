@@ -13,14 +13,15 @@ from jaxstream.checks import Array
 from jaxstream.cli.terminal import printable
 from jaxstream.tokenizing.encoding import Tokenizer, common_prefix
 
-OPEN, CLOSE = "\u27e6", "\u27e7"
+OPEN = "\u27e6"
+CLOSE = "\u27e7"
 
 Run = tuple[str, bool]
-"""Some text, and whether it is trained on."""
+"""A run is some text, and whether it is trained on."""
 
 
 def runs_of(tokens: Array, trained: Array, decoder: Tokenizer | None) -> list[Run]:
-    """The tokens' text, or with no decoder their ids, cut wherever `trained` changes."""
+    """Returns the tokens' text, or with no decoder their ids, cut wherever `trained` changes."""
     if not len(tokens):
         return []
     edges = [0, *(np.flatnonzero(trained[1:] != trained[:-1]) + 1).tolist(), len(tokens)]
@@ -45,11 +46,14 @@ def in_colour() -> bool:
 
 
 def marked(runs: list[Run], *, chars: int = 0, keep_lines: bool = False) -> str:
-    """Ready to print, with users' text escaped. It stops after `chars` characters of text, unless that is 0."""
-    total, shown, colour = sum(len(text) for text, _ in runs), [], in_colour()
+    """Returns the runs ready to print, with users' text escaped, and cut to `chars` characters unless that is 0."""
+    total = sum(len(text) for text, _ in runs)
+    colour = in_colour()
+    shown = []
     left = chars or total
     for whole, trained in runs:
-        text, left = whole[: max(left, 0)], left - len(whole)
+        text = whole[: max(left, 0)]
+        left -= len(whole)
         text = ("\\n\n" if keep_lines else "\\n").join(map(printable, text.split("\n")))
         text = text.replace(OPEN, "\\u27e6").replace(CLOSE, "\\u27e7")
         if trained and text:

@@ -2,6 +2,7 @@
 
 from jaxstream.corpus.selecting import check_selected_alike
 from jaxstream.corpus.tokens import Tokens
+from jaxstream.preparing.lineup import check_prepared_alike
 
 
 def check_parallel(corpora: dict[str, Tokens]) -> None:
@@ -18,3 +19,4 @@ def check_parallel(corpora: dict[str, Tokens]) -> None:
     for corpus in corpora.values() if others else ():
         if corpus.skipped_records:
             raise ValueError(f"{corpus!r} was prepared without its empty lines, which may shift the pairing")
+    check_prepared_alike(corpora)

@@ -1,172 +1,200 @@
-"""From records to documents of ids."""
+"""Turns a block of records into documents of ids. Nothing here knows where the records come from or where they go."""
 
 import itertools
-import re
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from jaxstream import rules
 from jaxstream.checks import Array
 from jaxstream.corpus.shardwriter import Chunk
 from jaxstream.order.arrays import offsets_of
-from jaxstream.sources.text.inputs import SKIP_MISSING, Fields, with_text
-from jaxstream.sources.text.records import Missing, Records
+from jaxstream.preparing.recipe import Recipe, RecordFunction
+from jaxstream.preparing.specials import Spelled, spelled_in_conversations, spelled_in_texts
+from jaxstream.sources.tables.block import RecordBlock
+from jaxstream.sources.tables.extents import SKIP_MISSING, with_text
+from jaxstream.sources.tables.paths import Missing
 from jaxstream.storage.files import DataError
-from jaxstream.tokenizing import masks
-from jaxstream.tokenizing.chat import Chat
-from jaxstream.tokenizing.encoding import Tokenizer
-from jaxstream.tokenizing.messages import NoText, is_sharegpt, listed, messages_of, tools_of
-from jaxstream.tokenizing.templates import Message, Refusal
-from jaxstream.tokenizing.tokenizers import Words
-
-_OTHER_SPACE = re.compile(r"[^\S \t\n\r\v\f]")
-
-
-@dataclass
-class Tally:
-    """What one task has seen. `first_other_spaces` is the first of its documents that aligners split otherwise."""
-
-    documents: int = 0
-    trained_tokens: int = 0
-    lengths: Counter[int] = field(default_factory=Counter)
-    counts: Counter[str] = field(default_factory=Counter)
-    kept_values: Counter[str] = field(default_factory=Counter)
-    first_other_spaces: int | None = None
+from jaxstream.tokenizing import lossmasks
+from jaxstream.tokenizing.chat.messages import LostContent, NoText, conversation_of
+from jaxstream.tokenizing.chat.rendering import Chat
+from jaxstream.tokenizing.chat.templates import BadConversation
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """Every option that decides a record's tokens, bar the tokenizer.
+class Tokenized:
+    """The documents that one block of records gave."""
 
-    With `chat`, `field` holds messages.
-    """
+    chunk: Chunk
+    numbers: Array
+    """Each document came from the record of this number in the block."""
+    kept: dict[str, list[Any]]
+    """The documents have these values of the kept fields, with `Missing` where a record lacks one."""
+    counts: Counter[str]
+    """This counts the records that were left out, or were otherwise of note, under the manifest's names."""
+    spelled: Spelled
 
-    field: str
-    prompt_field: str | None
-    chat: Chat | None
-    masked: bool
-    bos_id: int | None
-    eos_id: int | None
-    add_bos: bool
-    add_eos: bool
-    skip_empty: bool
-    skip_missing: bool
-    keep: tuple[str, ...]
 
-    @property
-    def text_fields(self) -> tuple[str, ...]:
-        return (self.field,) if self.prompt_field is None else (self.prompt_field, self.field)
+def tokenized(recipe: Recipe, block: RecordBlock) -> Tokenized:
+    """Filters, maps and tokenizes records that were read with `recipe.fields_to_read`."""
+    records = _Remaining(block)
+    if recipe.where is not None:
+        passes = _results(recipe.where, "where", records.block)
+        records.take([number for number, result in enumerate(passes) if result], "filtered_out")
+    if recipe.map is not None:
+        records.block = _mapped(recipe, recipe.map, records.block)
+        records.counts["mapped"] += len(records.block)
+    chunk, spelled = _texts(recipe, records) if recipe.chat is None else _conversations(recipe, recipe.chat, records)
+    if not recipe.masked:
+        chunk = Chunk(chunk.tokens, chunk.lengths)
+    kept = {str(name): records.block.columns[name] for name in recipe.keep}
+    return Tokenized(chunk, records.numbers, kept, records.counts, spelled)
 
-    @property
-    def fields(self) -> Fields:
-        return Fields(self.text_fields + self.keep, ("tools", "system") if self.chat else ())
 
-    def encode(self, tokenizer: Tokenizer, records: Records, tally: Tally) -> tuple[Chunk, dict[str, list[Any]]]:
-        """The documents, and their values of each field that is kept."""
-        chunk, used = (self._texts if self.chat is None else self._conversations)(tokenizer, records, tally)
-        kept = {name: [None if isinstance(v, Missing) else v for v in used.columns[name]] for name in self.keep}
-        tally.kept_values.update({name: len(values) - values.count(None) for name, values in kept.items()})
-        chunk = chunk if self.masked else Chunk(chunk.tokens, chunk.lengths)
-        tally.documents += len(chunk.lengths)
-        tally.trained_tokens += len(chunk.tokens) if chunk.loss_mask is None else int(np.count_nonzero(chunk.loss_mask))
-        tally.lengths.update(chunk.lengths.tolist())
-        return chunk, kept
+class _Remaining:
+    """The records of a block that have not been left out so far."""
 
-    def _texts(self, tokenizer: Tokenizer, records: Records, tally: Tally) -> tuple[Chunk, Records]:
-        read = len(records)
-        records = with_text(records, self.text_fields, self.skip_missing)
-        tally.counts["skipped_missing"] += read - len(records)
-        filled = [i for i, text in enumerate(records.columns[self.field]) if text and not text.isspace()]
-        tally.counts["skipped_empty" if self.skip_empty else "kept_empty"] += len(records) - len(filled)
-        if self.skip_empty:
-            records = records.take(filled)
-        texts = records.columns[self.field]
-        if isinstance(tokenizer, Words):
-            _note_other_spaces(texts, tally)
-        eos_id, every = self.eos_id if self.add_eos else None, np.ones(len(texts), bool)
-        if self.prompt_field is not None:
-            chunk = masks.completions(tokenizer, records.columns[self.prompt_field], texts)
-        elif eos_id is not None and (ended := tokenizer.encode_ended(texts, eos_id)):
-            chunk, eos_id = Chunk(*ended), None
-        else:
-            chunk = Chunk(*tokenizer.encode(texts))
-        if self.add_bos and self.bos_id is not None:
-            chunk = _inserted(chunk, every, self.bos_id, at_end=False)
-        return chunk if eos_id is None else _inserted(chunk, every, eos_id, at_end=True), records
+    def __init__(self, block: RecordBlock) -> None:
+        self.block = block
+        self.numbers = np.arange(len(block))
+        self.counts: Counter[str] = Counter()
 
-    def _messages(self, records: Records, number: int) -> tuple[list[Message], int]:
-        """A record's messages, and how many of them are the prompt's."""
-        value, system = listed(records.columns[self.field][number]), records.columns["system"][number]
-        own = messages_of(value, self.field, None if self.prompt_field is None else "assistant")
-        prompt = []
-        if self.prompt_field is not None:
-            value = listed(records.columns[self.prompt_field][number])
-            prompt = messages_of(value, self.prompt_field, "user")
-            # Many sets of pairs have the prompt both apart and in each side, where a system turn may come first.
-            for at in range(1 + (bool(own) and own[0]["role"] == "system")):
-                if own[at : at + len(prompt)] == prompt:
-                    prompt, own = own[: at + len(prompt)], own[at + len(prompt) :]
-                    break
-        if not prompt and not own:
-            raise NoText(f"has no messages in {self.field!r}")
-        if isinstance(system, str) and system and is_sharegpt(value) and (prompt or own)[0]["role"] != "system":
-            prompt = [{"role": "system", "content": system}, *prompt]
-        return prompt + own, len(prompt)
+    def take(self, kept: list[int], reason: str | None) -> None:
+        """Keeps only these records. The others are counted under `reason`, if there is one."""
+        if len(kept) < len(self.numbers):
+            if reason is not None:
+                self.counts[reason] += len(self.numbers) - len(kept)
+            self.block = self.block.take(kept)
+            self.numbers = self.numbers[kept]
 
-    def _conversations(self, tokenizer: Tokenizer, records: Records, tally: Tally) -> tuple[Chunk, Records]:
-        assert self.chat is not None
-        documents, used = [], []
-        for number in range(len(records)):
-            try:
-                messages, first = self._messages(records, number)
-                trained = self.chat.trained(messages, first)
-                if not trained and (self.skip_empty or not self.chat.makes_prompts):
-                    tally.counts["skipped_empty" if self.skip_empty else "no_answer"] += 1
-                if trained or not self.skip_empty:
-                    documents.append(self.chat.render(messages, tools_of(records.columns["tools"][number]), trained))
-                    used.append(number)
-            except Refusal as error:
-                if not (isinstance(error, NoText) and self.skip_missing):
-                    remedy = f"; {SKIP_MISSING}" * isinstance(error, NoText)
-                    raise DataError(f"{records.where(number)} {error}{remedy}") from None
-                tally.counts["skipped_missing"] += 1
+
+def _results(function: RecordFunction, name: str, block: RecordBlock) -> list[Any]:
+    results = []
+    for number, record in enumerate(block.records or ()):
         try:
-            chunk = masks.conversations(tokenizer, documents)
-        except masks.LostMarker as error:
-            raise DataError(
-                f"{records.where(used[error.args[0]])} gets a special token from the chat template that the tokenizer "
-                "does not read as one there, so its answers cannot be placed; use the model's own template"
-            ) from None
-        return self._with_one_bos(chunk, tokenizer, tally), records.take(used)
-
-    def _with_one_bos(self, chunk: Chunk, tokenizer: Tokenizer, tally: Tally) -> Chunk:
-        if self.bos_id is None:
-            return chunk
-        lacking = chunk.lengths == 0
-        lacking[~lacking] = chunk.tokens[offsets_of(chunk.lengths)[:-1][~lacking]] != self.bos_id
-        if tokenizer.adds_bos and not self.add_bos:
-            tally.counts["no_bos"] += int(lacking.sum())
-        return _inserted(chunk, lacking, self.bos_id, at_end=False) if self.add_bos else chunk
+            results.append(function(record))
+        except Exception as error:
+            error.add_note(f"jaxstream was giving `{name}` the record at {block.where(number).removesuffix(',')}")
+            raise
+    return results
 
 
-def _note_other_spaces(texts: list[str], tally: Tally) -> None:
-    """A vocabulary splits at any space, and an aligner only at ASCII ones, as `bytes.split` does."""
-    for number, text in enumerate(texts, tally.documents):
-        if _OTHER_SPACE.search(text) and text.split() != [word.decode() for word in text.encode().split()]:
-            tally.counts["other_spaces"] += 1
-            tally.first_other_spaces = number if tally.first_other_spaces is None else tally.first_other_spaces
+def _mapped(recipe: Recipe, function: RecordFunction, block: RecordBlock) -> RecordBlock:
+    """Returns the block of the function's results. A kept field that a result lacks is taken from its record."""
+    results = _results(function, "map", block)
+    for number, result in enumerate(results):
+        if not isinstance(result, Mapping):
+            raise TypeError(
+                f"map gives {result!r:.60} for {block.where(number).removesuffix(',')}; it must return a record, "
+                f"such as {{{recipe.field!r}: ...}}. To leave records out, use where"
+            )
+    mapped = RecordBlock.of(
+        list(map(dict, results)), recipe.fields, lambda number: f"what map gives for {block.where(number)}", block.size
+    )
+    for name in recipe.keep:
+        pairs = zip(mapped.columns[name], block.columns[name], strict=True)
+        mapped.columns[name] = [old if isinstance(new, Missing) else new for new, old in pairs]
+    return mapped
+
+
+def _texts(recipe: Recipe, records: _Remaining) -> tuple[Chunk, Spelled]:
+    if len(with_text(records.block, recipe.text_fields, recipe.skip_missing)) < len(records.block):
+        rows = zip(*(records.block.columns[field] for field in recipe.text_fields), strict=True)
+        usable = [number for number, row in enumerate(rows) if all(isinstance(value, str) for value in row)]
+        records.take(usable, "skipped_missing")
+    filled = [number for number, text in enumerate(records.block.columns[recipe.field]) if text and not text.isspace()]
+    if recipe.skip_empty:
+        records.take(filled, "skipped_empty")
+    else:
+        records.counts["kept_empty"] += len(records.block) - len(filled)
+
+    tokenizer = recipe.tokenizer
+    columns = [records.block.columns[field] for field in recipe.text_fields]
+    suffix = recipe.suffix
+    ended = None
+    if len(columns) == 1 and len(suffix) == 1 and not recipe.read_as_ids:
+        ended = tokenizer.encode_ended(columns[0], suffix[0])
+    if ended is not None:
+        chunk = Chunk(*ended)
+        suffix = ()
+    elif len(columns) == 1:
+        chunk = Chunk(*tokenizer.encode(columns[0]))
+    else:
+        chunk = lossmasks.completions(tokenizer, *columns)
+    spelled = spelled_in_texts(tokenizer, columns) if recipe.watches_special_tokens else Spelled()
+    return _framed(chunk, recipe.prefix, suffix, may_have_them=bool(recipe.read_as_ids)), spelled
+
+
+def _conversations(recipe: Recipe, chat: Chat, records: _Remaining) -> tuple[Chunk, Spelled]:
+    block = records.block
+    documents = []
+    used = []
+    for number in range(len(block)):
+        record = {name: column[number] for name, column in block.columns.items()}
+        try:
+            conversation = conversation_of(record, recipe.field, recipe.prompt_field)
+            trained = chat.trained(conversation)
+            if not trained and recipe.skip_empty:
+                records.counts["skipped_empty"] += 1
+                continue
+            documents.append(chat.render(conversation, trained))
+        except NoText as error:
+            if not recipe.skip_missing:
+                raise DataError(f"{block.where(number)} {error}; {SKIP_MISSING}") from None
+            records.counts["skipped_missing"] += 1
+            continue
+        except LostContent as error:
+            raise rules.Refused("lost-content", f"{block.where(number)} {error}") from None
+        except BadConversation as error:
+            raise DataError(f"{block.where(number)} {error}") from None
+        used.append(number)
+        if not trained and not chat.makes_prompt(conversation):
+            records.counts["no_answer"] += 1
+    records.take(used, None)
+    try:
+        chunk = lossmasks.conversations(recipe.tokenizer, documents)
+    except lossmasks.LostMarker as error:
+        raise DataError(
+            f"{records.block.where(error.args[0])} gets a special token from the chat template that the tokenizer "
+            "does not read as one there, so its answers cannot be placed; use the model's own template"
+        ) from None
+    spelled = spelled_in_conversations(documents) if recipe.watches_special_tokens else Spelled()
+    return _framed(chunk, recipe.prefix, (), may_have_them=True), spelled
+
+
+def _framed(chunk: Chunk, prefix: tuple[int, ...], suffix: tuple[int, ...], may_have_them: bool) -> Chunk:
+    """Adds the ids around each document. If it `may_have_them`, one that starts or ends so already gets none there."""
+    every = np.ones(len(chunk.lengths), bool)
+    starts = _lacking(chunk, prefix[0], at_end=False) if may_have_them and prefix else every
+    ends = _lacking(chunk, suffix[-1], at_end=True) if may_have_them and suffix else every
+    for id in reversed(prefix):
+        chunk = _inserted(chunk, starts, id, at_end=False)
+    for id in suffix:
+        chunk = _inserted(chunk, ends, id, at_end=True)
+    return chunk
+
+
+def _lacking(chunk: Chunk, id: int, at_end: bool) -> Array:
+    """Returns whether each document fails to start, or to end, with this id."""
+    edges = offsets_of(chunk.lengths)
+    places = edges[1:] - 1 if at_end else edges[:-1]
+    lacking = chunk.lengths == 0
+    lacking[~lacking] = chunk.tokens[places[~lacking]] != id
+    return lacking
 
 
 def _inserted(chunk: Chunk, chosen: Array, id: int, at_end: bool) -> Chunk:
-    """With `id` added to the chosen documents: at the end, where it is trained on, or at the start, where it is not."""
-    places = offsets_of(chunk.lengths)[slice(1, None) if at_end else slice(-1)][chosen]
+    """Adds `id` to the chosen documents: at the end, where it is trained on, or at the start, where it is not."""
+    edges = offsets_of(chunk.lengths)
+    places = (edges[1:] if at_end else edges[:-1])[chosen]
     tokens = chunk.tokens.astype(np.promote_types(chunk.tokens.dtype, np.min_scalar_type(id)), copy=False)
     mask = None if chunk.loss_mask is None else np.insert(chunk.loss_mask, places, at_end)
     if len(tokens) < 512 * len(places):
         return Chunk(np.insert(tokens, places, id), chunk.lengths + chosen, mask)
     # Long documents are copied whole, which is several times as fast.
-    added, edges = np.array(id, tokens.dtype).tobytes(), [0, *places.tolist(), len(tokens)]
-    data = added.join([tokens.data[start:stop] for start, stop in itertools.pairwise(edges)])
+    stretches = [tokens.data[start:stop] for start, stop in itertools.pairwise([0, *places.tolist(), len(tokens)])]
+    data = np.array(id, tokens.dtype).tobytes().join(stretches)
     return Chunk(np.frombuffer(data, tokens.dtype), chunk.lengths + chosen, mask)

@@ -1,111 +1,146 @@
-"""The end of `prepare`: the tasks' receipts become a manifest, and the user hears what was made."""
+"""The end of `prepare`: the tasks' receipts are checked and become a manifest, and the user hears what was made."""
 
 import logging
 import sys
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxstream import rules
 from jaxstream.corpus import kept
-from jaxstream.corpus.claim import Claim
-from jaxstream.preparing.tasks import Preparation, Receipt
-from jaxstream.storage.addresses import shown
+from jaxstream.preparing.inputs import Inputs
+from jaxstream.preparing.lineup import joined_hash, pairing_section
+from jaxstream.preparing.recipe import Recipe
+from jaxstream.preparing.specials import Spelled
+from jaxstream.preparing.tasks import Receipt
 from jaxstream.storage.files import DataError
 
-NO_BOS = (
-    "the tokenizer %s normally starts a text with BOS, and these documents have none; "
-    "give add_bos=True (--add-bos) to add it, or add_bos=False to confirm"
-)
-
 _PERCENTILES = (50, 90, 99, 100)
-_WARNINGS = {
-    "kept_empty": "%d empty lines or texts were kept as documents; skip_empty leaves them out",
-    "skipped_missing": "%d records with no text were skipped",
-    "no_answer": "%d conversations have no assistant turn to train on, and were kept; skip_empty leaves them out",
+_COUNTED = {
+    "filtered_out": "records left out by where",
+    "mapped": "records mapped",
+    "skipped_empty": "empty records left out",
+    "kept_empty": "empty lines or texts kept",
 }
 
 log = logging.getLogger("jaxstream")
 
 
-def finish(
-    claim: Claim,
-    preparation: Preparation,
-    receipts: list[Receipt],
-    files: int,
-    origin: Any,
-    ask_of_bos: bool,
-    show: bool,
-) -> None:
-    folder, coder, recipe = preparation.folder, preparation.tokenizer, preparation.recipe
-    counts = _total(receipts, "counts")
-    shards = [shard for receipt in receipts for shard in receipt["shards"]]
-    if counts["skipped_missing"] and not shards:
-        raise DataError(f"none of the records has text in {' and '.join(map(repr, recipe.text_fields))}")
-    lack_bos = counts.pop("no_bos", 0)
-    details: dict[str, Any] = {
-        "eos_id": recipe.eos_id,
-        "bos_id": recipe.bos_id,
-        "pad_id": coder.pad_id,
-        "tokenizer": coder.name,
-        "tokenizer_file": coder.saved and coder.saved[0],
-        "vocab_size": coder.vocab_size and max(coder.vocab_size, (recipe.eos_id or 0) + 1, (recipe.bos_id or 0) + 1),
-        "prepared": {"files": files, "skipped_empty" if recipe.skip_empty else "kept_empty": 0, **counts},
-        "starts_with_bos": recipe.add_bos,
-        "trained_tokens": sum(receipt["trained_tokens"] for receipt in receipts),
-        "length_percentiles": _percentiles(receipts),
-        "made_from": origin,
-    }
-    if preparation.max_lines == sum(receipt["documents"] for receipt in receipts):
-        details["max_lines"] = preparation.max_lines  # The text may go on, and so may a file of its alignments.
-    if recipe.keep:
-        details["kept"] = kept.section(recipe.keep, [part for receipt in receipts for part in receipt["kept"]])
-    before = 0
-    for receipt in receipts:
-        if receipt["first_other_spaces"] is not None:
-            details.setdefault("first_other_spaces", before + receipt["first_other_spaces"])
-        before += receipt["documents"]
-    if coder.saved:
-        folder.write(*coder.saved)
-    claim.commit(shards, details)
-    if not shards:
-        log.warning("the inputs hold no documents, so the corpus %s is empty", shown(folder.url))
-    for name, message in _WARNINGS.items():
-        if counts[name]:
-            log.warning(message, counts[name])
-    documents, present = sum(shard["documents"] for shard in shards), _total(receipts, "kept_values")
-    for name in recipe.keep:
-        if present[name] < documents:
-            log.warning(
-                "%d of the %d documents have no value in the kept field %r", documents - present[name], documents, name
+class Report:
+    """What all the tasks of a run made."""
+
+    def __init__(self, recipe: Recipe, receipts: list[Receipt]) -> None:
+        self._recipe = recipe
+        self._receipts = receipts
+        self._counts = self._total("counts")
+        self._documents = sum(receipt["documents"] for receipt in receipts)
+        self.shards = [shard for receipt in receipts for shard in receipt["shards"]]
+
+    def _total(self, name: str) -> Counter[Any]:
+        total: Counter[Any] = Counter()
+        for receipt in self._receipts:
+            total.update(receipt[name])
+        return Counter({key: count for key, count in sorted(total.items()) if count})
+
+    def check(self) -> None:
+        """Raises for the faults that show only once all the records have been seen."""
+        recipe = self._recipe
+        records = sum(receipt["records"] for receipt in self._receipts)
+        if self._counts["skipped_missing"] and not self._documents:
+            raise DataError(f"none of the records has text in {' and '.join(map(repr, recipe.text_fields))}")
+        if records and not self._documents:
+            cause = "where passes none" if self._counts["filtered_out"] == records else "skip_empty leaves none"
+            rules.refuse("empty", f"{cause} of the {records} records, so the corpus would be empty")
+        if recipe.masked and self._counts["no_answer"] == self._documents > 0:
+            rules.refuse(
+                "empty",
+                "no conversation has an assistant turn to train on; name the role 'assistant', or for prompts to "
+                "generate from, give template_variables={'add_generation_prompt': True}",
             )
-    if lack_bos and ask_of_bos:
-        log.warning(NO_BOS, coder.name)
-    if lines := described({**details, "tokens": sum(shard["tokens"] for shard in shards)}):
-        log.info("%s", line := "; ".join(f"{name}: {text}" for name, text in lines.items()))
+        sum((Spelled(*receipt["spelled"]) for receipt in self._receipts), Spelled()).check_rare(self._documents)
+        present = self._total("kept_fields")
+        for name in recipe.kept_names:
+            if self._documents and not present[name]:
+                raise DataError(f"keep names the field {name!r}, which none of the records has")
+
+    def details(self, inputs: Inputs, max_lines: int | None, made_from: dict[str, str | None]) -> dict[str, Any]:
+        """Returns what the manifest says beside the shards."""
+        recipe = self._recipe
+        tokenizer = recipe.tokenizer
+        largest_added = max(tokenizer.eos_id or 0, tokenizer.bos_id or 0)
+        empty = "skipped_empty" if recipe.skip_empty else "kept_empty"
+        details: dict[str, Any] = {
+            "eos_id": tokenizer.eos_id,
+            "bos_id": tokenizer.bos_id,
+            "pad_id": tokenizer.pad_id,
+            "tokenizer": tokenizer.name,
+            "tokenizer_file": tokenizer.saved and tokenizer.saved[0],
+            "vocab_size": tokenizer.vocab_size and max(tokenizer.vocab_size, largest_added + 1),
+            "prepared": {"files": len(inputs.given_places), empty: 0, **self._counts},
+            "starts_with_bos": bool(recipe.prefix),
+            "trained_tokens": sum(receipt["trained_tokens"] for receipt in self._receipts),
+            "length_percentiles": self._percentiles(),
+            "made_from": made_from,
+        }
+        if max_lines == self._documents:
+            details["max_lines"] = max_lines  # The text may go on, and so may a file of its alignments.
+        if recipe.kept_names:
+            parts = [part for receipt in self._receipts for part in receipt["kept"]]
+            details["kept"] = kept.section(recipe.kept_names, parts)
+        pairing = self._pairing(inputs)
+        if pairing:
+            details["pairing"] = pairing
+        return details
+
+    def _pairing(self, inputs: Inputs) -> dict[str, str]:
+        left_out = 0
+        records = 0
+        for receipt in self._receipts:
+            left_out = joined_hash(left_out, records, receipt["left_out"])
+            records += receipt["records"]
+        of_parts = [count for receipt in self._receipts for count in receipt["records_of_parts"]]
+        return pairing_section(left_out, inputs.given_places, inputs.records_of_files(of_parts))
+
+    def _percentiles(self) -> dict[str, int]:
+        """Returns, for each percentage, the least length that so many of the documents do not exceed."""
+        counted = sorted((int(length), count) for length, count in self._total("lengths").items())
+        if not counted:
+            return {}
+        within = np.cumsum([count for _, count in counted])
+        return {str(p): counted[np.searchsorted(within * 100, within[-1] * p)][0] for p in _PERCENTILES}
+
+    def tell(self, details: dict[str, Any], show: bool) -> None:
+        """Logs what was made, and with `show` also prints it."""
+        counts = self._counts
+        if counts["skipped_missing"]:
+            log.warning("%d records with no text were skipped", counts["skipped_missing"])
+        if counts["no_answer"] and self._recipe.masked:
+            log.warning(
+                "%d conversations have no assistant turn to train on, so they only take up room in the batches; "
+                "skip_empty leaves them out",
+                counts["no_answer"],
+            )
+        figures = described({**details, "tokens": sum(shard["tokens"] for shard in self.shards)})
+        lines = [f"{name}: {text}" for name, text in figures.items()] or ["the corpus has no tokens"]
+        lines += [f"{counts[name]:,} {words}" for name, words in _COUNTED.items() if counts[name]]
+        values = self._total("kept_values")
+        for name in self._recipe.kept_names:
+            lacking = self._documents - values[name]
+            if lacking:
+                lines.append(
+                    f"{lacking:,} of the {self._documents:,} documents have no value in the kept field {name!r}"
+                )
+        log.info("%s", "; ".join(lines))
         if show:
-            print(line, file=sys.stderr)
+            print("; ".join(lines), file=sys.stderr)
 
 
-def _total(receipts: list[Receipt], name: str) -> Counter[Any]:
-    total: Counter[Any] = Counter()
-    for receipt in receipts:
-        total.update(receipt[name])
-    return Counter({key: count for key, count in sorted(total.items()) if count})
-
-
-def _percentiles(receipts: list[Receipt]) -> dict[str, int]:
-    """For each percentage, the least length that so many of the documents do not exceed."""
-    counted = sorted((int(length), count) for length, count in _total(receipts, "lengths").items())
-    if not counted:
-        return {}
-    within = np.cumsum([count for _, count in counted])
-    return {str(p): counted[np.searchsorted(within * 100, within[-1] * p)][0] for p in _PERCENTILES}
-
-
-def described(manifest: dict[str, Any]) -> dict[str, str]:
-    """The share of trained tokens and the lengths, in words, if the manifest has them."""
-    if not (manifest.get("tokens") and (percentiles := manifest.get("length_percentiles"))):
+def described(manifest: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the share of trained tokens and the lengths, in words, if the manifest has them."""
+    percentiles = manifest.get("length_percentiles")
+    if not (manifest.get("tokens") and percentiles):
         return {}
     return {
         "trained": f"{manifest['trained_tokens'] / manifest['tokens']:.1%} of the tokens",

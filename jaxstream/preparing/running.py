@@ -2,18 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
-from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
-from jaxstream.preparing.tasks import Preparation, Receipt, run_packed
+from jaxstream.preparing.inputs import Inputs
+from jaxstream.preparing.tasks import Preparation, Receipt, Task, run_packed
 from jaxstream.processes import Processes
-from jaxstream.sources.text.inputs import Extent
-from jaxstream.storage.listing import is_remote
-from jaxstream.storage.pool import each
-
-_IN_FLIGHT = 512
 
 
 def cores() -> int:
@@ -21,56 +16,69 @@ def cores() -> int:
 
 
 def run_tasks(
-    preparation: Preparation, tasks: list[list[Extent]], workers: int, executor: Executor | None, progress: bool
+    preparation: Preparation, inputs: Inputs, workers: int, executor: Executor | None, progress: bool
 ) -> list[Receipt]:
-    """The receipt of each task. Those that an earlier run finished are not run again."""
+    """Returns the receipt of each task. Those that an earlier run finished are not run again."""
     from tqdm import tqdm
 
-    names = set(preparation.folder.names())
-    earlier = each(
-        lambda task: preparation.receipt(task, names), range(len(tasks)), concurrent=is_remote(preparation.folder.url)
-    )
-    receipts = {task: receipt for task, receipt in enumerate(earlier) if receipt is not None}
-    todo = {task: extents for task, extents in enumerate(tasks) if task not in receipts}
-    sizes = [sum(extent.size for extent in extents) for extents in tasks]
-    done = sum(sizes[task] for task in receipts)
+    earlier = preparation.earlier_receipts()
+    receipts: dict[int, Receipt] = {}
+    done = 0  # The finished tasks have so many bytes.
+
+    def finish(task: Task, receipt: Receipt) -> None:
+        nonlocal done
+        receipts[task.number] = receipt
+        done += task.size
+        bar.update(done - bar.n)
+
+    def unfinished() -> Iterator[Task]:
+        for task in inputs.tasks():
+            receipt = earlier.get(preparation.receipt_name(task))
+            if receipt is None:
+                yield task
+            else:
+                finish(task, receipt)
+
+    def run_here(task: Task) -> Receipt:
+        return preparation.run(task, lambda size: bar.update(min(size, done + task.size - bar.n)))
+
     with contextlib.ExitStack() as stack:
-        bar = stack.enter_context(tqdm(total=sum(sizes), initial=done, unit="B", unit_scale=True, disable=not progress))
-
-        def tick(task: int, size: int) -> None:
-            bar.update(min(size, done + sizes[task] - bar.n))
-
-        own = executor is None and min(workers, len(todo)) > 1
-        if own:
-            executor = stack.enter_context(Processes(min(workers, len(todo))))
-        finished = (
-            ((task, preparation.run(task, extents, partial(tick, task))) for task, extents in todo.items())
-            if executor is None
-            else _farmed_out(executor.submit, _packed(preparation), todo, own and len(todo) >= workers)
-        )
-        for task, receipt in finished:
-            receipts[task] = receipt
-            done += sizes[task]
-            bar.update(done - bar.n)
-    return [receipts[task] for task in range(len(tasks))]
+        bar = stack.enter_context(tqdm(total=inputs.size, unit="B", unit_scale=True, disable=not progress))
+        tasks = unfinished()
+        one_thread = False
+        if executor is None:
+            first = list(islice(tasks, workers))
+            tasks = chain(first, tasks)
+            if len(first) > 1:
+                executor = stack.enter_context(Processes(len(first)))
+                one_thread = len(first) == workers
+        if executor is None:
+            for task in tasks:
+                finish(task, run_here(task))
+        else:
+            results = _farmed_out(executor, _packed(preparation), tasks, inputs.tasks_at_once(workers), one_thread)
+            for task, receipt in results:
+                finish(task, receipt)
+    return [receipts[number] for number in range(len(receipts))]
 
 
 def _packed(preparation: Preparation) -> bytes:
     try:
         return preparation.packed()
     except Exception as error:
-        raise ValueError(f"the tokenizer cannot be sent to other processes ({error}); pass workers=1") from error
+        raise ValueError(
+            f"the tokenizer, where or map cannot be sent to other processes ({error}); pass workers=1"
+        ) from error
 
 
 def _farmed_out(
-    submit: Callable[..., Future], preparation: bytes, todo: dict[int, list[Extent]], one_thread: bool
-) -> Iterator[tuple[int, Receipt]]:
-    waiting = iter(todo.items())
-    running: dict[Future, int] = {}
+    executor: Executor, preparation: bytes, tasks: Iterator[Task], at_once: int, one_thread: bool
+) -> Iterator[tuple[Task, Receipt]]:
+    running: dict[Future, Task] = {}
     try:
         while True:
-            for task, extents in islice(waiting, _IN_FLIGHT - len(running)):
-                running[submit(run_packed, preparation, task, extents, one_thread)] = task
+            for task in islice(tasks, at_once - len(running)):
+                running[executor.submit(run_packed, preparation, task, one_thread)] = task
             if not running:
                 return
             for future in wait(running, return_when=FIRST_COMPLETED).done:

@@ -1,70 +1,159 @@
-"""The unit of `prepare`'s work: some extents of input in, shards and a receipt out."""
+"""The unit of `prepare`'s work: some parts of tables go in, and shards and a receipt come out."""
 
 import functools
 import json
 import pickle
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
+from jaxstream import rules
 from jaxstream.corpus.kept import KeptWriter, file_names
 from jaxstream.corpus.shardwriter import Chunk, write_shards
-from jaxstream.preparing.documents import Recipe, Tally
-from jaxstream.sources.text.inputs import Extent, read_records
+from jaxstream.order.arrays import digest
+from jaxstream.preparing.documents import Tokenized, tokenized
+from jaxstream.preparing.lineup import joined_hash, left_out_hash
+from jaxstream.preparing.recipe import Recipe
+from jaxstream.preparing.specials import Spelled
+from jaxstream.sources.tables.block import Fields, RecordBlock
+from jaxstream.sources.tables.extents import read_records
+from jaxstream.sources.tables.paths import Missing
+from jaxstream.sources.tables.table import Table
+from jaxstream.storage.addresses import is_remote
 from jaxstream.storage.folder import SCRATCH, Folder
-from jaxstream.tokenizing.encoding import Tokenizer
+from jaxstream.storage.pool import each
 
 Receipt = dict[str, Any]
 
+_ENOUGH = 1000  # A task of so many documents shows by itself that special tokens are not rare.
+
 
 @dataclass(frozen=True)
+class Task:
+    """The first `limit` records of some parts of tables. `content` is a hash that changes whenever they do."""
+
+    number: int
+    parts: list[Table]
+    content: str
+    limit: int | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+
+class _Counted(Table):
+    """Counts the records of another table as they are read."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(table.name, table.size)
+        self._table = table
+        self.records = 0
+
+    def read(self, fields: Fields) -> Iterator[RecordBlock]:
+        for block in self._table.blocks(fields):
+            self.records += len(block)
+            yield block
+
+
+class _Tally:
+    """What one task has seen so far."""
+
+    def __init__(self) -> None:
+        self.records = 0
+        self.documents = 0
+        self.trained_tokens = 0
+        self.left_out = 0
+        self.spelled = Spelled()
+        self.lengths: Counter[int] = Counter()
+        self.counts: Counter[str] = Counter()
+        self.kept_fields: Counter[str] = Counter()  # So many records have each kept field, though it may be null.
+        self.kept_values: Counter[str] = Counter()
+
+    def add(self, records: int, made: Tokenized) -> None:
+        chunk = made.chunk
+        self.left_out = joined_hash(self.left_out, self.records, left_out_hash(records, made.numbers))
+        self.records += records
+        self.documents += len(chunk.lengths)
+        self.trained_tokens += len(chunk.tokens) if chunk.loss_mask is None else int(np.count_nonzero(chunk.loss_mask))
+        self.spelled += made.spelled
+        self.lengths.update(chunk.lengths.tolist())
+        self.counts.update(made.counts)
+        for name, values in made.kept.items():
+            present = [value for value in values if not isinstance(value, Missing)]
+            self.kept_fields[name] += len(present)
+            self.kept_values[name] += sum(value is not None for value in present)
+
+
 class Preparation:
-    """What all the tasks of a run share. `key` names the inputs and the options."""
+    """What all the tasks of a run share. `key` is a hash of the recipe."""
 
-    folder: Folder
-    key: str
-    tokenizer: Tokenizer
-    recipe: Recipe
-    max_lines: int | None
+    def __init__(self, folder: Folder, recipe: Recipe, key: str) -> None:
+        self.folder = folder
+        self.recipe = recipe
+        self._receipt_prefix = f"{SCRATCH}done-{key}-"
+        self._allowed = rules.allowed()
 
-    def _receipt_name(self, task: int) -> str:
-        return f"{SCRATCH}done-{self.key}-{task}"
+    def receipt_name(self, task: Task) -> str:
+        return f"{self._receipt_prefix}{digest(task.content, *sorted(self._allowed))}-{task.number}"
 
-    def receipt(self, task: int, names: set[str]) -> Receipt | None:
-        """What an earlier run left of this task, if it finished it and its files are among `names`."""
-        if self._receipt_name(task) not in names:
-            return None
+    def earlier_receipts(self) -> dict[str, Receipt]:
+        """Returns by name the receipts that an earlier run with this recipe left, if their files are still there."""
+        names = set(self.folder.names())
+        own = [name for name in names if name.startswith(self._receipt_prefix)]
+        receipts = each(lambda name: self._receipt(name, names), own, concurrent=is_remote(self.folder.url))
+        return {name: receipt for name, receipt in zip(own, receipts, strict=True) if receipt is not None}
+
+    def _receipt(self, name: str, names: set[str]) -> Receipt | None:
         try:
-            receipt = json.loads(self.folder.read(self._receipt_name(task)) or b"")
+            receipt = json.loads(self.folder.read(name) or b"")
             files = {file["name"] for shard in receipt["shards"] for file in shard["files"].values()}
             files |= file_names(receipt["kept"])
         except (ValueError, KeyError, TypeError):
             return None
         return receipt if files <= names else None
 
-    def run(self, task: int, extents: list[Extent], tick: Callable[[int], Any] | None = None) -> Receipt:
+    def blocks(self, parts: list[Table], limit: int | None) -> Iterator[RecordBlock]:
+        return read_records(parts, self.recipe.fields_to_read, limit, self.recipe.tokenizer.batch_bytes)
+
+    @rules.remembering
+    def run(self, task: Task, tick: Callable[[int], Any] | None = None) -> Receipt:
         """Running a task twice, even at once, writes the same bytes under the same names.
 
         `tick` is told about how many more bytes are done.
         """
-        tally, kept = Tally(), KeptWriter(self.folder, task, self.recipe.keep)
+        tally = _Tally()
+        kept = KeptWriter(self.folder, task.number, self.recipe.kept_names)
+        parts = [_Counted(part) for part in task.parts]
 
         def chunks() -> Iterator[Chunk]:
-            for records in read_records(extents, self.recipe.fields, self.max_lines, self.tokenizer.batch_bytes):
-                chunk, values = self.recipe.encode(self.tokenizer, records, tally)
-                kept.add(values)
-                yield chunk
+            for block in self.blocks(list(parts), task.limit):
+                made = tokenized(self.recipe, block)
+                tally.add(len(block), made)
+                kept.add({name: [None if isinstance(v, Missing) else v for v in made.kept[name]] for name in made.kept})
+                yield made.chunk
                 if tick is not None:
-                    tick(records.size)
+                    tick(block.size)
 
-        shards = list(write_shards(self.folder, task, chunks(), self.recipe.eos_id))
+        shards = list(write_shards(self.folder, task.number, chunks(), self.recipe.tokenizer.eos_id))
         kept.flush()
-        receipt = {"shards": shards, "kept": kept.parts, **vars(tally)}
-        self.folder.write(self._receipt_name(task), text := json.dumps(receipt).encode())
-        return json.loads(text)  # As a run that resumes would read it.
+        if tally.documents >= _ENOUGH:
+            tally.spelled.check_rare(tally.documents)
+        receipt = {
+            **vars(tally),
+            "spelled": astuple(tally.spelled),
+            "records_of_parts": [part.records for part in parts],
+            "shards": shards,
+            "kept": kept.parts,
+        }
+        text = json.dumps(receipt).encode()
+        self.folder.write(self.receipt_name(task), text)
+        return json.loads(text)  # A run that resumes reads it so.
 
     def packed(self) -> bytes:
         return zlib.compress(cloudpickle.dumps(self), 1)
@@ -75,22 +164,9 @@ def _unpacked(preparation: bytes) -> Preparation:
     return pickle.loads(zlib.decompress(preparation))
 
 
-def run_packed(preparation: bytes, task: int, extents: list[Extent], one_thread: bool) -> Receipt:
-    """What a worker runs. The preparation travels as bytes, so any executor can carry a lambda. It is built once."""
+def run_packed(preparation: bytes, task: Task, one_thread: bool) -> Receipt:
+    """Runs a task in a worker. The preparation travels as bytes, so any executor can carry a lambda."""
     unpacked = _unpacked(preparation)
     if one_thread:
-        unpacked.tokenizer.use_one_thread()
-    return unpacked.run(task, extents)
-
-
-def group_into_tasks(extents: list[Extent], size: int) -> list[list[Extent]]:
-    """Runs of extents of about `size` bytes. They depend on the inputs alone, never on the number of workers."""
-    tasks: list[list[Extent]] = []
-    held = size
-    for extent in extents:
-        if held + extent.size // 2 >= size:
-            tasks.append([])
-            held = 0
-        tasks[-1].append(extent)
-        held += extent.size
-    return tasks
+        unpacked.recipe.tokenizer.use_one_thread()
+    return unpacked.run(task)

@@ -10,6 +10,9 @@ OPTIONS_PREFIX = "1"
 REVISION = "2"
 """This goes up whenever a release gives other tokens for some request. A manifest that has none is of revision 1."""
 
+LEFT_OUT_BASE = 0x9E3779B97F4A7C15
+"""A manifest's `pairing.left_out` is the sum of this to the power of each left-out record's number, modulo 2**64."""
+
 _OPTIONS = (
     "(Recipe(field={field!r}, prompt_field={prompt_field!r}, chat={chat}, masked={masked!r}, bos_id={bos_id!r}, "
     "eos_id={eos_id!r}, add_bos={add_bos!r}, add_eos={add_eos!r}, skip_empty={skip_empty!r}, "

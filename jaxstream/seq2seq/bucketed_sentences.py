@@ -16,9 +16,9 @@ from jaxstream.pipeline.hits import Hits, Query
 from jaxstream.pipeline.layout import Census, Leaf, joint_filler, joint_spec, scan, token_traits, without_none
 from jaxstream.pipeline.node import Places, Specs
 from jaxstream.pipeline.traits import Padding, Traits
+from jaxstream.seq2seq.alignments import Alignments
 from jaxstream.seq2seq.sentences import SentenceLoss, Sentences, record_of
 from jaxstream.sources.fields import Spec
-from jaxstream.tokenizing.alignments import Alignments
 from jaxstream.tokenizing.vocabulary import Morphemes
 
 _ENCODER = ("inputs", "encoder_inputs"), ("length", "encoder_lengths"), ("record", "index")

@@ -1,12 +1,9 @@
 """Hugging Face tokenizers, through tokenizers 0.20 and later, whose interface changed at 1.0."""
 
-import logging
 import os
 import re
 import uuid
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
-from pathlib import Path
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,27 +12,31 @@ import orjson
 from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest, offsets_of
+from jaxstream.perprocess import per_process
 from jaxstream.tokenizing import wordcache
 from jaxstream.tokenizing.encoding import Tokenizer, common_prefix, end_to_end
-from jaxstream.tokenizing.tokenizerfile import added_tokens, leading_id, rename
+from jaxstream.tokenizing.tokenizerfile import added_tokens, frame_of, rename
 
 # Where no config declares a role's token, the first of these that is a special token has it.
-_USUAL = {
+ROLES = {
     "eos_token": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"),
     "bos_token": ("<|begin_of_text|>", "<s>", "<bos>", "[CLS]", "<|endoftext|>"),
     "pad_token": ("<pad>", "[PAD]"),
 }
-_ENDS_OF_TURNS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
+_ENDS_OF_TURNS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<turn|>", "<|end|>", "<|return|>")
 _RUN = 1 << 16
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 Read = Callable[[str], bytes | None]
 
-log = logging.getLogger("jaxstream")
 
-
-def _content(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token
+def _declared_tokens(config: dict[str, Any]) -> dict[str, str]:
+    declared = {}
+    for role, token in config.items():
+        text = token.get("content") if isinstance(token, dict) else token
+        if role.endswith("_token") and isinstance(text, str):
+            declared[role] = text
+    return declared
 
 
 class HuggingFace(Tokenizer):
@@ -45,74 +46,102 @@ class HuggingFace(Tokenizer):
     """
 
     def __init__(self, name: str, described: dict[str, Any], config: dict[str, Any], read: Read | None = None) -> None:
-        self.name, self._read, self._templates = name, read, config.get("chat_template")
-        known = described["model"]["vocab"]  # A dict of ids, or for Unigram, a list in the order of its ids.
+        self.name = name
+        self._read = read
+        self._templates = config.get("chat_template")
+        model = described["model"]
+        known = model["vocab"]  # This is a dict of ids, or for Unigram, a list in the order of its ids.
         known = known if isinstance(known, dict) else {piece: i for i, (piece, _) in enumerate(known)}
-        declared = {key: _content(value) for key, value in config.items() if key.endswith("_token")}
-        declared = {key: token for key, token in declared.items() if isinstance(token, str)}
+        declared = _declared_tokens(config)
         added = added_tokens(described, config, known, set(declared.values()))
         described = {**described, "added_tokens": added}
-        text, self._by_words = orjson.dumps(described), wordcache.suits(described)
+        text = orjson.dumps(described)
         self.saved = f"tokenizer-{digest(text)[:12]}.json", text
-        self._special = {token["content"]: token["id"] for token in added if token.get("special")}
-        usual = {role: next(filter(self._special.__contains__, tokens), None) for role, tokens in _USUAL.items()}
-        tokens: dict[str, Any] = {**usual, **declared}
-        self.eos_id, self.bos_id, self.pad_id = (self._special.get(tokens[role]) for role in _USUAL)
-        leading = leading_id(described.get("post_processor"))
-        self.bos_id = leading if self.bos_id is None else self.bos_id
-        self.adds_bos = self.bos_id is not None and (leading == self.bos_id or config.get("add_bos_token") is True)
-        self._named = {role: token for role, token in usual.items() if token and role not in config} | declared
-        self._unknown = described["model"].get("unk_id", known.get(described["model"].get("unk_token")))
         self.vocab_size = max([*known.values(), *(token["id"] for token in added)]) + 1
-        self._affixes = [
-            described["model"].get(key) or "" for key in ("continuing_subword_prefix", "end_of_word_suffix")
-        ]
-        self._guessed_end = None if "eos_token" in declared else usual["eos_token"]
+        self._by_words = wordcache.suits(described)
+        self._unknown = model.get("unk_id", known.get(model.get("unk_token")))
+        self._affixes = [model.get(key) or "" for key in ("continuing_subword_prefix", "end_of_word_suffix")]
+        self._added = [token["content"] for token in added]
+        self._special = {token["content"]: token["id"] for token in added if token.get("special")}
+        self.prefix, self.suffix = frame_of(described.get("post_processor"))
+        self._find_roles(declared, config)
         # Special tokens answer to these names alone, which no text holds. The ids do not depend on them.
         salt = uuid.uuid4().hex[:16]
         unfit = [token for token in self._special if token in known and (len(token) == 1 or _BYTE.fullmatch(token))]
         self._aliases = {token: f"<{salt}{i}>" for token, i in self._special.items() if token not in unfit}
-        self._plain = [token["content"] for token in added if token["content"] not in self._aliases]
+
+    def _find_roles(self, declared: dict[str, str], config: dict[str, Any]) -> None:
+        usual: dict[str, Any] = {
+            role: next((token for token in tokens if token in self._special), None) for role, tokens in ROLES.items()
+        }
+        likely_ends = [token for token in (*ROLES["eos_token"], *_ENDS_OF_TURNS) if token in self._special]
+        written_ends = [token for token in likely_ends if self._special[token] in self.suffix]
+        if written_ends:
+            usual["eos_token"] = written_ends[0]
+        self._eos_is_declared = "eos_token" in declared
+        self._likely_ends = [] if self._eos_is_declared or written_ends else likely_ends
+        self._named = {role: token for role, token in usual.items() if token and role not in config} | declared
+        tokens = usual | declared
+        self.eos_id = self._special.get(tokens["eos_token"])
+        self.bos_id = self._special.get(tokens["bos_token"], self.prefix[0] if self.prefix else None)
+        self.pad_id = self._special.get(tokens["pad_token"])
+        if not self.prefix and self.bos_id is not None and config.get("add_bos_token") is True:
+            self.prefix = (self.bos_id,)
 
     @property
     def batch_bytes(self) -> int:
-        """Version 1.0 is quicker with more. Before it, a result takes about 100 bytes a token."""
+        """Version 1.0 is quicker with more text. Before it, a result takes about 100 bytes a token."""
         return super().batch_bytes * (1 if hasattr(self._renamed, "encode_batch_fast") else 4)
 
     @property
     def markers(self) -> dict[str, int]:
-        """Not the model's unknown token, which text can give too."""
+        """The model's unknown token is not one of them, as text can give it too."""
         return {token: self._special[token] for token in self._aliases if self._special[token] != self._unknown}
+
+    @property
+    def special_tokens(self) -> Collection[str]:
+        return self._aliases.keys()
 
     @property
     def named_tokens(self) -> dict[str, str]:
         return self._named
 
     def chat_templates(self) -> dict[str, str]:
-        if self._read and (default := self._read("chat_template.jinja")):
+        default = self._read("chat_template.jinja") if self._read else None
+        if self._read and default:
             files = {"default": default, "tool_use": self._read("additional_chat_templates/tool_use.jinja")}
             return {name: data.decode("utf-8-sig") for name, data in files.items() if data}
         if isinstance(self._templates, list):
             return {entry["name"]: entry["template"] for entry in self._templates}
         return {"default": self._templates} if isinstance(self._templates, str) else dict(self._templates or {})
 
-    def check_end(self) -> None:
-        """Call it when the user gave no EOS id."""
+    def choose_eos(self, id: int) -> None:
+        self.eos_id = id
+        self._likely_ends = []
+        if not self._eos_is_declared:
+            self._named.update(("eos_token", token) for token, own in self._special.items() if own == id)
+
+    def check_eos(self) -> None:
+        if len(self._likely_ends) > 1:
+            choices = " or ".join(f"{token} (id {self._special[token]})" for token in self._likely_ends)
+            raise ValueError(
+                f"{self.name} is a tokenizer file with no tokenizer_config.json to declare its EOS, which may be "
+                f"{choices}; give the model's name or folder, or eos_id"
+            )
         if self.eos_id is None:
             raise ValueError(f"cannot tell which token of {self.name} ends a document; give eos_id")
-        if self._guessed_end and (others := [token for token in _ENDS_OF_TURNS if token in self._special]):
-            log.warning(
-                "no tokenizer_config.json declares the EOS of %s, so it is taken to be %s and not %s; "
-                "give the model's name or folder, or eos_id",
-                *(self.name, self._guessed_end, others[0]),
-            )
+
+    def read_as_ids(self, tokens: Collection[str]) -> None:
+        """They keep their names, so the library reads them as it always does."""
+        self._aliases = {token: alias for token, alias in self._aliases.items() if token not in tokens}
 
     def _built(self, text: bytes) -> Any:
         library = checks.extra("tokenizers", "tokenizers")
         try:
             tokenizer = library.Tokenizer.from_str(text.decode())
             if hasattr(tokenizer, "compile"):
-                tokenizer.truncation = tokenizer.padding = None  # The file's own would cut documents.
+                tokenizer.truncation = None  # The file's own would cut documents.
+                tokenizer.padding = None
                 return tokenizer.compile()
         except Exception as error:  # The library raises plain Exception.
             raise ValueError(f"cannot load the tokenizer {self.name}: {error}") from error
@@ -120,31 +149,30 @@ class HuggingFace(Tokenizer):
         tokenizer.no_padding()
         return tokenizer
 
-    @cached_property
+    @per_process
     def _original(self) -> Any:
         assert self.saved is not None
         return self._built(self.saved[1])
 
-    @cached_property
+    @per_process
     def _renamed(self) -> Any:
         assert self.saved is not None
         return self._built(orjson.dumps(rename(orjson.loads(self.saved[1]), self._aliases)))
 
-    @cached_property
+    @per_process
     def _words(self) -> wordcache.WordCache | None:
         """Version 1.0 is quicker without one."""
         if not (self._by_words and self.markers and hasattr(self._renamed, "encode_batch_fast")):
             return None
         marker, id = next(iter(self.markers.items()))
-        return wordcache.WordCache(self._encode, self._plain, (self._aliases[marker], id))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name not in ("_original", "_renamed", "_words")}
+        spelled = [token for token in self._added if token not in self._aliases]
+        return wordcache.WordCache(self._encode, spelled, (self._aliases[marker], id))
 
     def use_one_thread(self) -> None:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
-        if limit := getattr(checks.extra("tokenizers", "tokenizers"), "set_max_threads", None):
-            limit(1)
+        library = checks.extra("tokenizers", "tokenizers")
+        if hasattr(library, "set_max_threads"):
+            library.set_max_threads(1)
 
     def encode(self, texts: list[str]) -> tuple[Array, Array]:
         return self._encode(texts) if self._words is None else self._words.encode(texts)
@@ -156,7 +184,8 @@ class HuggingFace(Tokenizer):
         if sum(map(len, texts)) < 128 * len(texts):  # A list is cheaper than an array for a few ids.
             return end_to_end([each.ids for each in encoded])
         lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
-        ids, edges = np.empty(lengths.sum(), np.min_scalar_type(self.vocab_size or 0)), offsets_of(lengths).tolist()
+        ids = np.empty(lengths.sum(), np.min_scalar_type(self.vocab_size or 0))
+        edges = offsets_of(lengths).tolist()
         for each, start, stop in zip(encoded, edges, edges[1:], strict=False):
             ids[start:stop] = np.from_dlpack(each.ids_dlpack)  # One int64 copy at a time stays in the CPU's cache.
         return ids, lengths
@@ -184,67 +213,21 @@ class HuggingFace(Tokenizer):
 
     def _spelling(self, id: int) -> bytes:
         piece = self._renamed.id_to_token(id)
-        if byte := _BYTE.fullmatch(piece):
+        byte = _BYTE.fullmatch(piece)
+        if byte:
             return bytes.fromhex(byte[1])
         return piece.removeprefix(self._affixes[0]).removesuffix(self._affixes[1]).encode()
 
     def overlap(self, ids: Sequence[int], head: Sequence[int], rest: str) -> tuple[int, int]:
-        """Goes by the tokens' spellings, as tokenizers 1.0 gives no offsets."""
+        """It goes by the tokens' spellings, as tokenizers 1.0 gives no offsets."""
         count = common_prefix(ids, head)
         left = b"".join(map(self._spelling, head[count:]))
-        while left and count < len(ids) and left.startswith(piece := self._spelling(ids[count])):
-            left, count = left[len(piece) :], count + 1
+        for piece in map(self._spelling, ids[count:]):
+            if not (left and left.startswith(piece)):
+                break
+            left = left[len(piece) :]
+            count += 1
         return count, min(count + bool(left), len(ids))
 
     def decode(self, ids: Array) -> str:
         return self._original.decode(ids.tolist(), skip_special_tokens=False)
-
-
-def _json(data: bytes | str | None) -> dict[str, Any]:
-    data = data.decode("utf-8-sig") if isinstance(data, bytes) else data
-    return {} if data is None else dict(orjson.loads(data))
-
-
-def from_text(name: str, text: bytes | str, config: dict[str, Any] | None = None) -> HuggingFace:
-    return HuggingFace(name, _json(text), config or {})
-
-
-def from_transformers(given: Any) -> HuggingFace:
-    config = {role: getattr(given, role) for role in _USUAL} | given.special_tokens_map
-    config["chat_template"] = given.chat_template
-    return from_text(Path(given.name_or_path).name, given.backend_tokenizer.to_str(), config)
-
-
-def _from_folder(folder: Path, name: str) -> bytes | None:
-    return (folder / name).read_bytes() if (folder / name).is_file() else None
-
-
-def _from_hub(model: str, name: str) -> bytes | None:
-    hub = checks.extra("huggingface_hub", "tokenizers")
-    try:
-        return Path(hub.hf_hub_download(model, name)).read_bytes()
-    except hub.errors.EntryNotFoundError:
-        if name == "tokenizer.json":
-            raise
-        return None
-
-
-def load(given: str | os.PathLike[str]) -> HuggingFace:
-    """From a model's name, its folder, or a tokenizer file. A file named tokenizer.json has its config beside it."""
-    checks.extra("tokenizers", "tokenizers")
-    if "://" in str(given):  # Not shown, as it may be signed.
-        raise ValueError("a tokenizer cannot be a URL; give the model's name, or download its files")
-    path = Path(given, "tokenizer.json") if os.path.isdir(given) else Path(given)
-    local = path.exists() or path.suffix.lower() == ".json"
-    read: Read = partial(_from_folder, path.parent) if local else partial(_from_hub, str(given))
-    try:
-        if local and path.name != "tokenizer.json":
-            return from_text(path.name, path.read_bytes())
-        described = _json(path.read_bytes() if local else read("tokenizer.json"))
-        config = _json(read("tokenizer_config.json"))
-        if "eos_token" not in config:
-            config = _json(read("special_tokens_map.json")) | config
-        return HuggingFace(path.name if local else str(given), described, config, read)
-    except Exception as error:  # The hub's client has many kinds, and so has a file of another shape.
-        reason = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"cannot load the tokenizer {given}: {reason}") from error

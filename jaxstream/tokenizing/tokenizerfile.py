@@ -3,21 +3,32 @@
 from typing import Any
 
 
-def leading_id(processor: dict[str, Any] | None) -> int | None:
-    """The id that a post-processor puts before a text, in the layouts of either version."""
-    if not processor or "processors" in processor:
-        inner = map(leading_id, (processor or {}).get("processors", ()))
-        return next((id for id in inner if id is not None), None)
-    first = (processor.get("single") or [{}])[0]
-    if "SpecialToken" in first:
-        first = processor["special_tokens"][first["SpecialToken"]["id"]]
-    return processor["cls"][1] if "cls" in processor else first.get("ids", [None])[0]
+def frame_of(processor: dict[str, Any] | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Returns the ids that a post-processor puts before a text and after it, in the layouts of either version."""
+    processor = processor or {}
+    if "cls" in processor:
+        return (processor["cls"][1],), (processor["sep"][1],)
+    before: list[int] = []
+    after: list[int] = []
+    for inner in processor.get("processors", ()):
+        inner_before, inner_after = frame_of(inner)
+        before[:0] = inner_before
+        after += inner_after
+    side = before
+    for piece in processor.get("single") or ():
+        if "Sequence" in piece or "seq" in piece:
+            side = after
+        elif "SpecialToken" in piece:
+            side += processor["special_tokens"][piece["SpecialToken"]["id"]]["ids"]
+        else:
+            side += piece["ids"]
+    return tuple(before), tuple(after)
 
 
 def added_tokens(
     described: dict[str, Any], config: dict[str, Any], known: dict[str, int], declared: set[str]
 ) -> list[dict[str, Any]]:
-    """The file's added tokens as transformers loads them: with the config's own, and those it declares as special."""
+    """Returns the added tokens as transformers loads them: with the config's own, and those that it declares."""
     added = {token["content"]: token for token in described.get("added_tokens") or ()}
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
     for id, token in (config.get("added_tokens_decoder") or {}).items():

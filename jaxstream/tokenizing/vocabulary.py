@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,19 +12,12 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
-from jaxstream.sources.text.inputs import (
-    TEXT,
-    Fields,
-    cut,
-    formats_of,
-    in_name_order,
-    read_records,
-    text_files,
-    with_text,
-)
+from jaxstream.sources.tables.block import Fields
+from jaxstream.sources.tables.extents import TEXT, cut, open_tables, read_records, with_text
 from jaxstream.storage.addresses import Paths, as_url
 from jaxstream.storage.client import Store
 from jaxstream.storage.folder import Folder
+from jaxstream.tokenizing.textfiles import text_files
 from jaxstream.tokenizing.vocabfiles import MAX_VOCABULARY, NUMBERS, read_vocabulary
 
 # Our own name for each special token, then the names that other tools use, in any letter case.
@@ -39,7 +32,7 @@ log = logging.getLogger("jaxstream")
 
 
 class Vocabulary:
-    """Gives an id to each token of a text that is already split at whitespace, into words or `@@` subwords.
+    """Gives an id to each token of a text that is already split at ASCII spaces, into words or `@@` subwords.
 
     Make one from a dict, from text files with `build`, or from a saved file with `load`, and pass it to `prepare` as
     the tokenizer. `len(vocabulary)` is the size of an embedding table, and `token in vocabulary` says whether a token
@@ -75,9 +68,12 @@ class Vocabulary:
             usual = (name if name in self._ids else folded[name] for name in names if name in folded)
             token = given.get(role) or next(usual, names[0])
             found[role] = self._ids.setdefault(token, max(self._ids.values(), default=-1) + 1)
-        self.pad_id, self.bos_id, self.eos_id, self.unk_id = found.values()
+        self.pad_id = found["pad"]
+        self.bos_id = found["bos"]
+        self.eos_id = found["eos"]
+        self.unk_id = found["unk"]
         self._tokens = {i: token for token, i in sorted(self._ids.items(), key=lambda item: item[1])}
-        self._ordinary = {token: i for token, i in self._ids.items() if i not in found.values()}
+        self._ordinary = {_as_bytes(token): i for token, i in self._ids.items() if i not in found.values()}
 
     @classmethod
     def build(
@@ -88,7 +84,7 @@ class Vocabulary:
         max_size: int | None = None,
         max_lines: int | None = None,
         format: str | None = None,
-        fields: tuple[str, ...] | None = None,
+        fields: tuple[str | int, ...] | None = None,
         skip_missing: bool = False,
         sort: bool = True,
         store: Store | None = None,
@@ -104,8 +100,7 @@ class Vocabulary:
             max_size: The most ids to give, the four special tokens included. The rarest tokens are left out.
             max_lines: Stops counting after this many lines or records.
             format: How to read the files, as in `prepare`. By default each file's ending decides.
-            fields: The keys or columns whose text is counted. The default is `"text"`, but a CSV or TSV file is read
-                as plain lines, with a warning, unless this or `format` is given.
+            fields: The keys or columns whose text is counted. The default is `"text"`.
             skip_missing: Passes over records that have no text, with a warning. Otherwise such a record is an error.
             sort: Reads the files in the order of their names, and not as given. It matters only with `max_lines`.
             store: How to reach remote files.
@@ -121,23 +116,21 @@ class Vocabulary:
         checks.integer("min_count", min_count)
         max_size = None if max_size is None else checks.integer("max_size", max_size, len(_SPECIAL))
         max_lines = None if max_lines is None else checks.integer("max_lines", max_lines, 1)
-        files = text_files(paths, store or Store())
-        named = Fields((fields,) if isinstance(fields, str) else tuple(fields)) if fields else None
-        extents = cut(formats_of(in_name_order(files) if sort else files, format, named), checks.LIMIT)
-        wanted = named or Fields((TEXT,))
-        counts: Counter[str] = Counter()
+        wanted = Fields((fields,) if isinstance(fields, str | int) else tuple(fields or [TEXT]))
+        tables = open_tables(list(text_files(paths, store or Store(), sort)), format, wanted)
+        counts: Counter[bytes] = Counter()
         skipped = 0
-        for records in read_records(extents, wanted, max_lines):
+        for records in read_records(cut(tables, checks.LIMIT), wanted, max_lines):
             usable = with_text(records, wanted.required, skip_missing)
             skipped += len(records) - len(usable)
             for field in wanted.required:
-                counts.update(" ".join(usable.columns[field]).split())
+                counts.update(_words(" ".join(usable.columns[field])))
         if skipped:
             log.warning("%d records with no text were not counted in the vocabulary", skipped)
-        return cls._from_counts(counts, min_count, max_size)
+        return cls._from_counts({word.decode(): count for word, count in counts.items()}, min_count, max_size)
 
     @classmethod
-    def _from_counts(cls, counts: Counter[str], min_count: int, max_size: int | None) -> "Vocabulary":
+    def _from_counts(cls, counts: Mapping[str, int], min_count: int, max_size: int | None) -> "Vocabulary":
         special = [names[0] for names in _SPECIAL.values()]
         kept = sorted((-count, token) for token, count in counts.items() if count >= min_count and token not in special)
         return cls({token: i for i, token in enumerate([*special, *(token for _, token in kept)][:max_size])})
@@ -155,7 +148,7 @@ class Vocabulary:
 
         The first line decides which of three kinds the file is:
 
-        - Lines of `token<TAB>id`, as `save` writes them.
+        - Lines of `token<TAB>id`, as `save` writes them. A special token may have its role in a third column.
         - One token a line, as in BERT's `vocab.txt`. The ids count the lines from 0, and `[CLS]` and `[SEP]` are BOS
           and EOS.
         - Lines of `token count`, as in fairseq's `dict.txt`. The ids 0 to 3 are `<s>`, `<pad>`, `</s>` and `<unk>`, and
@@ -165,7 +158,7 @@ class Vocabulary:
             path: The file or its URL. It must be UTF-8, and may be compressed.
             special: The tokens for the roles `"pad"`, `"bos"`, `"eos"` and `"unk"`, where they have unusual names.
             numbers: Whether the file's numbers are `"ids"` or `"counts"`. By default they are ids after a tab, and
-                counts after a space.
+                counts after a space, and a file whose numbers look like the other kind is refused.
             store: How to reach a remote file.
 
         Raises:
@@ -182,18 +175,16 @@ class Vocabulary:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the vocabulary as lines of `token<TAB>id`, for `load`. The file appears whole or not at all.
 
-        The file does not say which tokens are special. If `load` would not find them by their names, a warning gives
-        the `special` to pass to it.
+        A special token that `load` would not know by its name gets its role, such as `eos`, in a third column.
 
         Args:
             path: The file or URL to write. A file that is there is replaced.
         """
         folder, _, name = as_url(path).rpartition("/")
-        Folder(folder, Store()).write(name, saved_form(self))
-        loaded = Vocabulary(self._ids)
-        ids = {role: getattr(self, f"{role}_id") for role in _SPECIAL}
-        if unusual := {role: self._tokens[i] for role, i in ids.items() if i != getattr(loaded, f"{role}_id")}:
-            log.warning("%s does not say which tokens are special; load it with special=%r", name, unusual)
+        for token in self._ids:
+            if not token or token.strip(" ") != token or "\t" in token or "\n" in token:
+                raise ValueError(f"the token {token!r} cannot be written on a line of a vocabulary; leave it out")
+        Folder(folder, Store()).write(name, listing(self, with_roles=True))
 
     def __len__(self) -> int:
         """Returns one more than the largest id, which is the size of an embedding table."""
@@ -203,7 +194,7 @@ class Vocabulary:
         return token in self._ids
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Vocabulary) and (self._ids, self._ordinary) == (other._ids, other._ordinary)
+        return isinstance(other, Vocabulary) and self._ids == other._ids and role_tokens(self) == role_tokens(other)
 
     def id_of(self, token: str) -> int:
         """Returns the id of one token, or `unk_id` if the vocabulary lacks it.
@@ -232,14 +223,15 @@ class Vocabulary:
         return self.decode([checks.integer("id", id)])
 
     def encode(self, text: str) -> list[int]:
-        """Splits a text at whitespace, and returns the id of each token. Neither BOS nor EOS is added.
+        """Splits a text into tokens, and returns the id of each. Neither BOS nor EOS is added.
+
+        Only ASCII spaces, tabs and line breaks split, as in word aligners. A no-break space is part of its token.
 
         Args:
             text: The text. A token that the vocabulary lacks becomes `unk_id`. So does a special token, so that a text
                 that mentions `<eos>` does not end its document there.
         """
-        known, unknown = self._ordinary, self.unk_id
-        return [known.get(token, unknown) for token in text.split()]
+        return encoder(self, ())(text)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Returns the tokens of some ids, special ones included, joined by spaces.
@@ -272,28 +264,59 @@ class Vocabulary:
         """
         if not separator:
             raise ValueError("the separator must not be empty")
-        parts = {i: [p for p in token.split(separator) if p] or [token] for token, i in self._ordinary.items()}
+        tokens = {i: self._tokens[i] for i in self._ordinary.values()}
+        parts = {i: [part for part in token.split(separator) if part] or [token] for i, token in tokens.items()}
         smaller = Vocabulary._from_counts(Counter(part for split in parts.values() for part in split), 1, None)
         table = np.full((len(self), max(map(len, parts.values()), default=1)), -1, np.int32)
         table[:, 0] = smaller.unk_id
         table[[self.pad_id, self.bos_id, self.eos_id], 0] = smaller.pad_id, smaller.bos_id, smaller.eos_id
         for i, split in parts.items():
-            table[i, : len(split)] = [smaller._ordinary.get(part, smaller.unk_id) for part in split]
+            table[i, : len(split)] = [smaller._ordinary.get(_as_bytes(part), smaller.unk_id) for part in split]
         return Morphemes(smaller, table)
 
     def __repr__(self) -> str:
         return f"Vocabulary({len(self):,} ids)"
 
 
-def saved_form(vocabulary: Vocabulary) -> bytes:
-    """What `save` writes."""
-    return "".join(f"{token}\t{i}\n" for i, token in vocabulary._tokens.items()).encode()
+def _as_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
+
+
+def _words(text: str) -> list[bytes]:
+    """Unlike a string, bytes are split at ASCII spaces alone."""
+    return _as_bytes(text).split()
+
+
+def encoder(vocabulary: Vocabulary, special: Collection[str]) -> Callable[[str], list[int]]:
+    """Returns a function from a text to its ids, in which only these `special` tokens get their own."""
+    known = vocabulary._ordinary
+    if special:
+        known = known | {_as_bytes(token): vocabulary.id_of(token) for token in special}
+    unknown = vocabulary.unk_id
+    return lambda text: [known.get(word, unknown) for word in _words(text)]
+
+
+def role_tokens(vocabulary: Vocabulary) -> dict[str, str]:
+    """Returns the token of each of the four roles."""
+    return {role: vocabulary._tokens[getattr(vocabulary, f"{role}_id")] for role in _SPECIAL}
+
+
+def listing(vocabulary: Vocabulary, with_roles: bool) -> bytes:
+    """Returns the lines of `token<TAB>id`. With roles, each that its token's name does not imply is added."""
+    unusual: dict[str, list[str]] = {}
+    if with_roles:
+        implied = role_tokens(Vocabulary(vocabulary._ids))
+        for role, token in role_tokens(vocabulary).items():
+            if token != implied[role]:
+                unusual.setdefault(token, []).append(role)
+    columns = {token: "\t" + " ".join(roles) for token, roles in unusual.items()}
+    return "".join(f"{token}\t{i}{columns.get(token, '')}\n" for i, token in vocabulary._tokens.items()).encode()
 
 
 def word_continues(vocabulary: Vocabulary) -> Array:
-    """For each id, whether its word goes on in the next token."""
+    """Returns, for each id, whether its word goes on in the next token."""
     continues = np.zeros(len(vocabulary), bool)
-    continues[[i for token, i in vocabulary._ordinary.items() if token.endswith("@@")]] = True
+    continues[[i for token, i in vocabulary._ordinary.items() if token.endswith(b"@@")]] = True
     return continues
 
 
@@ -319,7 +342,7 @@ class Morphemes:
         return digest(self.table)
 
     def of(self, ids: Array, used: Array, pad_id: int) -> tuple[Array, Array]:
-        """Morpheme ids, and weights that sum to 1 over each used token."""
+        """Returns morpheme ids, and weights that sum to 1 over each used token."""
         ids = np.where(used, ids, 0)
         if ids.max() >= len(self.table):
             raise ValueError(f"the source holds the id {ids.max()}, but the vocabulary has {len(self.table)} ids")

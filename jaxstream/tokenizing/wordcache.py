@@ -28,12 +28,14 @@ EXPRESSIONS = tuple(
 )
 
 # Past about 100 MB, it starts afresh.
-_MOST_WORDS, _MOST_IDS = 1 << 19, 1 << 22
+_MOST_WORDS = 1 << 19
+_MOST_IDS = 1 << 22
 
 
 def suits(described: dict[str, Any]) -> bool:
-    """Whether this tokenizer.json gives a text the ids of its words, and the same ids beside a special token."""
-    splitter, normalizer = described.get("pre_tokenizer") or {}, described.get("normalizer")
+    """Returns whether a tokenizer.json gives a text the ids of its words, and the same ids beside a special token."""
+    splitter = described.get("pre_tokenizer") or {}
+    normalizer = described.get("normalizer")
     cuts = [_always_cuts(step) for step in splitter.get("pretokenizers") or [splitter]]
     return (
         normalizer in (None, {"type": "NFC"})
@@ -45,13 +47,13 @@ def suits(described: dict[str, Any]) -> bool:
 
 
 def _reaches_out(token: dict[str, Any], normalizes: bool) -> bool:
-    """Whether an added token depends on the text beside it, or could take the "<" that starts a separator."""
+    """Returns whether an added token depends on the text beside it, or could take the "<" that starts a separator."""
     flags = ["lstrip", "rstrip", "single_word", *["normalized"] * normalizes]
     return any(map(token.get, flags)) or (not token.get("special") and "<" in token["content"][1:])
 
 
 def _always_cuts(step: dict[str, Any]) -> bool | None:
-    """None for a step that may treat a word otherwise when it is alone."""
+    """Returns whether a step cuts between words, or None if it may treat a word otherwise when it is alone."""
     if step.get("type") == "ByteLevel" and not step.get("add_prefix_space", True):
         return step.get("use_regex", True)
     if step.get("type") == "Split" and step["pattern"].get("Regex") in EXPRESSIONS:
@@ -60,12 +62,15 @@ def _always_cuts(step: dict[str, Any]) -> bool | None:
 
 
 def _words_of(texts: list[str], whole: list[int]) -> tuple[list[bytes], Array]:
-    """The texts' words in UTF-8, and how many of them lie before each text. The texts in `whole` are one word each."""
+    """Returns the words in UTF-8, and how many lie before each text. The texts in `whole` are one word each."""
     encoded = [text.encode() for text in texts]
     starts = offsets_of(np.fromiter(map(len, encoded), np.int64, len(encoded)) + 1)
     data = np.frombuffer(_GAP.join(encoded), np.uint8)
-    letter, digit, visible = (data | 32) - ord("a") < 26, data - ord("0") < 10, data - ord("!") < 94
-    space, ascii = data == ord(" "), data < 128
+    letter = (data | 32) - ord("a") < 26
+    digit = data - ord("0") < 10
+    visible = data - ord("!") < 94
+    space = data == ord(" ")
+    ascii = data < 128
     # `cut[i]` is between bytes i and i + 1, which must both be ASCII. The expressions cut after a run of letters,
     # between a visible character and a space, at either end of a number, and before a space that starts a word.
     cut = (letter[:-1] & ~letter[1:] & ascii[1:]) | (visible[:-1] & space[1:])
@@ -87,7 +92,8 @@ class WordCache:
     def __init__(
         self, encode: Callable[[list[str]], tuple[Array, Array]], added: list[str], separator: tuple[str, int]
     ) -> None:
-        self._encode, self._separator = encode, separator
+        self._encode = encode
+        self._separator = separator
         self._added = re.compile("|".join(map(re.escape, added))) if added else None
         self._lock = threading.Lock()
         self._forget()
@@ -95,7 +101,8 @@ class WordCache:
     def _forget(self) -> None:
         # A word is numbered when it is first looked up. Word n has `_ids[_edges[n] : _edges[n + 1]]`.
         self._numbers: dict[bytes, int] = defaultdict(itertools.count().__next__)
-        self._ids, self._edges = np.empty(0, np.uint32), np.zeros(1, np.int64)
+        self._ids = np.empty(0, np.uint32)
+        self._edges = np.zeros(1, np.int64)
 
     def encode(self, texts: list[str]) -> tuple[Array, Array]:
         with self._lock:

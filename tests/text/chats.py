@@ -66,7 +66,7 @@ CALLS = (
 OWN_END_FOR_CALLS = each_turn(
     "{% if m.role == 'tool' and not loop.previtem.tool_calls %}{{ raise_exception('no call') }}{% endif %}"
     + HEADER
-    + "{% if m.tool_calls %}{{ m.tool_calls[0].function.name }}<|endoftext|>\n"
+    + "{% if m.tool_calls %}<call>{{ m.tool_calls[0].function | tojson }}<|endoftext|>\n"
     "{% else %}{{ m.content }}<|im_end|>\n{% endif %}",
     PROMPT,
 )
@@ -80,6 +80,7 @@ USES_A_TOOL = [
     {"role": "assistant", "content": "Four"},
 ]
 CALLED = f'<call>{{"name": "add", "arguments": {{"a": "é<"}}}}{END}'
+CALLED_TO_END = CALLED.replace(END, "<|endoftext|>")
 
 KINDS = {
     "its own, with a default system turn": (None, TALK, AS_WRITTEN),
@@ -101,11 +102,12 @@ KINDS = {
     ),
     "writes a result inside its call": (
         each_turn(
-            "{% if m.role != 'tool' %}" + HEADER + "{{ m.content }}{% if m.tool_calls %}call<|endoftext|>"
+            "{% if m.role != 'tool' %}" + HEADER + "{{ m.content }}{% if m.tool_calls %}"
+            "<call>{{ m.tool_calls[0].function | tojson }}<|endoftext|>"
             "{{ loop.nextitem.content + '<|im_end|>' if loop.nextitem }}{% else %}<|im_end|>{% endif %}{% endif %}"
         ),
         USES_A_TOOL,
-        ["call<|endoftext|>", f"Four{END}"],
+        [CALLED_TO_END, f"Four{END}"],
     ),
     "tags around the header too": (
         tagged("{{ m.content }}<|im_end|>", "")
@@ -129,7 +131,11 @@ KINDS = {
         [f"Yes{END}"],
     ),
     "an EOS after the last turn": (CHATML + "<|endoftext|>", TALK, AS_WRITTEN),
-    "headers and no ends": (each_turn("<|im_start|>{{ m.role }}\n{{ m.content }}"), turns(*"abcd"), ["b", "d"]),
+    "headers and no ends": (
+        each_turn("<|im_start|>{{ m.role }}\n{{ m.content }}"),
+        turns(*"abcd", "e"),
+        ["b<|im_start|>", "d<|im_start|>"],
+    ),
     "answers that repeat the question": (CHATML, turns(*["assistant\nuser"] * 4), [f"assistant\nuser{END}"] * 2),
     "other names for the role": (
         CHATML,
@@ -138,12 +144,7 @@ KINDS = {
     ),
     "an empty answer": (CHATML, turns("Hi", "", "Hi", "Yes"), [END, f"Yes{END}"]),
     "tool calls": (CALLS, USES_A_TOOL, [CALLED, f"Four{END}"]),
-    "tool calls with their own end": (OWN_END_FOR_CALLS, USES_A_TOOL, ["add<|endoftext|>", f"Four{END}"]),
-    "leaves out earlier answers": (
-        each_turn("{% if m.role == 'user' or loop.last %}" + HEADER + "{{ m.content }}<|im_end|>\n{% endif %}"),
-        TALK,
-        AS_WRITTEN[1:],
-    ),
+    "tool calls with their own end": (OWN_END_FOR_CALLS, USES_A_TOOL, [CALLED_TO_END, f"Four{END}"]),
     "insists on a system turn": (
         "{% if messages[0].role != 'system' %}{{ raise_exception('no') }}{% endif %}" + CALLS,
         USES_A_TOOL,

@@ -5,9 +5,22 @@ import json
 
 import pytest
 
-GPT2, ROBERTA, T5 = "openai-community/gpt2", "FacebookAI/roberta-base", "google-t5/t5-small"
-XLMR, SMOL, BERT = "FacebookAI/xlm-roberta-base", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-bert/bert-base-uncased"
-CLASSES = {GPT2: "GPT2", ROBERTA: "Roberta", T5: "T5", XLMR: "XLMRoberta", SMOL: "GPT2", BERT: "Bert"}
+GPT2 = "openai-community/gpt2"
+ROBERTA = "FacebookAI/roberta-base"
+T5 = "google-t5/t5-small"
+XLMR = "FacebookAI/xlm-roberta-base"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BERT = "google-bert/bert-base-uncased"
+WHISPER = "openai/whisper-tiny"
+CLASSES = {
+    GPT2: "GPT2",
+    ROBERTA: "Roberta",
+    T5: "T5",
+    XLMR: "XLMRoberta",
+    SMOL: "GPT2",
+    BERT: "Bert",
+    WHISPER: "Whisper",
+}
 
 
 def downloaded(name):

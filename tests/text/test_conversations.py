@@ -1,6 +1,8 @@
 """Conversations in every shape and format, the options that go with them, and what the user is shown."""
 
+import csv
 import datetime
+import io
 import json
 import os
 import pty
@@ -26,8 +28,8 @@ from tests.text.chats import (
     spelled,
     turns,
 )
-from tests.text.models import ROBERTA, SMOL, T5, added, jsonl, model_folder, numbered, oracle
-from tests.text.test_inputs import WRITERS, table
+from tests.text.models import SMOL, T5, added, jsonl, model_folder, numbered, oracle
+from tests.text.test_inputs import WRITERS
 from tests.text.test_prepare import SAVED_AS, contents, prepared
 
 
@@ -35,7 +37,9 @@ from tests.text.test_prepare import SAVED_AS, contents, prepared
 def test_both_shapes_from_every_format(tmp_path, name):
     def write(records):
         cells = [[value if isinstance(value, str) else json.dumps(value) for value in records[0].values()]]
-        return WRITERS[name](records) if name in WRITERS else table([list(records[0]), *cells])
+        table = io.StringIO()
+        csv.writer(table).writerows([list(records[0]), *cells])
+        return WRITERS[name](records) if name in WRITERS else table.getvalue().encode()
 
     spoken = [("human", "Add"), ("function_call", json.dumps(CALL["function"])), ("observation", "4"), ("gpt", "Four")]
     sharegpt = {"talk": [{"from": a, "value": b} for a, b in spoken], "system": "Be brief.", "tools": json.dumps(TOOLS)}
@@ -46,7 +50,8 @@ def test_both_shapes_from_every_format(tmp_path, name):
 
 
 def test_the_sides_of_a_preference_pair(tmp_path):
-    prompt, answer = turns("a", "b", "c"), {"role": "assistant", "content": "d"}
+    prompt = turns("a", "b", "c")
+    answer = {"role": "assistant", "content": "d"}
     sides = [[answer], answer, "d", [*prompt, answer]]
     records = [*({"prompt": prompt, "messages": side} for side in sides), {"prompt": "c", "messages": "d"}]
     corpus = chats(tmp_path, records, prompt_field="prompt", chat_template=PLAIN)
@@ -58,10 +63,8 @@ def test_the_sides_of_a_preference_pair(tmp_path):
 
 
 def test_a_vocabulary_or_a_function_as_the_tokenizer(tmp_path):
-    vocabulary, talk = (
-        js.Vocabulary(numbered("user:", "assistant:", "a", "b", "<eos>", "<unk>")),
-        turns("a <eos>", "b a"),
-    )
+    vocabulary = js.Vocabulary(numbered("user:", "assistant:", "a", "b", "<eos>", "<unk>"))
+    talk = turns("a <eos>", "b a")
     for options in ({"tokenizer": vocabulary}, {"tokenizer": vocabulary.encode, "eos_id": 4}):
         corpus = chats(tmp_path, [talk], chat_template=PLAIN, **options)
         assert corpus[0].tolist() == [0, 2, 5, 4, 1, 3, 2, 4] and answers(corpus, decode=list) == [[3, 2, 4]]
@@ -74,9 +77,19 @@ def test_a_conversation_with_no_answer_is_counted_and_reported(tmp_path, caplog)
     assert len(chats(tmp_path, [turns("Hi"), turns("Hi", "Yes")], chat_template=PLAIN, skip_empty=True)) == 1
 
 
-def test_a_template_that_never_ends_an_answer_gets_a_warning(tmp_path, caplog):
-    chats(tmp_path, [TALK], chat_template=each_turn("{{ m.role }}: {{ m.content }}\n"))
-    assert "cannot learn to stop" in caplog.text
+def test_conversations_that_all_lack_an_answer_are_refused(tmp_path):
+    talk = [{"role": "customer", "content": "Hi"}, {"role": "agent", "content": "Yes"}]
+    with pytest.raises(ValueError, match=r'no conversation has an assistant turn.*allow\("empty"\)'):
+        chats(tmp_path, [talk], chat_template=PLAIN)
+    assert chats(tmp_path, [talk], chat_template=PLAIN, train_on="all").loss_mask(0).all()
+
+
+def test_a_template_that_never_ends_an_answer_is_refused(tmp_path):
+    template = each_turn("{{ m.role }}: {{ m.content }}\n")
+    with pytest.raises(ValueError, match=r'cannot learn to stop.*allow\("endless-answers"\)'):
+        chats(tmp_path, [turns("a", "b")], chat_template=template)
+    with js.allow("endless-answers"):
+        assert answers(chats(tmp_path, [turns("a", "b")], chat_template=template)) == ["b\n"]
 
 
 def test_prompts_to_generate_from(tmp_path, caplog):
@@ -177,10 +190,8 @@ def small_model(folder, config=None):
 
 def test_where_a_tokenizer_keeps_its_templates(tmp_path):
     named = [{"name": "default", "template": "one" + BARE}, {"name": "tool_use", "template": "two" + BARE}]
-    model, records = (
-        small_model(tmp_path, {"chat_template": named}),
-        [turns(*"ab"), {"messages": turns(*"ab"), "tools": TOOLS}],
-    )
+    model = small_model(tmp_path, {"chat_template": named})
+    records = [turns(*"ab"), {"messages": turns(*"ab"), "tools": TOOLS}]
     assert [document[0] for document in chats(tmp_path, records, tokenizer=model)] == [5, 6]
     assert [document[0] for document in chats(tmp_path, records, tokenizer=model, chat_template="tool_use")] == [6, 6]
     (model / "chat_template.jinja").write_text("three" + BARE)
@@ -193,9 +204,8 @@ def test_one_bos_whether_or_not_the_template_writes_it(tmp_path, caplog):
         corpus = chats(tmp_path, [turns(*"ab")], tokenizer=model, chat_template=template, add_bos=add_bos)
         assert (corpus[0].tolist(), corpus.loss_mask(0).tolist()) == ([1, 3, 2, 4, 2], [0, 0, 0, 1, 1])
     assert chats(tmp_path, [turns(*"ab")], tokenizer=model, chat_template=BARE, add_bos=False)[0][0] == 3
-    assert not caplog.records
     assert chats(tmp_path, [turns(*"ab")], tokenizer=model, chat_template=BARE)[0][0] == 3
-    assert len(caplog.records) == 1 and "add_bos=True" in caplog.text
+    assert not caplog.records
 
 
 def test_bos_and_eos_for_plain_text(tmp_path, caplog):
@@ -203,24 +213,20 @@ def test_bos_and_eos_for_plain_text(tmp_path, caplog):
         return [document.tolist() for document in prepared(tmp_path, name, data, **options)]
 
     model = small_model(tmp_path)
-    assert ids(tokenizer=model, add_bos=True) == [[1, 3, 4, 2], [1, 2]]
+    assert ids(tokenizer=model) == ids(tokenizer=model, add_bos=True) == [[1, 3, 4, 2], [1, 2]]
     assert ids(tokenizer=model, add_bos=False, add_eos=False) == [[3, 4], []]
     assert ids(b"a" * 2000 + b"\n\n", add_bos=True) == [[257, *b"a" * 2000, 256], [257, 256]]
     assert ids(b"a", tokenizer=lambda text: [5], add_bos=True, bos_id=70_000) == [[70_000, 5]]
     assert ids(b'{"q": "a", "text": "b"}', "a.jsonl", prompt_field="q", add_bos=True, add_eos=False) == [[257, 97, 98]]
     assert js.open_tokens(tmp_path / "out").loss_mask(0).tolist() == [False, False, True]
-    assert "normally starts" not in caplog.text
-    for tokenizer in (model, oracle(ROBERTA)):
-        caplog.clear()
-        ids(b"a", tokenizer=tokenizer)
-        assert len(caplog.records) == 1 and "normally starts a text with BOS" in caplog.text
+    assert not caplog.records
     with pytest.raises(ValueError, match="give bos_id"):
         ids(tokenizer=lambda text: [5], add_bos=True)
 
 
 def test_the_output_is_the_same_for_any_workers_and_is_reused(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(jsonl({"m": turns(f"{i}<eos>", "a" * i)} for i in range(50)))
-    options = {"messages_field": "m", "chat_template": PLAIN, "shard_bytes": 999, "progress": False}
+    options = {"messages_field": "m", "chat_template": PLAIN, "shard_bytes": 999, "special_tokens": "text"}
     for workers in (1, 2, 2):
         js.prepare(tmp_path / "a.jsonl", tmp_path / str(workers), workers=workers, **options)
     assert contents(tmp_path / "1") == contents(tmp_path / "2")
@@ -254,7 +260,8 @@ def test_show_marks_the_trained_tokens(tmp_path):
     screen, terminal = pty.openpty()
     finish(start_python("-m", "jaxstream", "show", tmp_path / "out", stdout=terminal, env={"NO_COLOR": ""}))
     assert b"assistant: \x1b[32m\x1b[4mb<eos>\x1b[0m" in os.read(screen, 9999)
-    os.close(screen), os.close(terminal)
+    os.close(screen)
+    os.close(terminal)
 
 
 def test_show_keeps_the_space_before_a_marked_word(tmp_path):

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxstream as js
-from jaxstream.preparing import reuse
+from jaxstream.preparing import inputs
 from jaxstream.sources.text import jsonarray
 from tests.storage.servers import Server
 from tests.support import command
@@ -40,20 +40,19 @@ def parquet(records, **options):
     return stream.getvalue()
 
 
-def test_a_list_that_is_sorted_says_so_or_keeps_its_order(tmp_path, caplog):
+def test_a_list_that_is_sorted_or_keeps_its_order(tmp_path, caplog):
     paths = written(tmp_path, {"b.en": "b", "a.en": "a"})
     assert texts(js.prepare(paths, tmp_path / "given", sort=False, **QUIET)) == ["b", "a"]
     assert texts(js.prepare(paths[::-1], tmp_path / "same", **QUIET)) == ["a", "b"] and not caplog.records
     assert texts(js.prepare(paths, tmp_path / "sorted", **QUIET)) == ["a", "b"]
-    assert len(caplog.records) == 1 and "sort=False" in caplog.text
+    assert not caplog.records
     command("prepare", *paths, "-o", tmp_path / "flag", "--no-sort")
     assert texts(js.open_tokens(tmp_path / "flag")) == ["b", "a"]
     assert "b" in js.Vocabulary.build(paths, max_lines=1, sort=False)
 
 
-def test_a_file_that_is_named_twice_is_reported(tmp_path, caplog):
+def test_a_file_that_is_named_twice_is_read_once(tmp_path):
     assert texts(js.prepare(written(tmp_path, {"a.txt": "a"}) * 2, tmp_path / "out", **QUIET)) == ["a"]
-    assert "a.txt, are read once" in caplog.text
 
 
 def test_clutter_is_passed_over(tmp_path, caplog):
@@ -200,7 +199,7 @@ def test_an_output_that_is_up_to_date_is_reused(tmp_path):
 
 
 def test_a_large_input_goes_by_its_version_and_its_signed_url_reaches_no_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(reuse, "_HASHED", 0)
+    monkeypatch.setattr(inputs, "_HASHED", 0)
     (path,), out = written(tmp_path, {"a.txt": "one\n"}), tmp_path / "out"
     with Server(tmp_path) as server:
         assert texts(js.prepare(f"{server.url}/a.txt?Signature=SECRET", out, **QUIET)) == ["one"]

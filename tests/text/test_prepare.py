@@ -58,9 +58,9 @@ def test_only_lf_ends_a_line_wherever_the_file_is_cut(tmp_path, lines, shard_byt
     assert texts(prepared(tmp_path, "a.txt", data, shard_bytes=shard_bytes)) == lines
 
 
-def test_empty_lines_are_kept_and_reported_or_skipped(tmp_path, caplog):
-    assert texts(prepared(tmp_path, "a.txt", b"a\n\n \nb\n")) == ["a", "", " ", "b"]
-    assert "2 empty lines" in caplog.text
+def test_empty_lines_are_kept_and_reported_or_skipped(tmp_path, caplog, capsys):
+    assert texts(prepared(tmp_path, "a.txt", b"a\n\n \nb\n", progress=True)) == ["a", "", " ", "b"]
+    assert "2 empty lines" in capsys.readouterr().err and not caplog.records
     assert texts(prepared(tmp_path, "a.txt", b"a\n\n \nb\n", skip_empty=True)) == ["a", "b"]
     assert texts(prepared(tmp_path, "a.txt", TEXT, max_lines=7, shard_bytes=20)) == LINES[:7]
 
@@ -95,13 +95,12 @@ def test_parquet(tmp_path):
     [
         ("a.txt", TEXT + b"caf\xe9\n", "a.txt, line 401 is not UTF-8"),
         ("a.txt", "hi\n".encode("utf-16"), "a.txt, line 1 is not UTF-8"),
-        ("a.txt", b"one\rtwo\r", "CR alone"),
         ("a.txt.gz", gzip.compress(TEXT + b"\xff"), "a.txt.gz, line 401"),
         ("a.jsonl", JSONL + b'{"text": "cut', "a.jsonl, line 401 is not JSON"),
         ("a.jsonl", JSONL + b'{"Text": "x"}', r"line 401 has no string field 'text'; it has the fields \['Text'\]"),
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1 escapes half"),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_bad_input_names_the_file_and_line(tmp_path, name, data, message):
     with pytest.raises(js.DataError, match=message):

@@ -9,6 +9,7 @@ import tokenizers
 import jaxstream as js
 from jaxstream.tokenizing import wordcache
 from tests.support import ROOT, finish, start_python
+from tests.text.chats import CHATML, PLAIN, chats, turns
 from tests.text.models import (
     BERT,
     GPT2,
@@ -49,13 +50,16 @@ def test_real_tokenizers_agree_with_transformers(tmp_path, library, name):
     assert (corpus.eos_id, corpus.pad_id) == (eos, theirs.pad_token_id)
     assert corpus.bos_id == (theirs.cls_token_id if name == BERT else theirs.bos_token_id)
     for number, (prompt, answer) in enumerate(pairs):
-        wanted = theirs(prompt + answer, add_special_tokens=False, return_offsets_mapping=True)
-        assert corpus[number].tolist() == [*wanted["input_ids"], eos]
-        trained = [stop > len(prompt) for _, stop in wanted["offset_mapping"]]
+        wanted = theirs(prompt + answer, return_offsets_mapping=True)
+        count = len(wanted["input_ids"]) - (wanted["input_ids"][-1] == eos)
+        assert corpus[number].tolist() == [*wanted["input_ids"][:count], eos]
+        trained = [stop > len(prompt) for _, stop in wanted["offset_mapping"][:count]]
         assert corpus.loss_mask(number).tolist() == [*trained, True], (prompt, answer)
     special = {*theirs.all_special_ids} - ({theirs.unk_token_id} if name in (T5, XLMR, BERT) else set())
     for number in range(len(pairs), len(records)):
-        assert corpus[number][-1] == eos and special.isdisjoint(corpus[number][:-1].tolist())
+        assert corpus[number][-1] == eos and special.isdisjoint(
+            corpus[number][name in (ROBERTA, XLMR, BERT) : -1].tolist()
+        )
 
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
@@ -196,8 +200,18 @@ def test_tokenizer_objects(tmp_path, caplog):
     theirs = oracle(SMOL)
     corpus = prepared(tmp_path, "a.txt", b"hi\n", tokenizer=theirs)
     assert (corpus.eos_id, corpus.bos_id) == (2, 1) and not caplog.text
-    assert prepared(tmp_path, "a.txt", b"hi\n", tokenizer=theirs.backend_tokenizer).eos_id == 0
-    assert "taken to be <|endoftext|> and not <|im_end|>" in caplog.text
+
+
+def test_a_tokenizer_file_with_two_likely_ends_is_refused(tmp_path):
+    bare = oracle(SMOL).backend_tokenizer
+    message = r"no tokenizer_config.json .* <\|endoftext\|> \(id 0\) or <\|im_end\|> \(id 2\); give .* eos_id"
+    with pytest.raises(ValueError, match=message):
+        prepared(tmp_path, "a.txt", b"hi\n", tokenizer=bare)
+    with pytest.raises(ValueError, match=message):
+        chats(tmp_path, [turns("a", "b")], tokenizer=bare, chat_template=PLAIN)
+    assert prepared(tmp_path, "a.txt", b"hi\n", tokenizer=bare, eos_id=2)[0][-1] == 2
+    assert chats(tmp_path, [turns("a", "b")], tokenizer=bare, chat_template=PLAIN, eos_id=2)[0][-1] == 2
+    assert 2 in chats(tmp_path, [turns("a", "b")], tokenizer=bare, chat_template=CHATML)[0]
 
 
 def test_a_tokenizer_object_of_version_1(tmp_path, version_1):
@@ -213,7 +227,8 @@ def test_a_tokenizer_object_of_version_1(tmp_path, version_1):
 
 
 def test_a_function_gets_prompt_and_completion_as_one_text(tmp_path):
-    theirs, records = oracle(GPT2), jsonl({"q": q, "a": a} for q, a in PAIRS)
+    theirs = oracle(GPT2)
+    records = jsonl({"q": q, "a": a} for q, a in PAIRS)
     by_name = prepared(tmp_path, "a.jsonl", records, tokenizer=GPT2, prompt_field="q", field="a")
     wanted = [(by_name[i].tolist(), by_name.loss_mask(i).tolist()) for i in range(len(PAIRS))]
     options = {"tokenizer": lambda text: theirs.encode(text), "eos_id": 50256}
@@ -232,3 +247,22 @@ def test_a_file_that_is_no_tokenizer(tmp_path, content):
     (tmp_path / "t.json").write_text(content)
     with pytest.raises(ValueError, match=r"cannot load the tokenizer .*t\.json"):
         prepared(tmp_path, "a.txt", b"a\n", tokenizer=tmp_path / "t.json", eos_id=0)
+
+
+OTHER_FILES = {
+    "spiece.model": (b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02\n\x0c\n\x03<s>\x15\xff\xfe", "a SentencePiece model"),
+    "tokenizer.model": (b"IQ== 0\nIg== 1\nIw== 2\n", "a tiktoken file"),
+    "m.vocab": ("<unk>\t0\n<s>\t0\n</s>\t0\n\u2581the\t-3.2\n".encode(), "a SentencePiece vocabulary"),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_FILES)
+def test_another_librarys_file_is_named_as_what_it_is(tmp_path, name):
+    data, kind = OTHER_FILES[name]
+    (tmp_path / name).write_bytes(data)
+    message = f"{kind}.*give the model's name or its tokenizer.json"
+    for given in (tmp_path / name, tmp_path) if name.endswith(".model") else (tmp_path / name,):
+        with pytest.raises(ValueError, match=message):
+            prepared(tmp_path, "a.txt", b"a\n", tokenizer=given)
+    with pytest.raises(js.DataError, match=message):
+        js.Vocabulary.load(tmp_path / name)

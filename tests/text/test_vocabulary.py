@@ -68,7 +68,8 @@ def test_a_bad_file_names_the_line(tmp_path, data, message):
 
 
 def test_the_command_builds_or_uses_a_vocabulary(tmp_path):
-    path, saved = file(tmp_path, b"b a a\nc a b"), tmp_path / "v.tsv"
+    path = file(tmp_path, b"b a a\nc a b")
+    saved = tmp_path / "v.tsv"
     command("prepare", path, "-o", tmp_path / "built", "--build-vocabulary", saved, "--min-count", 2)
     command("prepare", path, "-o", tmp_path / "used", "--vocabulary", saved, "--max-lines", 1)
     assert [doc.tolist() for doc in js.open_tokens(tmp_path / "built")] == [[5, 4, 4, 2], [3, 4, 5, 2]]
@@ -79,12 +80,13 @@ def test_the_command_builds_or_uses_a_vocabulary(tmp_path):
     )
 
 
-def test_counts_after_a_tab_stay_ids_with_a_warning_or_load_as_counts(tmp_path, caplog):
-    path = file(tmp_path, b"the\t900\nof\t512\n")
+def test_counts_after_a_tab_are_not_taken_for_ids(tmp_path):
+    for data in (b"the\t9000\n", b"of\t512\nthe\t900\nyou\t512\n", b"the\t900\nof\t512\n"):
+        path = file(tmp_path, data)
+        with pytest.raises(js.DataError, match="look like counts; if they are, give numbers='counts'"):
+            js.Vocabulary.load(path)
     assert js.Vocabulary.load(path, numbers="counts").encode("the of") == [4, 5]
-    assert js.Vocabulary.load(path, numbers="ids").encode("the of") == [900, 512] and not caplog.records
-    assert js.Vocabulary.load(path).encode("the of") == [900, 512]
-    assert len(caplog.records) == 1 and "numbers='counts'" in caplog.text
+    assert js.Vocabulary.load(path, numbers="ids").encode("the of") == [900, 512]
     text = file(tmp_path, b"of the", "b.txt")
     command("prepare", text, "-o", tmp_path / "out", "--vocabulary", path, "--vocabulary-numbers", "counts")
     assert js.open_tokens(tmp_path / "out")[0].tolist() == [5, 4, 2]
@@ -111,19 +113,36 @@ def test_one_token_a_line(tmp_path, saved):
     assert vocabulary.encode("the") == [5] and len(vocabulary) == 6
 
 
-def test_berts_own_file(tmp_path, caplog):
+def test_berts_own_file(tmp_path):
     theirs = oracle(BERT)
     vocabulary = js.Vocabulary.load(hf_hub_download(BERT, "vocab.txt"))
     assert vocabulary.decode(range(len(vocabulary))).split() == theirs.convert_ids_to_tokens(range(len(theirs)))
     vocabulary.save(tmp_path / "v.tsv")
-    assert "load it with special={'bos': '[CLS]', 'eos': '[SEP]'}" in caplog.text
+    assert js.Vocabulary.load(tmp_path / "v.tsv") == vocabulary
 
 
-def test_alignments_of_text_with_a_no_break_space_get_a_warning(tmp_path, caplog):
-    path, quiet = file(tmp_path, "a b\nc \u00a0d\n10\u00a0km far\n".encode()), {"workers": 1, "progress": False}
-    source = js.prepare(path, tmp_path / "source", tokenizer=js.Vocabulary.build(path), shard_bytes=4, **quiet)
-    target = js.write_tokens(tmp_path / "target", [[5]] * 3, eos_id=2, bos_id=1)
-    js.bucketed(source, target, batch_size=1)
-    assert not caplog.records
-    js.bucketed(source, target, batch_size=1, alignments=file(tmp_path, b"1-0\n" * 3, "links"))
-    assert len(caplog.records) == 1 and "line 2 of the text of" in caplog.text and "(2 lines do)" in caplog.text
+@pytest.mark.parametrize("saved", SAVED_AS)
+@pytest.mark.parametrize(
+    "special", [{"eos": "STOP"}, {"eos": "STOP", "pad": "STOP"}, {"bos": "<eos>", "eos": "<bos>"}, {}]
+)
+def test_a_saved_vocabulary_keeps_its_special_tokens(tmp_path, saved, special):
+    vocabulary = js.Vocabulary({"a": 9000, "STOP": 9001, "</s>": 9002, "10\u00a0000": 9003}, special=special)
+    vocabulary.save(tmp_path / "v.tsv")
+    loaded = js.Vocabulary.load(file(tmp_path, saved((tmp_path / "v.tsv").read_bytes())))
+    assert loaded == vocabulary and loaded.eos_id == vocabulary.id_of(special.get("eos", "</s>"))
+
+
+def test_a_token_that_no_line_can_hold_is_not_saved(tmp_path):
+    with pytest.raises(ValueError, match=r"'a\\tb' cannot be written"):
+        js.Vocabulary({"a\tb": 0}).save(tmp_path / "v.tsv")
+
+
+@pytest.mark.parametrize("space", "\u00a0\u202f\u3000\x1c\x85")
+def test_words_are_those_that_an_aligner_sees(tmp_path, caplog, space):
+    path = file(tmp_path, f"10{space}000 cats\n".encode())
+    vocabulary = js.Vocabulary.build(path)
+    source = js.prepare(path, tmp_path / "source", tokenizer=vocabulary, progress=False)
+    target = js.write_tokens(tmp_path / "target", [[5, 6]], eos_id=2, bos_id=1)
+    batch = js.bucketed(source, target, batch_size=1, alignments=file(tmp_path, b"1-1\n", "links"))[0]
+    assert vocabulary.token_of(batch["encoder_inputs"][0, batch["alignments"][0, 1]]) == "cats"
+    assert f"10{space}000" in vocabulary and not caplog.records

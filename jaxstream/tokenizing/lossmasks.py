@@ -19,10 +19,14 @@ from jaxstream.tokenizing.encoding import Tokenizer
 
 @dataclass(frozen=True)
 class Rendered:
-    """A text as its parts (text, marker, text, ...), and the ranges of its characters that are trained on."""
+    """A text as its parts (text, marker, text, ...), and the ranges of its characters that are trained on.
+
+    `escaped` is a special token that the record holds and that stays text, if there is one.
+    """
 
     parts: list[str]
     spans: list[tuple[int, int]]
+    escaped: str
 
 
 class LostMarker(Exception):
@@ -30,15 +34,17 @@ class LostMarker(Exception):
 
 
 def completions(tokenizer: Tokenizer, prompts: list[str], answers: list[str]) -> Chunk:
-    """Each prompt and its answer as one text, with the answer trained on."""
+    """Tokenizes each prompt and its answer as one text, of which the answer is trained on."""
     tokens, lengths = tokenizer.encode([tokenizer.joiner.join(pair) for pair in zip(prompts, answers, strict=True)])
     heads, head_lengths = tokenizer.encode(prompts)
-    starts, head_starts = offsets_of(lengths), offsets_of(head_lengths)
+    starts = offsets_of(lengths)
+    head_starts = offsets_of(head_lengths)
     untrained = np.minimum(head_lengths, lengths)
     which, places = spread(starts[:-1], untrained)
     differs = which[tokens[places] != heads[spread(head_starts[:-1], untrained)[1]]]
     for i in np.union1d(differs, np.flatnonzero(head_lengths > lengths)).tolist():
-        ids, head = tokens[starts[i] : starts[i + 1]], heads[head_starts[i] : head_starts[i + 1]]
+        ids = tokens[starts[i] : starts[i + 1]]
+        head = heads[head_starts[i] : head_starts[i + 1]]
         untrained[i] = tokenizer.overlap(ids.tolist(), head.tolist(), answers[i])[0]
     trained = np.ones(len(tokens), bool)
     trained[spread(starts[:-1], untrained)[1]] = False
@@ -50,22 +56,28 @@ def conversations(tokenizer: Tokenizer, documents: list[Rendered]) -> Chunk:
     tokens, lengths, markers = tokenizer.encode_parts([document.parts for document in documents])
     starts = offsets_of(lengths)
     firsts = np.searchsorted(markers, starts)
-    if len(lost := np.flatnonzero(np.diff(firsts) != [len(document.parts) // 2 for document in documents])):
+    lost = np.flatnonzero(np.diff(firsts) != [len(document.parts) // 2 for document in documents])
+    if len(lost):
         raise LostMarker(int(lost[0]))
     places: list[int] = []
-    inside: list[_Cut] = []
-    at, bounds, known = markers.tolist(), starts.tolist(), firsts.tolist()
+    inside: list[_InnerCut] = []
+    marker_places = markers.tolist()
+    bounds = starts.tolist()
+    first_markers = firsts.tolist()
     for number, document in enumerate(documents):
-        parts, offsets = document.parts, [0, *itertools.accumulate(map(len, document.parts))]
+        parts = document.parts
+        offsets = [0, *itertools.accumulate(map(len, parts))]
         # Part k has tokens edges[k] to edges[k + 1].
-        own = at[known[number] : known[number + 1]]
+        own = marker_places[first_markers[number] : first_markers[number + 1]]
         edges = [bounds[number], *(place + step for place in own for step in (0, 1)), bounds[number + 1]]
         for cut in itertools.chain.from_iterable(document.spans):
             part = bisect.bisect_right(offsets, cut) - 1
-            if (into := cut - offsets[part]) and part % 2 == 0:
+            into = cut - offsets[part]
+            if into and part % 2 == 0:
                 head = ("", parts[part - 1], parts[part][:into]) if part else (parts[0][:into],)
-                inside.append(_Cut(len(places), head, parts[part], edges[part], edges[part + 1]))
-            places.append(edges[part + bool(into and len(places) % 2)])
+                inside.append(_InnerCut(len(places), head, parts[part], edges[part], edges[part + 1]))
+            ends_span = len(places) % 2 == 1
+            places.append(edges[part + 1] if into and ends_span else edges[part])
     _place(tokenizer, tokens, inside, places)
     trained = np.zeros(len(tokens), bool)
     for begin, end in zip(places[::2], places[1::2], strict=True):
@@ -73,7 +85,7 @@ def conversations(tokenizer: Tokenizer, documents: list[Rendered]) -> Chunk:
     return Chunk(tokens, lengths, trained)
 
 
-class _Cut(NamedTuple):
+class _InnerCut(NamedTuple):
     """A cut inside `text`, which has tokens [start, stop). `head` is its parts from the marker before to the cut."""
 
     number: int
@@ -83,7 +95,7 @@ class _Cut(NamedTuple):
     stop: int
 
 
-def _place(tokenizer: Tokenizer, tokens: Array, cuts: list[_Cut], places: list[int]) -> None:
+def _place(tokenizer: Tokenizer, tokens: Array, cuts: list[_InnerCut], places: list[int]) -> None:
     """Even places begin a span and odd ones end it, so a token that straddles either falls inside."""
     distinct = list(dict.fromkeys(cut.head for cut in cuts))  # Mostly one: the assistant's header.
     ids, lengths, _ = tokenizer.encode_parts([list(head) for head in distinct])

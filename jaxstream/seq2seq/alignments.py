@@ -1,9 +1,8 @@
 """Word alignments: for each target word, the position of its source word."""
 
-import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -18,22 +17,9 @@ from jaxstream.storage.files import DataError
 
 _LINK = re.compile(r"([0-9]{1,9})[-?pP]([0-9]{1,9})")  # "?" and "p" mark links that are only possible.
 
-log = logging.getLogger("jaxstream")
-
-
-def warn_of_other_spaces(name: str, manifest: Mapping[str, Any]) -> None:
-    """For a corpus that is given alignments: says so if `prepare` found words where an aligner finds none."""
-    if (first := manifest.get("first_other_spaces")) is not None:
-        log.warning(
-            "line %d of the text of %s holds a no-break space or the like (%d lines do). Its words were split there, "
-            "but aligners split at ASCII spaces only, so later links land on the wrong word; replace such spaces, "
-            "then align and prepare again",
-            *(first + 1, name, manifest["prepared"]["other_spaces"]),
-        )
-
 
 class Alignments:
-    """From a file of `source-target` links, a line a pair, or from a list of source positions for each pair.
+    """They come from a file of `source-target` links, a line a pair, or from a list of source positions for each.
 
     An unaligned target word gets -1. One with several links gets the first of its source words. Where the target
     `corpus` is a view, the lines are those of the whole corpus, or else its own.
@@ -45,13 +31,17 @@ class Alignments:
             entries = _parsed(given)
         else:
             listed = list(given)
-            lines, entries = _lines_of_pairs(len(listed), len(listed), corpus, "the list"), _listed(listed)
-        self._starts, read = offsets_of(target_lengths), 0
+            lines = _lines_of_pairs(len(listed), len(listed), corpus, "the list")
+            entries = _listed(listed)
+        self._starts = offsets_of(target_lengths)
         self._values = np.full(self._starts[-1], -1, np.int32)
+        read = 0
         for pair in np.argsort(lines, kind="stable").tolist():
             while read <= lines[pair]:
-                (where, links), read = next(entries), read + 1
-            sources, targets = int(source_lengths[pair]), int(target_lengths[pair])
+                where, links = next(entries)
+                read += 1
+            sources = int(source_lengths[pair])
+            targets = int(target_lengths[pair])
             aligned = [-1] * targets
             for source, target in sorted(links, reverse=True):
                 if not (0 <= source < sources and target < targets):
@@ -67,7 +57,7 @@ class Alignments:
         return digest(self._values)
 
     def rows(self, index: Array, source_lengths: Array, target_lengths: Array, width: int) -> Array:
-        """[rows, width], for pairs that may have been cut to these lengths. EOS aligns with EOS."""
+        """Returns an array [rows, width], for pairs that may have been cut to these lengths. EOS aligns with EOS."""
         out = np.full((len(index), width), -1, np.int32)
         row, places = spread(self._starts[index], target_lengths)
         values = self._values[places]
@@ -77,18 +67,20 @@ class Alignments:
 
 
 def _count_lines(path: str | os.PathLike[str]) -> tuple[int, int]:
-    """Without and with the empty lines at the end, which may be an editor's or those of pairs with no links."""
+    """Counts without and with the last empty lines, which may be an editor's or those of pairs with no links."""
     next(_parsed(path), None)  # A file of something else is named as that, and not by its length.
-    filled = total = 0
+    filled = 0
+    total = 0
     for total, (_, line) in enumerate(numbered_lines(path), 1):
         filled = total if line.strip() else filled
     return filled, total
 
 
 def _lines_of_pairs(fewest: int, most: int, corpus: Tokens, name: str) -> Array:
-    """Which line is each pair's, in alignments that have from `fewest` to `most` lines."""
-    pairs, whole = np.arange(len(corpus)), len(corpus.whole)
-    manifests = [manifest for _, manifest in corpus.notes["manifests"]]
+    """Returns which line is each pair's, in alignments that have from `fewest` to `most` lines."""
+    pairs = np.arange(len(corpus))
+    whole = len(corpus.whole)
+    manifests = corpus.manifests
     # Where `prepare` stopped at `max_lines`, the alignments may go on as the text did.
     goes_on = bool(manifests) and "max_lines" in manifests[-1] and all("max_lines" not in m for m in manifests[:-1])
     own = fewest <= len(pairs) <= most
@@ -108,7 +100,8 @@ def _parsed(path: str | os.PathLike[str]) -> Iterator[tuple[str, list[tuple[int,
     for where, line in numbered_lines(path):
         links = []
         for word in line.split():
-            if not (link := _LINK.fullmatch(word)):
+            link = _LINK.fullmatch(word)
+            if not link:
                 raise DataError(f"{where} has {word[:40]!r}, which is not a link such as 0-1")
             links.append((int(link[1]), int(link[2])))
         yield where, links
