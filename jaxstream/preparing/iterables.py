@@ -21,10 +21,10 @@ _NAME = "the input"
 _half_read: list[Iterator[Any]] = []
 
 
-def paths_or_records(inputs: Any) -> list[Any] | Iterator[Any]:
-    """Returns a list of the paths that `inputs` gives, or else an iterator of all its records."""
+def paths_or_records(inputs: Any) -> Any:
+    """Returns an iterator of all the records that `inputs` gives, or else its paths, which are never an iterator."""
     if isinstance(inputs, str | os.PathLike):
-        return [inputs]
+        return inputs
     if isinstance(inputs, Mapping) or hasattr(inputs, "columns") or not isinstance(inputs, Iterable):
         raise TypeError(
             f"inputs is a {type(inputs).__name__}; give paths, one split of a data set, or an iterable with a dict for "
@@ -43,7 +43,7 @@ def paths_or_records(inputs: Any) -> list[Any] | Iterator[Any]:
         return map(_without_nested_nulls, records) if is_from_arrow else records
     if isinstance(first[0], str) and ("\n" in first[0] or len(first[0]) > 4096):
         raise TypeError("inputs gives texts, and a string is taken for a path; give each as {'text': text}")
-    return [*first, *items]
+    return [*first, *items] if items is inputs else inputs
 
 
 def note_failure(inputs: Any) -> None:

@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
@@ -20,7 +20,6 @@ from jaxstream.preparing.tasks import Preparation
 from jaxstream.sources.tables.datasets import DatasetTable, is_dataset
 from jaxstream.storage.addresses import Paths, as_url, shown
 from jaxstream.storage.client import Store
-from jaxstream.storage.finder import check_found
 from jaxstream.storage.folder import Folder
 from jaxstream.tokenizing.textfiles import text_files
 
@@ -170,14 +169,16 @@ def _opened(
     shard_bytes: int | None,
     max_lines: int | None,
 ) -> Inputs:
-    check_found(inputs)
-    has_rows = is_dataset(inputs) and inputs.format["type"] != "custom"  # A transform shows only when it is iterated.
-    given = None if has_rows else paths_or_records(inputs)
-    if isinstance(given, list):
-        files = text_files(given, folder.store, sort, shown(folder.url))
-        return FileInputs(files, format, recipe.fields_to_read, shard_bytes, max_lines)
+    fields = recipe.fields_to_read
+    records: Inputs
+    if is_dataset(inputs) and inputs.format["type"] != "custom":  # A transform shows only when the rows are iterated.
+        records = DatasetInputs(DatasetTable(inputs), fields, shard_bytes, max_lines)
+    else:
+        given = paths_or_records(inputs)
+        if not isinstance(given, Iterator):
+            files = text_files(given, folder.store, sort, shown(folder.url))
+            return FileInputs(files, format, fields, shard_bytes, max_lines)
+        records = IterableInputs(given, shard_bytes, max_lines)
     if format is not None:
         raise ValueError(f"format is {format!r}, but the inputs are records and not files; leave it out")
-    if given is None:
-        return DatasetInputs(DatasetTable(inputs), recipe.fields_to_read, shard_bytes, max_lines)
-    return IterableInputs(given, shard_bytes, max_lines)
+    return records

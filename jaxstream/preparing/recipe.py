@@ -143,14 +143,20 @@ def recipe_of(
     coder = as_tokenizer(tokenizer)
     suffix = _settle_end(coder, checks.token_id("eos_id", eos_id), add_eos, is_framed=add_bos is not False)
     prefix = _settle_start(coder, checks.token_id("bos_id", bos_id), add_bos, is_chat)
+    special_tokens = _special_tokens(special_tokens)
+    known = sorted(coder.markers if is_chat else coder.special_tokens)
+    listed = known if special_tokens == "ids" else special_tokens if isinstance(special_tokens, list) else []
+    read_as_ids = tuple(token for token in known if token in listed)
     chat = None
     if is_chat:
-        read_as_ids = _read_as_ids(coder, special_tokens, coder.markers)
         templates = templates_of(coder, chat_template, template_variables, date)
         chat = Chat(templates, tuple(coder.markers), train_on, read_as_ids)
     else:
-        read_as_ids = _read_as_ids(coder, special_tokens, coder.special_tokens)
         coder.read_as_ids(read_as_ids)
+    for token in listed:
+        # An added token that is not special, such as <think> in some models, always gets its id.
+        if token not in known and len(coder.encode([token])[0]) != 1:
+            raise ValueError(f"special_tokens has {token!r}, but those of {coder.name} are {known!s:.300}")
     return Recipe(
         tokenizer=coder,
         field=next(name for name in (messages_field, field, TEXT) if name is not None),
@@ -197,18 +203,10 @@ def _settle_start(tokenizer: Tokenizer, bos_id: int | None, add_bos: bool | None
     return (tokenizer.bos_id,)
 
 
-def _read_as_ids(tokenizer: Tokenizer, given: str | Iterable[str] | None, special: Iterable[str]) -> tuple[str, ...]:
-    """Returns those of the `special` tokens that `special_tokens` asks for."""
-    known = sorted(special)
-    if given is None or given == "text":
-        return ()
-    if given == "ids":
-        return tuple(known)
-    if isinstance(given, str) or not isinstance(given, Iterable):
+def _special_tokens(given: Any) -> str | list[str] | None:
+    if given is None or (isinstance(given, str) and given in ("text", "ids")):
+        return given
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [None]
+    if not all(isinstance(token, str) for token in listed):
         raise ValueError(f"special_tokens is {given!r}; use 'text', 'ids', or a list of the tokens to read as ids")
-    listed = list(given)
-    for token in listed:
-        # An added token that is not special, such as <think> in some models, always gets its id.
-        if token not in known and not (isinstance(token, str) and len(tokenizer.encode([token])[0]) == 1):
-            raise ValueError(f"special_tokens has {token!r}, but those of {tokenizer.name} are {known!s:.300}")
-    return tuple(token for token in known if token in listed)
+    return listed

@@ -10,7 +10,6 @@ import hashlib
 import importlib
 import importlib.util
 import os
-import pickle
 import sys
 import sysconfig
 import types
@@ -22,21 +21,23 @@ import numpy as np
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(Ellipsis))
 # Python or its libraries put these in a class, and some differ from run to run.
-_OF_EVERY_CLASS = {"__dict__", "__doc__", "__firstlineno__", "__module__", "__slotnames__", "__weakref__", "_abc_impl"}
+_OF_EVERY_CLASS = {
+    *("__annotations_cache__", "__dict__", "__doc__", "__firstlineno__", "__module__", "__slotnames__"),
+    *("__static_attributes__", "__weakref__", "_abc_impl"),
+}
 
 
 def function_identity(function: Any) -> str | None:
     """Returns a hash that is the same in every process, or None if the function uses what cannot be pickled."""
     try:
         return _Hasher().hash_of(function)
-    except (TypeError, pickle.PicklingError, RecursionError, NotImplementedError):
+    except Exception:  # An object may refuse to be pickled with any error.
         return None
 
 
 def _is_installed(file: str | None) -> bool:
-    if file in (None, "built-in", "frozen"):
+    if file is None or file in ("built-in", "frozen"):
         return True
-    assert file is not None
     return file.startswith(_LIBRARIES) or not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
 
 
@@ -55,20 +56,25 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes(constant)
 
 
-def _named(function: types.FunctionType, operations: tuple[str, ...]) -> list[str]:
+def _steps(function: types.FunctionType) -> list[dis.Instruction]:
     steps = (step for code in _codes(function.__code__) for step in dis.get_instructions(code))
-    return sorted({step.argval for step in steps if step.opname in operations})
+    return [step for step in steps if step.opname != "EXTENDED_ARG"]
 
 
 def _imported(function: types.FunctionType) -> Iterator[types.ModuleType]:
     """Gives the user's own modules that the function imports when it runs."""
-    for name in _named(function, ("IMPORT_NAME",)):
-        top = name.partition(".")[0]
-        spec = importlib.util.find_spec(top) if top and top != "__main__" else None
-        if spec is not None and not _is_installed(
-            spec.origin or next(iter(spec.submodule_search_locations or ()), None)
-        ):
-            yield importlib.import_module(name)
+    steps = _steps(function)
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):  # Two arguments precede an import.
+        if step.opname == "IMPORT_NAME" and (level.argval or _is_users_package(step.argval.partition(".")[0])):
+            yield importlib.__import__(step.argval, function.__globals__, None, members.argval or (), level.argval)
+
+
+def _is_users_package(name: str) -> bool:
+    """It imports nothing, as a library may be slow to import."""
+    spec = importlib.util.find_spec(name)
+    return spec is not None and not _is_installed(
+        spec.origin or next(iter(spec.submodule_search_locations or ()), None)
+    )
 
 
 class _Hasher:
@@ -124,7 +130,7 @@ class _Hasher:
         if not _is_users(function.__globals__.get("__name__")):
             yield function.__qualname__
             return
-        names = _named(function, ("LOAD_GLOBAL", "LOAD_NAME"))
+        names = sorted({step.argval for step in _steps(function) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
         used = {name: function.__globals__[name] for name in names if name in function.__globals__}
         yield from (function.__kwdefaults__, used)
         attributes = sorted({name for code in _codes(function.__code__) for name in code.co_names})

@@ -157,6 +157,25 @@ def test_a_change_to_anything_that_a_function_uses_makes_the_corpus_out_of_date(
             prepare(old, new)
 
 
+def test_a_helper_that_a_package_imports_late(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/__init__.py").write_text("def keep(record):\n from . import late\n return late.LEAST")
+
+    def prepare(least):
+        (tmp_path / "package/late.py").write_text(f"LEAST = {least}")
+        try:
+            for _ in range(2):
+                js.prepare([{"text": "a"}], tmp_path / "out", progress=False, where=__import__("package").keep)
+        finally:
+            del sys.modules["package"], sys.modules["package.late"]
+
+    prepare(1)
+    with pytest.raises(FileExistsError, match="another where or map"):
+        prepare(2)
+
+
 def test_a_function_is_the_same_in_another_process(tmp_path):
     for name, text in FILES.items():
         (tmp_path / name).write_text(text)

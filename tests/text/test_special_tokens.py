@@ -81,7 +81,7 @@ def test_special_tokens_as_ids_are_the_librarys_own_with_no_second_frame(tmp_pat
 def test_a_list_of_special_tokens(tmp_path):
     assert ids(tmp_path, ["a<bos><eos>"], special_tokens=["<bos>"]) == [[97, 257, *b"<eos>", 256]]
     model = framing(tmp_path, "A")
-    assert ids(tmp_path, ["a <en> </s>"], tokenizer=model, special_tokens=["<en>"]) == [[4, 3, 0, 2]]
+    assert ids(tmp_path, ["a <en> </s>"], tokenizer=model, special_tokens=["a", "<en>"]) == [[4, 3, 0, 2]]
     vocabulary = js.Vocabulary(TOKENS, special={"unk": "?"})
     assert ids(tmp_path, ["<s> a </s>"], tokenizer=vocabulary, special_tokens="ids") == [[1, 4, 2]]
     with pytest.raises(js.DataError, match="special_tokens"):

@@ -232,7 +232,8 @@ def test_a_function_gets_prompt_and_completion_as_one_text(tmp_path):
     by_name = prepared(tmp_path, "a.jsonl", records, tokenizer=GPT2, prompt_field="q", field="a")
     wanted = [(by_name[i].tolist(), by_name.loss_mask(i).tolist()) for i in range(len(PAIRS))]
     options = {"tokenizer": lambda text: theirs.encode(text), "eos_id": 50256}
-    corpus = prepared(tmp_path, "a.jsonl", records, prompt_field="q", field="a", **options)
+    for overwrite in (True, False):  # The second call finds it up to date.
+        corpus = prepared(tmp_path, "a.jsonl", records, prompt_field="q", field="a", overwrite=overwrite, **options)
     assert [(corpus[i].tolist(), corpus.loss_mask(i).tolist()) for i in range(len(PAIRS))] == wanted
 
 

@@ -167,7 +167,7 @@ def _parsed(value: Any) -> Any:
 def _messages(given: Any, field: Any, role: str | None) -> list[Message]:
     """Returns a field's messages. If there is a `role`, a bare text is one message of it."""
     value = _parsed(given)
-    if role is not None and isinstance(given, str) and not _are_messages(value):  # An answer may itself be JSON.
+    if role is not None and isinstance(given, str) and not _are_messages(value, role):
         return [{"role": role, "content": given}]
     if role is not None and isinstance(value, dict):
         value = [value]
@@ -177,8 +177,11 @@ def _messages(given: Any, field: Any, role: str | None) -> list[Message]:
     return [_message(message, number) for number, message in enumerate(value)]
 
 
-def _are_messages(value: Any) -> bool:
-    return isinstance(value, list) and all("role" in item or item.keys() >= {"from", "value"} for item in value)
+def _are_messages(value: Any, role: str) -> bool:
+    """A text may itself be JSON, and an answer may even be an empty list."""
+    if not isinstance(value, list) or (not value and role == "assistant"):
+        return False
+    return all("role" in item or item.keys() >= {"from", "value"} for item in value)
 
 
 def _message(given: Any, number: int) -> Message:
