@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -60,17 +59,16 @@ class Tokens(Source):
         name: str,
         shards: list[Shard],
         ids: dict[str, int | None],
-        store: Any,
+        store: Store,
         documents: Offsets | None = None,
         *,
         folders: Sequence[CorpusFolder] = (),
         members: Sequence["Tokens"] = (),
     ) -> None:
-        store = store["store"] if isinstance(store, dict) else store
         self.name = name
         self.shards = shards
         self.ids = ids
-        self.store: Store = store
+        self.store = store
         self.folders = folders
         self.draws: tuple[str, ...] = ()
         self.nesting = 0
@@ -97,11 +95,6 @@ class Tokens(Source):
             raise DataError(f"the files of {self.name} mark their documents in different ways; open them apart")
         indexes = [s.index or Even(s.files[0], s.tokens.count, min(s.tokens.count, 1)) for s in self.shards]
         return ConcatenatedOffsets(indexes, self.store)
-
-    @property
-    def notes(self) -> dict[str, Any]:
-        listed = [(each.folder.path("manifest.json"), each.manifest) for each in self.folders]
-        return {"manifests": listed, "store": self.store, "skipped_empty": self.skipped_records}
 
     @property
     def manifests(self) -> list[Manifest]:

@@ -120,9 +120,3 @@ def clutter_among(names: list[str]) -> set[str]:
     if any(name.lower().endswith(".md") for name in data):
         data |= {name for name in unmarked if name.lower().endswith(".md")}
     return set(names) - data
-
-
-def without_clutter(root: str, files: list[File]) -> list[File]:
-    names = [file.url[len(root) :].lstrip("/") for file in files]
-    clutter = clutter_among(names)
-    return [file for file, name in zip(files, names, strict=True) if name not in clutter]

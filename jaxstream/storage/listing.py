@@ -12,15 +12,10 @@ from jaxstream.storage.pool import each
 from jaxstream.storage.remote import RemoteFile
 from jaxstream.storage.trees import LocalTree, RemoteTree, Tree
 
-__all__ = ["Listing", "Paths", "as_url", "as_urls", "declared", "find_file", "is_remote", "list_files", "name_order"]
+__all__ = ["as_url"]
 
 MAX_NUMBERED = 1_000_000
 NUMBERED = re.compile(r"\{(\d+)\.\.(\d+)\}")
-
-
-def list_files(paths: Paths, store: Store) -> list[tuple[str, list[File]]]:
-    """For each path given, its root folder and its files, sorted. Hidden files in folders are passed over."""
-    return [(shown(root), files) for root, files in Listing(store).expand_all(paths)]
 
 
 def find_file(url: str, store: Store, *, guess: bool = False) -> File | None:
@@ -70,10 +65,6 @@ class Listing:
 
     def file(self, address: str, *, guess: bool = False) -> File | None:
         return self._tree(address).file(address, guess=guess)
-
-    def expand_all(self, paths: Paths) -> list[tuple[str, list[File]]]:
-        given = self.addresses(paths)
-        return each(self.expand, given, concurrent=any(map(is_remote, given)))
 
     def children(self, folder: str, stem: str = "") -> list[tuple[str, bool]]:
         return self._tree(folder).children(folder, stem)

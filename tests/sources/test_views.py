@@ -51,6 +51,7 @@ def headerless(folder, tokens, **marks):
 
 
 @given(data=st.data(), eos=st.sampled_from([None, 2]), masked=st.booleans(), layout=st.sampled_from(list(LAYOUTS)))
+@js.allow("cut-answers", "empty")
 def test_any_nesting_of_views_reads_as_its_documents_do(tmp_path_factory, data, eos, masked, layout):
     folder, texts = tmp_path_factory.mktemp("views"), documents(40, 12, eos=eos)
     corpus, other = (written(folder, part, masked, eos_id=eos, shard_tokens=40) for part in (texts[:25], texts[25:]))

@@ -82,6 +82,12 @@ def test_no_value_changes_wherever_the_parts_end(tmp_path, monkeypatch, values):
     assert [corpus.kept.at(2 * number)["v"] for number in range(len(values))] == values
 
 
+@pytest.mark.parametrize("values", [[2**64 + 1, 2**64 + 2], [-(2**63) - 1, None], [[10**30], {"a": 10**30}]])
+def test_whole_numbers_of_any_size_are_exact(tmp_path, values):
+    data = "".join(json.dumps({"text": "a", "id": value}) + "\n" for value in values).encode()
+    assert repr(prepared(tmp_path, "a.jsonl", data, keep="id").kept["id"].tolist()) == repr(values)
+
+
 def test_other_kinds_of_input(tmp_path):
     assert prepared(tmp_path, "a.csv", b"n,text\n07,a\n", keep="n").kept["n"].tolist() == ["07"]
     data = parquet([{"text": "a", "when": datetime.date(2025, 1, 31), "hash": b"\xff"}])
