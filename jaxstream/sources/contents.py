@@ -129,4 +129,4 @@ def _remote_content(address: str, store: Store) -> Reply | None:
         file = find_file(address, store)
     except (FileNotFoundError, IsADirectoryError):
         return None
-    return file and Reply(file.read(0, file.size), file.size, file.version)
+    return None if file is None else Reply(file.read(0, file.size), file.size, file.version)
