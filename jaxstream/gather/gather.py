@@ -1,44 +1,22 @@
 """From a table of pieces to arrays."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jaxstream.checks import Array
-from jaxstream.corpus.tokens import Tokens
+from jaxstream.gather.calls import made
 from jaxstream.gather.origins import described
-from jaxstream.gather.pieces import TAPE, WHOLE_ROW, Frame, Pieces, Track
-from jaxstream.gather.records import Call, Computed, ComputedGroup, RecordGroup, made, ready
-from jaxstream.gather.tokens import TokenGroup
+from jaxstream.gather.pieces import DATA, FILLER, MASKED, Frame, Pieces, Track
+from jaxstream.gather.recordgroup import RecordGroup
+from jaxstream.gather.tokengroup import TokenGroup
 from jaxstream.order.arrays import groups, offsets_of, stable_order
-from jaxstream.sources.fields import as_array, leaves_like, unstack
-from jaxstream.sources.objects import Objects
-from jaxstream.sources.spans import Spans
+from jaxstream.sources.fields import Spec, as_array, unstack
+from jaxstream.sources.loaded import Call
 from jaxstream.storage.buffers import new_array
-
-
-def _kin(track: Track) -> Hashable:
-    """Tracks with equal values of this are read together, so a mixture of corpora is as fast as one."""
-    return (track.canvas, track.source.loss_mask is None) if isinstance(track.source, Tokens) else track
-
-
-def _unread(pieces: Pieces) -> Array:
-    """Which entries mask a row that users' code would give. It becomes filler, since that code may crash on it."""
-    runs_code = np.array(
-        [track.source.runs_code or isinstance(track.source, Objects | Spans) for track in pieces.tracks]
-    )
-    return (pieces.masked > 0) & (pieces.slots == WHOLE_ROW) & runs_code[pieces.track]
-
-
-def _vacant(pieces: Pieces) -> Array:
-    """Which entries stand for a row that got no document, or for what functions make of one."""
-    vacant = (pieces.record == TAPE) & (pieces.count <= 0)
-    for number, track in enumerate(pieces.tracks):
-        if isinstance(track.source, Computed) and len(track.source.vacant):
-            vacant |= (pieces.track == number) & np.isin(pieces.record, track.source.vacant)
-    return vacant
 
 
 class Gather:
@@ -50,38 +28,23 @@ class Gather:
     def __init__(self, pieces: Pieces, places: int) -> None:
         self.pieces = pieces
         firsts = offsets_of([frame.count for frame in pieces.frames]) if pieces.frames else np.arange(places + 1)
-        self._firsts, lines = firsts.tolist(), firsts[pieces.place] + pieces.row
+        self._firsts: list[int] = firsts.tolist()
+        lines = firsts[pieces.place] + pieces.row
         self._masks: dict[int, Pieces] = {}
-        if pieces.masked.any():
-            masks, data = pieces[pieces.masked > 0], (pieces.masked == 0) & ~np.isin(lines, lines[_unread(pieces)])
-            self._masks = {place: masks[members] for place, members in groups(masks.place)}
-            pieces, lines = pieces[data], lines[data]
-        vacant = _vacant(pieces)
-        self.vacant = lines[vacant]
-        if len(self.vacant) and pieces.frames:  # In a batch they are filler. Alone, a row has to be given.
-            pieces, lines = pieces[~vacant], lines[~vacant]
         self._real = np.zeros(firsts[-1], bool)
         self._real[lines] = True
+        if pieces.status.any():
+            self._real &= _has_data(pieces, lines, firsts[-1])
+            read, masking = _read_and_masking(pieces, lines, self._real)
+            self._real[lines[pieces.status == FILLER]] = False
+            masks = pieces[masking]
+            self._masks = {place: masks[members] for place, members in groups(masks.place)}
+            pieces = pieces[read]
+            lines = lines[read]
         self._source_ids = np.full(firsts[-1], -1, np.int32)
         if any(track.source_id >= 0 for track in pieces.tracks):
             self._source_ids[lines] = np.array([track.source_id for track in pieces.tracks])[pieces.track]
-        kins: dict[Hashable, int] = {}
-        kin = np.array([kins.setdefault(_kin(track), len(kins)) for track in pieces.tracks], np.int64)
-        self._groups: list[TokenGroup | RecordGroup] = []
-        for _, members in groups(kin[pieces.track]):
-            own = lines[members]
-            if (own[1:] < own[:-1]).any():
-                members = members[stable_order(own)]
-            elif members[-1] - members[0] == len(members) - 1:
-                members = slice(members[0], members[-1] + 1)  # type: ignore[assignment]
-            table, own = pieces[members], lines[members]
-            self._groups.append(self._group(table, own, own.searchsorted(firsts)))
-
-    def _group(self, pieces: Pieces, lines: Array, edges: Array) -> TokenGroup | RecordGroup:
-        track = pieces.tracks[pieces.track[0]]
-        if isinstance(track.source, Computed):
-            return ComputedGroup(pieces, lines, edges, self._real, self._source_ids)
-        return (RecordGroup if track.canvas is None else TokenGroup)(pieces, lines, edges)
+        self._groups = _grouped(pieces, lines, firsts)
 
     def fetch(self, first: int, stop: int) -> None:
         """Starts to bring places [first, stop) near, without waiting for them."""
@@ -90,29 +53,47 @@ class Gather:
                 group.fetch(first, stop)
 
     def batch(self, place: int) -> dict[str, Array]:
-        """New arrays of a step's chosen rows."""
-        frame, first, out = self.pieces.frames[place], self._firsts[place], {}
+        """Returns new arrays of a step's chosen rows."""
+        frame = self.pieces.frames[place]
+        return self.rows(place, frame.spec, frame.mask)[0]
+
+    def rows(self, place: int, spec: dict[str, Spec], mask: str | None = None) -> tuple[dict[str, Array], Array]:
+        """Returns those fields of a step's chosen rows, and which rows are real. The field `mask` says that too."""
+        frame = self.pieces.frames[place]
+        first = self._firsts[place]
+        real = self._real[first : first + frame.count].copy()
+        source_ids = self._source_ids[first : first + frame.count]
+        out: dict[str, Array] = {}
         for group in self._groups:
-            low, high = group.edges[place], group.edges[place + 1]
-            if high - low == frame.count > 0:
-                out.update(group.read(place, frame.spec))
-            elif low < high:
-                rows = group.lines[low:high] - first
-                for name, array in group.read(place, frame.spec).items():
-                    if name not in out:
-                        out[name] = filled(frame, name)
-                    out[name][rows] = array
-        if "source_id" in frame.spec and (ids := self._source_ids[first : first + frame.count]).max(initial=-1) >= 0:
-            out["source_id"] = np.maximum(ids, frame.filler["source_id"])
-        if frame.mask in frame.spec:
-            out[frame.mask] = self._real[first : first + frame.count].copy()
-        out = {name: out[name] if name in out else filled(frame, name) for name in frame.spec}
+            low = group.edges[place]
+            high = group.edges[place + 1]
+            if low == high:
+                continue
+            arrays, status = group.read(place, spec)
+            if status is not None:  # Only reading has shown that some of these rows are not real.
+                _fill_rows(arrays, status == FILLER, frame)
+                real[group.lines[low:high][status != DATA] - first] = False
+                source_ids = source_ids.copy()
+                source_ids[group.lines[low:high][status != DATA] - first] = -1
+            if high - low == frame.count:
+                out.update(arrays)
+                continue
+            rows = group.lines[low:high] - first
+            for name, array in arrays.items():
+                if name not in out:
+                    out[name] = filled(frame, name)
+                out[name][rows] = array
+        if "source_id" in spec and source_ids.max(initial=-1) >= 0:
+            out["source_id"] = np.maximum(source_ids, frame.filler["source_id"])
+        if mask is not None:
+            out[mask] = real
+        out = {name: out[name] if name in out else filled(frame, name) for name in spec}
         if place in self._masks:
-            _take_out(self._masks[place], out, frame.mask)
-        return out
+            _zero_weights(self._masks[place], out)
+        return out, real
 
     def calls(self, places: Array) -> list[Call]:
-        """Reads these rows. Each call then gives one, as a user's function gets it. The places ascend.
+        """Reads these rows, whose places ascend. Each call then gives one, as a user's function gets it.
 
         Functions run only in the calls, so a row goes through all of its own before the next row starts.
         """
@@ -121,37 +102,77 @@ class Gather:
         for group in self._groups:
             rows = group.lines.searchsorted(places)
             held = np.flatnonzero(group.lines.take(rows, mode="clip") == places)
-            for at, call in zip(held.tolist(), _calls(group, rows[held]) if len(held) else (), strict=True):
+            if not len(held):
+                continue
+            for at, call in zip(held.tolist(), group.calls(rows[held]), strict=True):
                 calls[at] = call if calls[at] is None else partial(_merged, calls[at], call)
                 groups_of[at] = group
-        for at, place in enumerate(places.tolist()) if self._masks else ():
-            if place in self._masks and self._masks[place].slots.any():
-                calls[at] = partial(_masked, calls[at], self._masks[place])
+        if self._masks:
+            for at, place in enumerate(places.tolist()):
+                if place in self._masks and self._masks[place].slots.any():
+                    calls[at] = partial(_with_masks, calls[at], self._masks[place])
         for at in np.flatnonzero(self._source_ids[places] >= 0).tolist():
             calls[at] = partial(self._labelled, calls[at], groups_of[at], places[at])
         return calls
 
     def items(self, places: Array) -> list[Any]:
+        """Returns these rows, as a user's function gets them."""
         return [made(call) for call in self.calls(places)]
 
     def _labelled(self, call: Call, group: TokenGroup | RecordGroup, place: int) -> dict[str, Any]:
-        """A row of a mixture is a flat dict of arrays, whatever its source gave."""
-        item = call()
-        leaves = (leaves_like(item, group.spec) if isinstance(group, RecordGroup) else item).items()
+        """Returns a row of a mixture, which is a flat dict of arrays, whatever its source gave."""
+        leaves = group.leaves(call()).items()
         columns = {name: as_array(value, name, lambda: self.describe(place))[None] for name, value in leaves}
         return unstack({**columns, "source_id": self._source_ids[place : place + 1]})[0]
 
     def describe(self, place: int) -> str:
+        """Returns the row at this place in words, for an error message."""
         return described(self.pieces[self.pieces.place == place])
 
 
-def _calls(group: TokenGroup | RecordGroup, rows: Array) -> list[Call]:
-    return group.calls(rows) if isinstance(group, RecordGroup) else ready(group.items(rows))
+def _has_data(pieces: Pieces, lines: Array, count: int) -> Array:
+    """Returns whether each line has an entry of data."""
+    has_data = np.zeros(count, bool)
+    has_data[lines[pieces.status == DATA]] = True
+    return has_data
 
 
-def _masked(call: Call, masks: Pieces) -> dict[str, Any]:
+def _read_and_masking(pieces: Pieces, lines: Array, has_data: Array) -> tuple[Array, Array]:
+    """Returns which entries are read, and which take something of those out of the loss."""
+    if not pieces.frames:  # Outside a batch, even a row with no document has to be given.
+        return pieces.status != MASKED, pieces.status == MASKED
+    # Code may crash on a record that is masked, so a row that does not count is not given to any.
+    runs_code = np.array([track.source.runs_code for track in pieces.tracks])
+    unread = lines[(pieces.status == FILLER) & runs_code[pieces.track]]
+    is_data = pieces.status == DATA
+    return is_data & ~np.isin(lines, unread), ~is_data & has_data[lines]
+
+
+def _read_with(track: Track) -> Hashable:
+    """Returns a value that is equal for tracks that are read together. So a mixture of corpora is as fast as one."""
+    return track if track.corpus is None else (track.canvas, track.corpus.loss_mask is None)
+
+
+def _grouped(pieces: Pieces, lines: Array, firsts: Array) -> list[TokenGroup | RecordGroup]:
+    """Returns a group for each set of pieces that are read together. `firsts` has each place's first line."""
+    numbers: dict[Hashable, int] = {}
+    group_of = np.array([numbers.setdefault(_read_with(track), len(numbers)) for track in pieces.tracks], np.int64)
+    found: list[TokenGroup | RecordGroup] = []
+    for _, members in groups(group_of[pieces.track]):
+        chosen: Array | slice = members
+        own = lines[members]
+        if (own[1:] < own[:-1]).any():
+            chosen = members[stable_order(own)]
+        elif members[-1] - members[0] == len(members) - 1:
+            chosen = slice(members[0], members[-1] + 1)  # A slice copies nothing.
+        kind = RecordGroup if pieces.tracks[pieces.track[members[0]]].corpus is None else TokenGroup
+        found.append(kind(pieces[chosen], lines[chosen], lines[chosen].searchsorted(firsts)))
+    return found
+
+
+def _with_masks(call: Call, masks: Pieces) -> dict[str, Any]:
     row = call()
-    _take_out(masks, {name: np.asarray(value)[None] for name, value in row.items()}, "")
+    _zero_weights(masks, {name: np.asarray(value)[None] for name, value in row.items()})
     return row
 
 
@@ -160,7 +181,7 @@ def _merged(one: Call, other: Call) -> dict[str, Any]:
 
 
 def filled(frame: Frame, name: str) -> Array:
-    """That field of the frame's rows, as filler."""
+    """Returns that field of the frame's rows, as filler."""
     shape, dtype = frame.spec[name]
     out = new_array((frame.count, *shape), dtype)
     if name in frame.filler and dtype.kind == "i":  # A user's function may have changed the dtype.
@@ -170,12 +191,20 @@ def filled(frame: Frame, name: str) -> Array:
     return out
 
 
-def _take_out(masks: Pieces, arrays: dict[str, Array], mask: str) -> None:
-    """Sets the weights of these entries' slots to 0, and marks a row as not real if all of it is masked."""
+def _fill_rows(arrays: dict[str, Array], rows: Array, frame: Frame) -> None:
+    """Writes filler over the rows at which `rows` is true."""
+    if rows.any():
+        for name, array in arrays.items():
+            array[rows] = filled(replace(frame, count=1), name)
+
+
+def _zero_weights(masks: Pieces, arrays: dict[str, Array]) -> None:
+    """Sets the weights to 0 in the slots of each masked entry, and in all the row of each filler entry."""
     named = {name for track in masks.tracks if track.canvas for role, name in track.canvas.names if role == "weights"}
     weights = [arrays[name] for name in {"weights", "subword_weights", *named} if name in arrays]
-    for row, column, slots in zip(masks.row.tolist(), masks.column.tolist(), masks.slots.tolist(), strict=True):
-        if slots == WHOLE_ROW and mask in arrays:
-            arrays[mask][row] = False
-        for array in weights if slots else ():
-            array[row if slots == WHOLE_ROW else (row, slice(column, column + slots))] = 0
+    for row, column, slots, status in np.column_stack([masks.row, masks.column, masks.slots, masks.status]).tolist():
+        for array in weights:
+            if status == FILLER:
+                array[row] = 0
+            elif slots:
+                array[row, column : column + slots] = 0

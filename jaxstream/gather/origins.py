@@ -2,12 +2,13 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.corpus.tokens import Tokens
-from jaxstream.gather.pieces import TAPE, Pieces, under
+from jaxstream.gather.pieces import DATA, TAPE, Pieces, under
 from jaxstream.order.arrays import groups
 from jaxstream.sources.source import Source
 
@@ -29,17 +30,24 @@ class Origins:
     slots: tuple[Array, Array] | None = None
 
     @property
+    def corpus(self) -> Tokens | None:
+        """The source, if the pieces hold tokens of it."""
+        return None if self.tokens is None else cast(Tokens, self.source)
+
+    @property
     def number(self) -> Array:
         """The documents as users know them, which in a view is as the whole corpus does."""
-        return self.source.numbered(self.document) if isinstance(self.source, Tokens) else self.document
+        return self.document if self.corpus is None else self.corpus.numbered(self.document)
 
 
 def origins_of(pieces: Pieces, names: Container[str] | None = None, outer: str = "") -> Iterator[Origins]:
-    """What the pieces hold of every source, or of those with these `names`. `outer` names the enclosing mixture."""
-    data = np.flatnonzero(pieces.masked == 0)
+    """Yields what the pieces hold of every source, or of those with these `names`, inside the mixture `outer`."""
+    data = np.flatnonzero(pieces.status == DATA)
     for number, members in groups(pieces.track[data]):
-        track, which = pieces.tracks[number], data[members]
-        name, records = under(outer, track.name), pieces.record[which]
+        track = pieces.tracks[number]
+        which = data[members]
+        name = under(outer, track.name)
+        records = pieces.record[which]
         if track.inner is not None:
             listed = track.inner
             for inner in listed(records) if callable(listed) else [listed[np.isin(listed.place, records)]]:
@@ -48,31 +56,36 @@ def origins_of(pieces: Pieces, names: Container[str] | None = None, outer: str =
                     yield replace(origins, piece=piece, slots=origins.slots if track.shares_rows else None)
         elif names is not None and name not in names:
             continue
-        elif not isinstance(track.source, Tokens):
+        elif track.corpus is None:
             yield Origins(track.source, name, which, pieces.epoch[which], records)
         elif records[0] == TAPE:
-            yield _on_tape(track.source, name, pieces, which)
+            yield _on_tape(track.corpus, name, pieces, which)
         else:
-            first = pieces.start[which] - track.source.documents.starts(records)
-            tokens, column = (first, first + pieces.count[which]), pieces.column[which]
+            first = pieces.start[which] - track.corpus.documents.starts(records)
+            tokens = first, first + pieces.count[which]
+            column = pieces.column[which]
             scored = track.canvas is not None and "weights" in dict(track.canvas.names)  # An encoder's side is not.
             slots = (column, column + pieces.slots[which] * scored) if track.shares_rows else None
             yield Origins(track.source, name, which, pieces.epoch[which], records, tokens, slots)
 
 
 def _on_tape(source: Tokens, name: str, pieces: Pieces, which: Array) -> Origins:
+    """Returns the origins of pieces that are bare stretches of tokens, whose documents are looked up here."""
     which = which[pieces.count[which] > 0]
     held, documents = source.documents.touching(pieces.start[which], pieces.start[which] + pieces.count[which])
     begin, end = source.documents.bounds(documents)
     which, documents, begin, end = (column[end > begin] for column in (which[held], documents, begin, end))
-    start, count, column = pieces.start[which], pieces.count[which], pieces.column[which]
-    low, high = np.maximum(begin, start), np.minimum(end, start + count)
+    start = pieces.start[which]
+    count = pieces.count[which]
+    column = pieces.column[which]
+    low = np.maximum(begin, start)
+    high = np.minimum(end, start + count)
     slots = column + np.maximum(low - start - 1, 0), column + np.minimum(high - start, count - 1)
     return Origins(source, name, which, pieces.epoch[which], documents, (low - begin, high - begin), slots)
 
 
 def described(pieces: Pieces) -> str:
-    """The row that these pieces make, for an error message."""
+    """Returns the row that these pieces make, for an error message."""
     for origins in origins_of(pieces):
         if len(origins.document):
             kind = "record" if origins.tokens is None else "the row that starts in document"

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.corpus.stretches import Stock
+from jaxstream.corpus.tokens import Tokens
 from jaxstream.order.arrays import offsets_of
 from jaxstream.sources.fields import Spec
 from jaxstream.sources.source import Source
@@ -22,8 +23,12 @@ ROLES = {
 TAPE = -1
 """The `record` of a piece that is a stretch of the corpus's tokens, whose documents have not been looked up."""
 
-WHOLE_ROW = -1
-"""The `slots` of an entry that masks all of its row."""
+DATA = 0
+"""The status of an entry that puts a record, or some of one, into its row."""
+FILLER = 1
+"""The status of an entry that says that its row is not real: it got no document, or is masked whole."""
+MASKED = 2
+"""The status of an entry that takes its slots out of the loss."""
 
 
 class Extra(Protocol):
@@ -79,9 +84,16 @@ class Track:
     """
     shares_rows: bool = False
     """Whether a row holds other documents too, so that each is masked by its own slots."""
+    shows_masks: Callable[[], bool] = lambda: True
+    """Returns whether the rows show which of their slots are masked. A function's results may not."""
     stock: Stock | None = None
     name: str = ""
     source_id: int = -1
+
+    @property
+    def corpus(self) -> Tokens | None:
+        """The source, if its pieces are tokens."""
+        return None if self.canvas is None else cast(Tokens, self.source)
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,12 +134,12 @@ class Pieces:
     """The piece takes the columns [column, column + slots)."""
     unscored: Array
     """How many of its first targets weigh 0."""
-    masked: Array
-    """1 for an entry that brings no data: it takes its slots, or its `WHOLE_ROW`, out of the loss."""
+    status: Array
+    """`DATA`, `FILLER` or `MASKED`. The `record` of an entry that masks is the document on whose account it does."""
 
     @staticmethod
     def of(track: Track, *, place: Array, **columns: Array) -> "Pieces":
-        """Pieces of one track. The columns that are not given are 0, and `record` is `TAPE`."""
+        """Returns pieces of one track. The columns that are not given are 0, and `record` is `TAPE`."""
         zeros = np.zeros(len(place), np.int64)
         return Pieces(
             (track,), [], **{**dict.fromkeys(_COLUMNS, zeros), "record": zeros + TAPE, **columns, "place": place}
@@ -135,7 +147,7 @@ class Pieces:
 
     @staticmethod
     def join(tables: Sequence["Pieces"]) -> "Pieces":
-        """The pieces of all these tables, whose places mean the same. It has no frames."""
+        """Returns the pieces of all these tables, whose places mean the same, with no frames."""
         firsts = offsets_of([len(table.tracks) for table in tables])
         parts = {name: [getattr(table, name) for table in tables] for name in _COLUMNS}
         parts["track"] = [table.track + first for table, first in zip(tables, firsts, strict=False)]
@@ -144,7 +156,7 @@ class Pieces:
 
     @staticmethod
     def interleave(parts: Sequence[tuple[Array, "Pieces"]]) -> "Pieces":
-        """One table from (places, table) pairs, in each of which the table's place i is places[i]."""
+        """Returns one table from (places, table) pairs, in each of which the table's place i is places[i]."""
         if len(parts) == 1:
             return parts[0][1]
         frames = {p: frame for places, table in parts for p, frame in zip(places, table.frames, strict=False)}
@@ -158,11 +170,12 @@ class Pieces:
         return Pieces(self.tracks, self.frames, *(getattr(self, name)[members] for name in _COLUMNS))
 
     def with_entries(self, more: Sequence["Pieces"]) -> "Pieces":
-        """This table, and then entries that have its tracks and places."""
+        """Returns this table, and then entries that have its tracks and places."""
         columns = (np.concatenate([getattr(table, name) for table in (self, *more)]) for name in _COLUMNS)
         return Pieces(self.tracks, self.frames, *columns)
 
     def reframed(self, change: Callable[[Frame], Frame]) -> "Pieces":
+        """Returns this table with each of its frames changed."""
         changed = {frame: change(frame) for frame in set(self.frames)}
         return replace(self, frames=[changed[frame] for frame in self.frames]) if changed else self
 
@@ -171,5 +184,5 @@ _COLUMNS = [column.name for column in fields(Pieces) if column.name not in ("tra
 
 
 def under(name: str, inner: str) -> str:
-    """The name of a source inside a nested mixture."""
+    """Returns the name of a source inside a nested mixture."""
     return f"{name}/{inner}" if name and inner else name or inner

@@ -9,7 +9,7 @@ import numpy as np
 from jaxstream.checks import Array
 from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather.origins import origins_of
-from jaxstream.gather.pieces import Pieces
+from jaxstream.gather.pieces import DATA, Pieces
 
 
 @dataclass(frozen=True)
@@ -93,20 +93,20 @@ class Found(list[Occurrence]):
 
 def by_row(pieces: Pieces) -> list[RowOrigin]:
     """Returns where each row of a table of one step comes from."""
-    masks = pieces[pieces.masked > 0]
+    masks = pieces[pieces.status != DATA]
     masked = set(zip(masks.row.tolist(), masks.record.tolist(), strict=True))
     spans: dict[tuple[int, str | None, int], list[Span]] = defaultdict(list)
     for origins in origins_of(pieces):
-        source = origins.source
+        corpus = origins.corpus
         rows = pieces.row[origins.piece].tolist()
-        firsts = source.documents.starts(origins.document).tolist() if isinstance(source, Tokens) else []
+        firsts = [] if corpus is None else corpus.documents.starts(origins.document).tolist()
         for i, (row, document) in enumerate(zip(rows, origins.number.tolist(), strict=True)):
-            if isinstance(source, Tokens) and origins.tokens is not None:
+            if corpus is not None and origins.tokens is not None:
                 start, stop = (int(edge[i]) for edge in origins.tokens)
-                files = tuple(source.files_between(firsts[i] + start, firsts[i] + stop))
-                span = Span(document, start, stop, files, (row, document) in masked, source, firsts[i] + start)
+                files = tuple(corpus.files_between(firsts[i] + start, firsts[i] + stop))
+                span = Span(document, start, stop, files, (row, document) in masked, corpus, firsts[i] + start)
             else:
-                files = tuple(filter(None, [source.file_of(document)]))
+                files = tuple(filter(None, [origins.source.file_of(document)]))
                 span = Span(document, None, None, files, (row, document) in masked)
             spans[row, origins.name or None, int(origins.epoch[i])].append(span)
     return [RowOrigin(*key, tuple(spans[key])) for key in sorted(spans, key=lambda key: key[0])]

@@ -12,7 +12,7 @@ from jaxstream.corpus.corpus import Corpus, tokens_of
 from jaxstream.corpus.stretches import Stock
 from jaxstream.corpus.tokens import Tokens
 from jaxstream.definitions.rows import Rows
-from jaxstream.gather.pieces import Canvas, Pieces, Track
+from jaxstream.gather.pieces import DATA, FILLER, Canvas, Pieces, Track
 from jaxstream.gather.subwords import SubwordWeights
 from jaxstream.order.arrays import digest, offsets_of
 from jaxstream.pipeline.layout import MAX_SEQ_LEN, Leaf, padding_id, token_traits, without_none
@@ -89,6 +89,7 @@ class TokenLayout(Leaf):
             count=pairs + (pairs > 0),
             column=before[:-1] - before[first_of_row],
             slots=pairs,
+            status=np.where(pairs > 0, DATA, FILLER),
         )
 
     def described(self, kind: str, **options: Any) -> dict[str, Any]:

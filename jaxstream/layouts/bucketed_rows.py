@@ -11,14 +11,14 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.gather.pieces import Frame, Pieces, Track
-from jaxstream.gather.records import Call
+from jaxstream.gather.results import Results
 from jaxstream.order.arrays import digest, groups, matches
 from jaxstream.order.hashing import keyed
 from jaxstream.pipeline.batch import batch_spec
 from jaxstream.pipeline.buckets import BucketOptions, Buckets, Lengths, whole_batches
 from jaxstream.pipeline.hits import Hits, Query
 from jaxstream.pipeline.layout import Census, Derived, finite, pinned, without_none
-from jaxstream.pipeline.map import Mapped, Results, mapped
+from jaxstream.pipeline.map import Mapped, mapped
 from jaxstream.pipeline.node import Node, ParentSpan, Places, Specs
 from jaxstream.pipeline.traits import Traits
 from jaxstream.sources.fields import Spec, as_array, from_first, leaves_like, spec_of
@@ -151,6 +151,26 @@ class BucketedRows(Derived):
     def specs(self, within: range | None = None) -> Specs:
         return [batch_spec(frame.size, frame.spec) for frame in self._frames]
 
+    def _results(self, spec: dict[str, Spec], places: Places) -> Results:
+        pad = partial(self._padded, spec, places.position)
+        return Results(self.parent.plan(places), len(places), pad, lambda: spec, self.reading.watch)
+
+    def _padded(self, spec: dict[str, Spec], positions: Array, place: int, row: Any, name: Callable[[], str]) -> Any:
+        """Returns the row at positions[place], padded to one bucket's `spec`."""
+        position = positions[place]
+        leaves = leaves_like(row, self.spec)
+        if leaves.keys() != self.spec.keys():
+            raise ValueError(f"{name()} has the fields {list(leaves)}, but the first record has {list(self.spec)}")
+        for field, stated in zip(self.fields, self.lengths[:, position].tolist(), strict=True):
+            array = _checked(leaves[field], field, stated, spec[field], name)
+            leaves[field] = padded = new_array(*spec[field])
+            length = min(len(array), len(padded))
+            if length:
+                padded[:length] = array[:length]
+            padded[length:] = self.paddings.get(field, 0)
+            leaves[f"{field}_lengths"] = np.int32(length)
+        return {**leaves, "index": np.int32(position)}
+
     def plan(self, places: Places) -> Pieces:
         rows, (_, positions, bucket) = self.buckets.rows(places, self._frames, self._records)
         below = pinned(positions, places.epoch[rows.step])
@@ -160,10 +180,9 @@ class BucketedRows(Derived):
             below = replace(below, draw=keyed(0, "draws", steps, rows.row))
         tables = []
         for number, members in groups(bucket):
-            results = _PaddedRows(self, number, below[members])
-            track = Track(results, inner=results.gather.pieces)
-            records = np.arange(len(members))
-            tables.append(Pieces.of(track, place=rows.step[members], row=rows.chosen[members], record=records))
+            results = self._results(self.padded_specs[number], below[members])
+            columns = {"row": rows.chosen[members], "record": np.arange(len(members)), "status": results.status}
+            tables.append(Pieces.of(Track(results, inner=results.rows), place=rows.step[members], **columns))
         return replace(Pieces.join(tables), frames=rows.frames)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
@@ -212,39 +231,8 @@ class BucketedRows(Derived):
 
 
 def bucketed(row: Any) -> Any:
-    """Rows are read through a `map` of this, so that they have its threads, masks and checks. Messages name it."""
+    """Rows are tried through a `map` of this, so that they have its checks. Messages name it."""
     return row
-
-
-class _PaddedRows(Results):
-    """A source whose record i is the row at places[i], padded to one bucket's shape."""
-
-    def __init__(self, layout: BucketedRows, bucket: int, places: Places) -> None:
-        super().__init__(layout.reading, layout.parent.plan(places), len(places), None)
-        self._layout = layout
-        self._spec = layout.padded_specs[bucket]
-        self._positions = places.position
-
-    @property
-    def spec(self) -> dict[str, Spec]:
-        return self._spec
-
-    def _apply(self, place: int, row: Call) -> Any:
-        layout = self._layout
-        position = self._positions[place]
-        name = partial(self.gather.describe, place)
-        leaves = leaves_like(super()._apply(place, row), layout.spec)
-        if leaves.keys() != layout.spec.keys():
-            raise ValueError(f"{name()} has the fields {list(leaves)}, but the first record has {list(layout.spec)}")
-        for field, stated in zip(layout.fields, layout.lengths[:, position].tolist(), strict=True):
-            array = _checked(leaves[field], field, stated, self._spec[field], name)
-            leaves[field] = padded = new_array(*self._spec[field])
-            length = min(len(array), len(padded))
-            if length:
-                padded[:length] = array[:length]
-            padded[length:] = layout.paddings.get(field, 0)
-            leaves[f"{field}_lengths"] = np.int32(length)
-        return {**leaves, "index": np.int32(position)}
 
 
 def _checked(value: Any, field: str, stated: int, spec: Spec, record: Callable[[], str]) -> Array:

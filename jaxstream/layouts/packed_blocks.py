@@ -1,61 +1,29 @@
 """`packed(block=)`: rows of whole documents from one neighbourhood of the corpus, with no index and no pass over it."""
 
-import os
-import threading
-import uuid
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from cachetools import LRUCache
 
 from jaxstream import checks, rules
 from jaxstream.checks import Array
-from jaxstream.corpus.stretches import Stock, Stretch, indexed_starts, is_scanned, starts_in
+from jaxstream.corpus.stretches import Stock
 from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather.pieces import Canvas, Pieces
 from jaxstream.inspecting.answers import check_answers_whole, hides_tokens, is_sampled
 from jaxstream.layouts.base import TokenLayout
+from jaxstream.layouts.packings import Packings
 from jaxstream.order.arrays import offsets_of, spread
-from jaxstream.order.blockpacking import LOOK_BACK, PackedBlock, pack_block, spread_out
 from jaxstream.order.hashing import keyed
 from jaxstream.order.permutation import permute, shuffled
 from jaxstream.pipeline.hits import Hits, Query
 from jaxstream.pipeline.layout import Census
 from jaxstream.pipeline.node import Places
 from jaxstream.pipeline.traits import Reshuffle, Traits
-from jaxstream.storage.pool import each
 
 MAX_BLOCK = 2**16
 _SAMPLED = 16  # Whole blocks from which `fill` is estimated.
-_MARGIN = 8  # Rows of tokens that are read before a block. Nearly always, its first document starts among them.
-
-
-class _Block(NamedTuple):
-    packed: PackedBlock
-    stretch: Stretch | None
-    """Its tokens, if they are remote. A block's rows are read over hundreds of steps, and it is fetched once."""
-
-    @property
-    def nbytes(self) -> int:
-        return 1024 + sum(array.nbytes for array in self.packed) + (self.stretch.nbytes if self.stretch else 0)
-
-
-_memos: dict[bool, LRUCache[tuple[str, int], _Block]]
-_memo_lock: threading.Lock
-
-
-def _new_memos() -> None:
-    """One of packings, and a larger one of those that hold their tokens, for all the layouts of a process."""
-    global _memos, _memo_lock
-    sizes = {False: 64 << 20, True: 512 << 20}
-    _memos, _memo_lock = {held: LRUCache(sizes[held], attrgetter("nbytes")) for held in sizes}, threading.Lock()
-
-
-_new_memos()
-os.register_at_fork(after_in_child=_new_memos)  # Another thread may have been halfway through a change.
 
 
 def packed_blocks(source: Tokens, canvas: Canvas, seed: int, block: int) -> "PackedBlocks":
@@ -77,22 +45,19 @@ class PackedBlocks(TokenLayout):
 
     seed: int
     block: int
-    _identity: str = field(default_factory=lambda: uuid.uuid4().hex, init=False)
 
-    @cached_property
+    @property
     def _span(self) -> int:
-        """The tokens in which a block's pieces start."""
-        return (self.block - 1) * self.seq_len
+        return self._packings.span
 
-    @cached_property
+    @property
     def _last(self) -> int:
-        """The number of the last block."""
-        return max(self.source.count - 2, 0) // self._span
+        return self._packings.last
 
     @cached_property
     def _tail(self) -> int:
         """The rows of the last block."""
-        return len(self._blocks([self._last])[0].packed.firsts) - 1 if self.source.count > 1 else 0
+        return len(self._packings.many([self._last])[0].packed.firsts) - 1 if self.source.count > 1 else 0
 
     @cached_property
     def size(self) -> int:
@@ -112,50 +77,20 @@ class PackedBlocks(TokenLayout):
         """Returns whether some document may be in several rows. Only for a few blocks is it known that none is."""
         if self._last > _SAMPLED:
             return True
-        blocks = self._blocks(list(range(self._last + 1))) if self.size else []
+        blocks = self._packings.many(list(range(self._last + 1))) if self.size else []
         documents = self.source.documents
         starts = (block.packed.start for block in blocks if len(block.packed.start))
         return any((documents.starts(documents.locate(each)) < each).any() for each in starts)
 
-    def _extent(self, number: Any, margin: int) -> tuple[Any, Any]:
-        """Returns the tokens that a block's pieces may hold, and `margin` rows before them."""
-        first = number * self._span - margin * self.seq_len
-        stop = (number + 1) * self._span + self.seq_len + 1
-        return np.maximum(first, 0), np.minimum(stop, self.source.count)
+    @cached_property
+    def _packings(self) -> Packings:
+        return Packings(self.source, self.seq_len, self.block, with_tokens=False)
 
-    def _made(self, number: int, starts: Array | None, hold: bool) -> _Block:
-        """Packs a block. Unless an index gave its documents' `starts`, they are found among its tokens."""
-        source = self.source
-        first = number * self._span
-        stretch = None
-        if starts is None or hold:
-            stretch = Stretch.of(source, *self._extent(number, _MARGIN * (starts is None)))
-        if starts is None:
-            assert stretch is not None
-            starts = starts_in(source, stretch.first, stretch.tokens)
-            if not (starts[:1] <= first).any():
-                low = max(first - LOOK_BACK * self.seq_len - 1, 0)
-                earlier = starts_in(source, low, source.read(np.array([low]), np.array([stretch.first - low])))
-                starts = np.concatenate([earlier, starts])
-        packed = pack_block(starts, first, min(first + self._span, source.count), self.seq_len, self.block)
-        return _Block(packed if number == self._last else spread_out(packed, self.block), stretch if hold else None)
-
-    def _blocks(self, numbers: list[int], hold: bool = False) -> list[_Block]:
-        """With `hold`, they keep their tokens."""
-        with _memo_lock:
-            known = {number: _memos[hold].get((self._identity, number)) for number in numbers}
-        if missing := [number for number in numbers if known[number] is None]:
-            starts: list[Any] = [None] * len(missing)
-            if not is_scanned(self.source):
-                starts = indexed_starts(self.source, *self._extent(np.array(missing), 0))
-            jobs = zip(missing, starts, strict=True)
-            made = each(lambda job: self._made(*job, hold), jobs, concurrent=self.source.tape.remote)
-            known.update(zip(missing, made, strict=True))
-            with _memo_lock:
-                for number, block in zip(missing, made, strict=True):
-                    if block.nbytes <= _memos[hold].maxsize:
-                        _memos[hold][self._identity, number] = block
-        return [block for block in known.values() if block is not None]
+    @cached_property
+    def _packings_with_tokens(self) -> Packings:
+        packings = Packings(self.source, self.seq_len, self.block, with_tokens=True)
+        packings.identity = self._packings.identity  # So that the pickled copies of this layout share them too.
+        return packings
 
     def _moved(self, values: Array, epochs: Array, inverse: bool = False) -> Array:
         """Returns block x `block` + row for each of these positions, or with `inverse`, the position of each."""
@@ -169,9 +104,8 @@ class PackedBlocks(TokenLayout):
     def plan(self, places: Places) -> Pieces:
         number, row = np.divmod(self._moved(places.position, places.order_epoch), self.block)
         numbers, which = np.unique(number, return_inverse=True)
-        bytes_each = (self.block + _MARGIN) * self.seq_len * (self.source.tape.dtype.itemsize + 1)
-        hold = self.source.tape.remote and len(numbers) * bytes_each <= _memos[True].maxsize
-        blocks = self._blocks(numbers.tolist(), hold)
+        hold = self.source.tape.remote and self._packings_with_tokens.has_room_for(len(numbers))
+        blocks = (self._packings_with_tokens if hold else self._packings).many(numbers.tolist())
         firsts, start, pairs = (np.concatenate(parts) for parts in zip(*(b.packed for b in blocks), strict=True))
         row += offsets_of([len(block.packed.firsts) for block in blocks])[which]
         counts = firsts[row + 1] - firsts[row]
@@ -189,7 +123,7 @@ class PackedBlocks(TokenLayout):
         last = (end - 2) // self._span
         numbers = np.unique(spread(first, (last - first + 1) * (end > begin + 1))[1])
         found = [np.empty((2, 0), np.int64)]
-        for number, block in zip(numbers.tolist(), self._blocks(numbers.tolist()), strict=True):
+        for number, block in zip(numbers.tolist(), self._packings.many(numbers.tolist()), strict=True):
             firsts, starts, _ = block.packed
             nearest = np.maximum(begin.searchsorted(starts, "right") - 1, 0)
             piece = np.flatnonzero((begin[nearest] <= starts) & (starts < end[nearest]))
@@ -204,7 +138,7 @@ class PackedBlocks(TokenLayout):
         if not self.size:
             return 0
         numbers = sorted({self._last * sample // _SAMPLED for sample in range(_SAMPLED)} - {self._last})
-        *whole, last = (int(block.packed.pairs.sum()) for block in self._blocks([*numbers, self._last]))
+        *whole, last = (int(block.packed.pairs.sum()) for block in self._packings.many([*numbers, self._last]))
         return round(sum(whole) * self._last / max(len(whole), 1)) + last
 
     def history(self, count: int) -> dict[str, Any]:

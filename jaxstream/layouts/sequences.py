@@ -1,9 +1,9 @@
 """`sequences`: rows of consecutive records."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -13,23 +13,19 @@ from jaxstream import checks, rules
 from jaxstream.checks import Array
 from jaxstream.definitions.definition import node_of
 from jaxstream.definitions.rows import Rows
-from jaxstream.gather.gather import Gather, filled
-from jaxstream.gather.pieces import Frame, Pieces, Track
-from jaxstream.gather.records import Call, Computed, made, ready
+from jaxstream.gather.gather import Gather
+from jaxstream.gather.pieces import Pieces, Track
+from jaxstream.layouts.consecutive import AT_ONCE, Consecutive, plain_source
 from jaxstream.layouts.records import records
 from jaxstream.layouts.timeline import breaks, gap_of
-from jaxstream.order.arrays import digest
 from jaxstream.order.runs import Runs
 from jaxstream.pipeline.hits import Hits, Query
 from jaxstream.pipeline.layout import MAX_SEQ_LEN, Census, Derived, finite
 from jaxstream.pipeline.node import Node, ParentSpan, Places, Specs, leaves
 from jaxstream.pipeline.traits import Sharing, Traits
-from jaxstream.sources.arrays import Arrays
-from jaxstream.sources.fields import Spec, stack, unstack
-from jaxstream.sources.source import Source
+from jaxstream.sources.fields import Spec, stack
 
-_AT_ONCE = 1 << 18  # Records that are listed, or read as columns, at a time.
-_ONE_BY_ONE = 64  # Fewer are read at a time where each is decoded whole.
+_ONE_BY_ONE = 64  # Records that are read at a time where each is decoded whole.
 
 log = logging.getLogger("jaxstream")
 
@@ -93,11 +89,6 @@ def _report_unused(runs: Runs, count: int) -> None:
         )
 
 
-def _plain_source(rows: Node) -> Source | None:
-    """Returns the source of rows that are its records as they are. Those can be read with no table of pieces."""
-    return None if rows.parents or rows.traits.corpora else rows.traits.sources[0]
-
-
 def _checked_key(rows: Node, name: str, given: Any) -> str | Array | None:
     """Returns the argument `time` or `group`, as a field's name or an array."""
     if given is None or (isinstance(given, str) and not rows.end):
@@ -116,9 +107,9 @@ def _checked_key(rows: Node, name: str, given: Any) -> str | Array | None:
 def _key_values(rows: Node, keys: list[str | Array | None]) -> Iterator[Any]:
     """Yields the values of the keys for all the records, a part at a time. No part spans two blocks of a file."""
     names = [key for key in keys if isinstance(key, str)]
-    direct = _plain_source(rows)
-    stacked = not names or (direct is not None and direct.columns(np.arange(0), names) is not None)
-    step = _AT_ONCE if stacked else _ONE_BY_ONE
+    direct = plain_source(rows)
+    stacked = not names or (direct is not None and direct.records(np.arange(0), names).columnar)
+    step = AT_ONCE if stacked else _ONE_BY_ONE
     edges = rows.traits.edges(rows.end) if names else None
     for start, stop in pairwise([0, rows.end] if edges is None else edges):
         for first in range(start, stop, step):
@@ -128,10 +119,9 @@ def _key_values(rows: Node, keys: list[str | Array | None]) -> Iterator[Any]:
 
 
 def _fields(rows: Node, positions: Array, names: list[str]) -> dict[str, Array]:
-    direct = _plain_source(rows)
-    columns = None if direct is None else direct.columns(positions, names)
-    if columns is not None:
-        return columns
+    direct = plain_source(rows)
+    if direct is not None:
+        return direct.records(positions, names).stacked(direct.spec, names, lambda at: f"record {positions[at]}").arrays
     gather = Gather(rows.plan(Places.first_epoch(positions)), len(positions))
     return stack(gather.items(np.arange(len(positions))), rows.specs()[0], names, gather.describe)
 
@@ -154,13 +144,10 @@ class Sequences(Derived):
     runs: Runs
 
     @cached_property
-    def direct(self) -> Source | None:
-        return _plain_source(self.parent)
-
-    @cached_property
     def fetches_ahead(self) -> bool:
         """A row's records are planned anew when it is read, so what another plan fetched would be fetched again."""
-        return not any(source.fetches_by_plan for leaf in leaves(self) for source in leaf.traits.sources)
+        traits = [leaf.traits for leaf in leaves(self)]
+        return not any(each.corpora or any(source.fetches_by_plan for source in each.sources) for each in traits)
 
     @cached_property
     def size(self) -> int:
@@ -171,7 +158,8 @@ class Sequences(Derived):
         return [{name: Spec((self.runs.length, *shape), dtype) for name, (shape, dtype) in record.items()}]
 
     def plan(self, places: Places) -> Pieces:
-        source = _Consecutive(self, self.direct, self.runs.firsts(places.position), places.epoch)
+        firsts = self.runs.firsts(places.position)
+        source = Consecutive(self.parent, self.runs.length, firsts, places.epoch, self.fetches_ahead)
         numbers = np.arange(len(places))
         return Pieces.of(Track(source, inner=source.pieces), place=numbers, record=numbers)
 
@@ -207,94 +195,3 @@ class Sequences(Derived):
     def __repr__(self) -> str:
         unused = f"; {self.runs.unused:,} records unused" * (self.runs.unused > 0)
         return f"sequences({self.parent!r}, {self.runs.length}, stride={self.runs.stride}{unused})"
-
-
-class _Consecutive(Computed):
-    """A source whose record i is the row that starts at firsts[i]. A row's records are listed only when it is read."""
-
-    def __init__(self, layout: Sequences, direct: Source | None, firsts: Array, epochs: Array) -> None:
-        self._layout = layout
-        self._direct = direct
-        self._firsts = firsts
-        self._epochs = epochs
-        self._length = layout.runs.length
-        self._spec = layout.parent.specs()[0]
-        self._views = direct.stretches(self._length) if isinstance(direct, Arrays) else None
-
-    def __len__(self) -> int:
-        return len(self._firsts)
-
-    @property
-    def fingerprint(self) -> str:
-        return digest(self._firsts)
-
-    @property
-    def spec(self) -> dict[str, Spec]:
-        return self._layout.specs()[0]
-
-    def _records(self, indices: Array) -> tuple[Array, Array]:
-        """The positions and epochs of these rows' records."""
-        positions = self._firsts[indices, None] + np.arange(self._length)
-        return positions.ravel(), self._epochs[indices].repeat(self._length)
-
-    def pieces(self, indices: Array) -> Iterator[Pieces]:
-        """What these records are made from, a bounded part at a time."""
-        for first in range(0, len(indices), step := max(_AT_ONCE // self._length, 1)):
-            some = indices[first : first + step]
-            pieces = self._layout.rows_at(*self._records(some))
-            yield replace(pieces, place=some[pieces.place // self._length])
-
-    def _distinct(self, indices: Array) -> tuple[Pieces, int, Array]:
-        """Rows may overlap. Their distinct records' pieces and number, and which of them is at [row, time]."""
-        positions, epochs = self._records(indices)
-        order = np.lexsort((positions, epochs))
-        new = np.append(True, (np.diff(positions[order]) != 0) | (np.diff(epochs[order]) != 0))
-        distinct, which = order[new], np.empty_like(order)
-        which[order] = np.cumsum(new) - 1
-        pieces = self._layout.rows_at(positions[distinct], epochs[distinct])
-        return pieces, len(distinct), which.reshape(len(indices), self._length)
-
-    def prefetch(self, indices: Array) -> None:
-        if self._views is None and self._layout.fetches_ahead:
-            pieces, count, _ = self._distinct(indices)
-            Gather(pieces, count).fetch(0, count)
-
-    def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array] | None:
-        if self._views is not None:
-            return self._views.columns(self._firsts[indices], fields)
-        if self._direct is None or (flat := self._direct.columns(self._records(indices)[0], fields)) is None:
-            return None
-        return {name: each.reshape(len(indices), self._length, *each.shape[1:]) for name, each in flat.items()}
-
-    def rows(self, indices: Array, frame: Frame, name: Callable[[int], str]) -> dict[str, Array]:
-        if (columns := self.columns(indices, frame.spec)) is not None:
-            return columns
-        # The records are read as one batch, so each is decoded once, on threads if there are any.
-        pieces, count, which = self._distinct(indices)
-        spec = {field: each for field, each in self._spec.items() if field in frame.spec}
-        spec[frame.mask] = Spec((), np.dtype(bool))
-        whole = replace(frame, size=count, count=count, spec=spec, filler=self._layout.parent.traits.filler)
-        gather = Gather(replace(pieces, frames=[whole], place=0 * pieces.place, row=pieces.place), 1)
-        batch = gather.batch(0)
-        batch[frame.mask][gather.vacant] = True
-        real = np.asarray(batch.pop(frame.mask)[which].all(axis=1))  # A record that fails takes its rows with it.
-        columns = {field: column[which] for field, column in batch.items()}
-        for field, column in () if real.all() else columns.items():
-            column[~real] = filled(replace(frame, count=1), field)
-        return {**columns, frame.mask: real}
-
-    def calls(self, indices: Array) -> list[Call]:
-        if (columns := self.columns(indices, None)) is not None:
-            return ready(unstack(columns))
-        count = len(indices) * self._length
-        gather = Gather(self._layout.rows_at(*self._records(indices)), count)
-        calls = gather.calls(np.arange(count))
-
-        def row(first: int) -> dict[str, Array]:
-            items = [call() for call in calls[first : first + self._length]]
-            return stack(items, self._spec, self._spec, lambda at: gather.describe(first + at))
-
-        return [partial(row, first) for first in range(0, count, self._length)]
-
-    def items(self, indices: Array) -> list[Any]:
-        return [made(call) for call in self.calls(indices)]

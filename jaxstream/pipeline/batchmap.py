@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from jaxstream import rules
-from jaxstream.checks import LIMIT, Array
+from jaxstream.checks import Array
 from jaxstream.gather.gather import Gather, filled
-from jaxstream.gather.pieces import WHOLE_ROW, Frame, Pieces, Track
-from jaxstream.gather.records import Computed
-from jaxstream.order.arrays import offsets_of
+from jaxstream.gather.masking import Masks, masked
+from jaxstream.gather.pieces import DATA, MASKED, Frame, Pieces, Track
+from jaxstream.gather.results import BatchResults
 from jaxstream.pipeline.batch import batch_spec, row_spec_of
 from jaxstream.pipeline.map import function_name
-from jaxstream.pipeline.masking import first_pieces, marks_between, masked
 from jaxstream.pipeline.node import Node, Places, Specs, distinct
-from jaxstream.pipeline.purity import alike, pure_result
+from jaxstream.pipeline.purity import alike, marks_between, pure_result
 from jaxstream.pipeline.traits import Traits
 from jaxstream.sources.fields import Spec, as_array, from_first, leaves_of
 from jaxstream.sources.generators import DrawWatch
@@ -103,8 +102,8 @@ def batch_mapped(batches: Node, fn: Callable[[dict[str, Array]], Any]) -> "Batch
         shapes[frozenset(spec.items())] = row_spec_of(result)
     marks = frozenset[str]()
     if pieces is not None and batches.traits.marks:
-        which = np.flatnonzero(pieces.masked == 0)
-        hidden = Gather(masked(pieces, which, np.zeros_like(which), np.full(len(which), LIMIT)), 1).batch(0)
+        which = np.flatnonzero(pieces.status == DATA)
+        hidden = Gather(masked(pieces, which, Masks.of_every_slot(len(which))), 1).batch(0)
         with np.errstate(all="ignore"):
             marks = marks_between(function.on_copy(sample), function(hidden), batches.traits.weights)
     return BatchMapped((batches,), function, shapes, marks - {function.mask_field})
@@ -151,6 +150,11 @@ class BatchMapped(Node):
     def result_spec(self, spec: dict[str, Spec]) -> dict[str, Spec]:
         return self.shapes[frozenset(spec.items())]
 
+    def _apply(self, batch: dict[str, Array], spec: dict[str, Spec]) -> dict[str, Array]:
+        result = self.function(batch)
+        self.function.check(result, self.result_spec(spec))
+        return result
+
     def specs(self, within: range | None = None) -> Specs:
         given = self.parent.specs(within)
         return distinct(batch_spec(_rows_in(spec), self.result_spec(row_spec_of(spec))) for spec in given)
@@ -158,15 +162,15 @@ class BatchMapped(Node):
     def plan(self, places: Places) -> Pieces:
         """Every row is a record of the results, filler rows too, since the function may give those other values."""
         inner = self.parent.plan(places)
-        counts = [frame.count for frame in inner.frames]
-        firsts = offsets_of(counts)
-        by_line = replace(inner, place=firsts[inner.place] + inner.row)
-        track = Track(BatchResults(self, inner, firsts), inner=by_line, shares_rows=True)
-        place = np.arange(len(counts)).repeat(counts)
-        lines = np.arange(firsts[-1])
-        pieces = Pieces.of(track, place=place, row=lines - firsts[place], record=lines)
-        masks = inner[inner.masked > 0]  # They act before the function, and are kept, with no slots, for `explain`.
-        pieces = pieces.with_entries([replace(masks, track=0 * masks.track, slots=0 * masks.slots)])
+        results = BatchResults(inner, self._apply)
+        by_line = replace(inner, place=results.lines(inner))
+        track = Track(results, inner=by_line, shares_rows=True, shows_masks=lambda: bool(self.marks))
+        place = np.arange(len(inner.frames)).repeat(np.diff(results.firsts))
+        lines = np.arange(len(results))
+        pieces = Pieces.of(track, place=place, row=lines - results.firsts[place], record=lines)
+        masks = inner[inner.status != DATA]  # They act before the function, and are kept, with no slots, for `explain`.
+        zeros = np.zeros(len(masks), np.int64)
+        pieces = pieces.with_entries([replace(masks, track=zeros, slots=zeros, status=zeros + MASKED)])
         return replace(pieces, frames=inner.frames).reframed(lambda f: replace(f, spec=self.result_spec(f.spec)))
 
     def history(self, count: int) -> dict[str, Any]:
@@ -185,53 +189,3 @@ class BatchMapped(Node):
 
     def __repr__(self) -> str:
         return f"{self.parent!r}.map({self.function.name})"
-
-
-class BatchResults(Computed):
-    """Record firsts[place] + row is that row of the function's result for that step of `inner`."""
-
-    runs_code = False  # The function gets whole batches, so `hiding` makes a masked row filler before it.
-
-    def __init__(self, node: BatchMapped, inner: Pieces, firsts: Array) -> None:
-        self._node = node
-        self._inner = inner
-        self._firsts = firsts
-        self._gather = Gather(inner, len(inner.frames))
-
-    def __len__(self) -> int:
-        return int(self._firsts[-1])
-
-    @property
-    def fingerprint(self) -> str:
-        return self._node.function.name
-
-    @property
-    def shows_masks(self) -> bool:
-        return bool(self._node.marks)
-
-    def hiding(self, records: Array, columns: Array, slots: Array) -> "BatchResults":
-        inner = self._inner
-        held, which = first_pieces(self._firsts[inner.place] + inner.row, inner, records)
-        inner = masked(inner, which, columns[held], slots[held])
-        # The function might fail on a bad record, so it gets filler instead. So does any such function before it.
-        of_batches = np.array([track.inner is not None and not track.source.runs_code for track in inner.tracks], bool)
-        in_lost_row = np.isin(self._firsts[inner.place] + inner.row, records[slots == WHOLE_ROW])
-        unread = in_lost_row & (inner.masked == 0) & ~of_batches[inner.track]
-        return BatchResults(self._node, inner[~unread], self._firsts)
-
-    def _place_of(self, indices: Array) -> int:
-        """Returns the step of `inner` whose rows these are."""
-        return int(self._firsts.searchsorted(indices[0], "right")) - 1
-
-    def prefetch(self, indices: Array) -> None:
-        place = self._place_of(indices)
-        self._gather.fetch(place, place + 1)
-
-    def items(self, indices: Array) -> list[Any]:
-        raise TypeError("the rows of batches cannot be had one by one")
-
-    def rows(self, indices: Array, frame: Frame, name: Callable[[int], str]) -> dict[str, Array]:
-        place = self._place_of(indices)
-        result = self._node.function(self._gather.batch(place))
-        self._node.function.check(result, self._node.result_spec(self._inner.frames[place].spec))
-        return {name: array for name, array in result.items() if name in frame.spec or name == frame.mask}

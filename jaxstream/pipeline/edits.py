@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from jaxstream.checks import LIMIT, Array
+from jaxstream.gather.masking import Masks, masked
 from jaxstream.gather.origins import Origins, origins_of
-from jaxstream.gather.pieces import WHOLE_ROW, Pieces
-from jaxstream.gather.records import Computed
+from jaxstream.gather.pieces import FILLER, MASKED, Pieces
 from jaxstream.order.gaps import Gaps
 from jaxstream.pipeline.hits import Hits, Query
-from jaxstream.pipeline.masking import masked
 from jaxstream.pipeline.node import Node, ParentSpan, Places
 from jaxstream.pipeline.traits import MASKED_ROWS, MASKED_SLOTS, Traits
 
@@ -83,16 +82,17 @@ class Edited(Node):
         return tables
 
     def _entries(self, pieces: Pieces, origins: Origins, now: Array) -> Array:
-        """Returns the [piece, column, slots, document] of each masked document among the origins."""
+        """Returns the piece, the document and the three columns of `Masks`, for each masked one among the origins."""
         documents, steps = self.masks[origins.name]
         numbers = origins.number
         found = np.minimum(documents.searchsorted(numbers), len(documents) - 1)
         hit = (documents[found] == numbers) & (steps[found] <= now[pieces.place[origins.piece]])
         which = origins.piece[hit]
         if origins.slots is None or not self._by_slots or not _shows_masks(pieces, which):
-            return np.stack([which, np.zeros_like(which), np.full(len(which), WHOLE_ROW), numbers[hit]])
-        first, stop = (edge[hit] for edge in origins.slots)
-        return np.stack([which, first, stop - first, numbers[hit]])
+            masks = Masks.of_rows(len(which))
+        else:
+            masks = Masks.of_slots(origins.slots[0][hit], origins.slots[1][hit])
+        return np.stack([which, numbers[hit], *masks])
 
     @cached_property
     def size(self) -> int | None:
@@ -105,10 +105,13 @@ class Edited(Node):
         if not begun:
             return pieces
         if not self._by_slots:  # Then only the mark of real rows can show a mask, an earlier one too.
-            due = (now[pieces.place] >= min(begun.values())) & (pieces.masked > 0)
-            pieces = replace(pieces, slots=np.where(due, WHOLE_ROW, pieces.slots))
+            due = (now[pieces.place] >= min(begun.values())) & (pieces.status == MASKED)
+            pieces = replace(pieces, status=np.where(due, FILLER, pieces.status))
         entries = [self._entries(pieces, origins, now) for origins in origins_of(pieces, begun)]
-        return masked(pieces, *np.hstack(entries)) if entries else pieces
+        if not entries:
+            return pieces
+        which, documents, *masks = np.hstack(entries)
+        return masked(pieces, which, Masks(*masks), documents)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         if start >= stop:
@@ -151,10 +154,7 @@ class Edited(Node):
 
 def _shows_masks(pieces: Pieces, which: Array) -> bool:
     """Returns whether the rows of these pieces, which have one track, show which of their slots are masked."""
-    if not len(which):
-        return True
-    track = pieces.tracks[pieces.track[which[0]]]
-    return track.inner is None or cast(Computed, track.source).shows_masks
+    return not len(which) or pieces.tracks[pieces.track[which[0]]].shows_masks()
 
 
 @dataclass(frozen=True)

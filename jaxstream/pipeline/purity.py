@@ -1,7 +1,7 @@
-"""Tries users' functions on a row, to refuse those whose result depends on anything else."""
+"""Tries users' functions on a row, to refuse those that depend on anything else, and to see which show masks."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -46,3 +46,13 @@ def pure_result(watch: DrawWatch, functions: Iterable[Callable[..., Any]], call:
             if name not in again or not alike(first[name], again[name], 1e-5):
                 watch.refuse(f"gives another {name!r} each time that it gets the same row")
     return result
+
+
+def marks_between(plain: Mapping[str, Array], hidden: Mapping[str, Array], weights: Collection[str]) -> frozenset[str]:
+    """Returns the fields of a function's result that differ when all its slots have been masked beforehand.
+
+    There are none if it gives `weights` that do not, since a loss would count those.
+    """
+    numbers = [name for name in plain if name in hidden and not plain[name].dtype.hasobject]
+    marks = frozenset(name for name in numbers if plain[name].tobytes() != hidden[name].tobytes())
+    return marks if marks.issuperset(name for name in weights if name in plain) else frozenset()

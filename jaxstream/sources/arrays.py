@@ -9,11 +9,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
-from jaxstream.sources.fields import as_field, has_masked_values
+from jaxstream.sources.fields import Spec, as_field, has_masked_values
 from jaxstream.sources.filelist import FileList
 from jaxstream.sources.hashing import HASHED_RECORDS, content_of, evenly
 from jaxstream.sources.hdf5 import Hdf5Dataset
-from jaxstream.sources.loaded import Columns, Items, Loaded
+from jaxstream.sources.loaded import Columns, Loaded
 from jaxstream.sources.memmaps import Memmap, memmap_of
 from jaxstream.sources.source import Source
 from jaxstream.storage import job
@@ -65,10 +65,12 @@ class Arrays(Source):
         return views
 
     def records(self, indices: Array, fields: Collection[str] | None = None) -> Loaded:
-        columns = self.columns(indices, fields)
-        if columns is None:
-            return Items(self.items(indices))
-        return Columns(columns, self._lone)
+        return Columns(self.columns(indices, fields), self._lone)
+
+    @cached_property
+    def spec(self) -> dict[str, Spec]:
+        arrays = Columns(self.columns(np.empty(0, np.int64), None), self._lone).flat()
+        return {name: Spec(array.shape[1:], array.dtype) for name, array in arrays.items()}
 
     @cached_property
     def fingerprint(self) -> str:

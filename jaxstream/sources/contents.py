@@ -31,8 +31,6 @@ _ONE_REQUEST = 1 << 30
 class WholeFiles(BlockSource):
     """The fields of `Files`, and `data`."""
 
-    fetches_by_plan = True
-
     def __init__(self, files: FileList, store: Store) -> None:
         self._files = files
         self._store = store

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxstream.checks import Array
 from jaxstream.sources.fields import Spec, as_field, members_of, stack, unstack
@@ -19,8 +19,21 @@ Namer = Callable[[int], str]
 """Says which record is in a row, for an error message."""
 
 
+class Stacked(NamedTuple):
+    """An array for each field, with a row for each record.
+
+    If reading has shown that some records are not data, `status` has each one's, as a table of pieces does.
+    """
+
+    arrays: dict[str, Array]
+    status: Array | None = None
+
+
 class Loaded(ABC):
     """Some records of a source, in the order in which they were asked for. They are the caller's to change."""
+
+    columnar = False
+    """Whether they were read as whole columns, so that many records cost little more than their bytes."""
 
     @abstractmethod
     def items(self) -> list[Any]:
@@ -30,16 +43,16 @@ class Loaded(ABC):
         """Returns a call for each record, which gives it. Users' functions run only in these calls."""
         return [partial(_itself, item) for item in self.items()]
 
-    def stacked(self, spec: dict[str, Spec], fields: Collection[str], name: Namer) -> dict[str, Array]:
+    def stacked(self, spec: dict[str, Spec], fields: Collection[str], name: Namer) -> Stacked:
         """Returns an array for each of those `fields`, with a row for each record. A record has all of `spec`."""
-        return stack(self.items(), spec, fields, name)
+        return Stacked(stack(self.items(), spec, fields, name))
 
 
 def _itself(item: Any) -> Any:
     return item
 
 
-@dataclass(frozen=True)
+@dataclass
 class Items(Loaded):
     """Records of any structure, one by one."""
 
@@ -49,19 +62,22 @@ class Items(Loaded):
         return self.records
 
 
-@dataclass(frozen=True)
+@dataclass
 class Columns(Loaded):
     """New arrays with a row for each record. If `lone`, a record is not a dict but its one field's value."""
 
     arrays: dict[str, Array]
     lone: bool = False
+    status: Array | None = None
+
+    columnar = True
 
     def items(self) -> list[Any]:
         records = unstack(self.arrays)
         return [record["data"] for record in records] if self.lone else records
 
-    def stacked(self, spec: dict[str, Spec], fields: Collection[str], name: Namer) -> dict[str, Array]:
-        return {field: array for field, array in self.flat().items() if field in fields}
+    def stacked(self, spec: dict[str, Spec], fields: Collection[str], name: Namer) -> Stacked:
+        return Stacked({field: array for field, array in self.flat().items() if field in fields}, self.status)
 
     def flat(self) -> dict[str, Array]:
         """Returns the arrays, with one for each member in place of any of a compound type."""

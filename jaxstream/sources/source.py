@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.sources.fields import Spec, from_first, spec_of
-from jaxstream.sources.loaded import Columns, Items, Loaded
+from jaxstream.sources.loaded import Loaded
 from jaxstream.storage.blocks import Blocks
 from jaxstream.storage.client import Store
 from jaxstream.storage.files import DataError, File
@@ -25,8 +25,6 @@ class Source(ABC):
     """Where the groups of records that are decoded together start, if there are such groups."""
     runs_code = False
     """Whether a record is made by code that may fail on it alone: a user's, or a decoder. A masked one is not read."""
-    fetches_by_plan = False
-    """Whether what is fetched ahead is held by one plan, and so is of no use to another."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -36,26 +34,13 @@ class Source(ABC):
     def fingerprint(self) -> str:
         """A hash of the content that stays the same when the files move. Saved states hold it."""
 
+    @abstractmethod
     def records(self, indices: Array, fields: Collection[str] | None = None) -> Loaded:
         """Reads these records. Only those `fields` are needed, or with None all, but it may give others too."""
-        columns = self.columns(indices, fields)
-        return Items(self.items(indices)) if columns is None else Columns(columns)
-
-    def items(self, indices: Array) -> list[Any]:
-        return self.records(indices).items()
-
-    def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array] | None:
-        return None
 
     @cached_property
     def spec(self) -> dict[str, Spec]:
         """The shape and dtype of each field. They are the first record's, unless a source knows them without it."""
-        columns = self.columns(np.empty(0, np.int64), None)
-        if columns is not None:
-            return {
-                name: Spec(array.shape[1:], array.dtype)
-                for name, array in Columns(columns, getattr(self, "_lone", False)).flat().items()
-            }
         if not len(self):
             return {}
         return spec_of(from_first(len(self), lambda index: self.records(np.array([index])).items()[0]))
@@ -66,6 +51,15 @@ class Source(ABC):
     def reading(self, indices: Array) -> "Reading":
         """Returns what a plan reads these records through. They will be needed in this order."""
         return Reading(self, indices)
+
+    @property
+    def fetches_by_plan(self) -> bool:
+        """Whether what is fetched ahead is held by one plan, and so is of no use to another."""
+        return False
+
+    def stretches(self, length: int) -> "Source | None":
+        """Returns a source whose record i is the records from i to i + length, if one copy can read such a record."""
+        return None
 
     def file_of(self, index: int) -> str | None:
         """Returns the name of the file that holds a record, if there is one."""
@@ -107,6 +101,10 @@ class BlockSource(Source):
 
     def records(self, indices: Array, fields: Collection[str] | None = None) -> Loaded:
         return self.reading(indices).records(np.arange(len(indices)), fields)
+
+    @property
+    def fetches_by_plan(self) -> bool:
+        return self.blocks_of(np.empty(0, np.int64))[0].cache is None
 
     def reading(self, indices: Array) -> Reading:
         return _BlockReading(self, indices)

@@ -31,7 +31,6 @@ class Spans(BlockSource):
     """What such a file is, in the words of `kind_of`."""
     SCAN_VERSION = 1
     """A format raises this when its `scan` comes to say more, so that what was kept of older passes is not used."""
-    fetches_by_plan = True
     runs_code = True
     blocks_further = 256
 

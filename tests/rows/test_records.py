@@ -258,6 +258,7 @@ def test_a_compound_type_gives_a_field_for_each_member(tmp_path, holder, mapped)
             assert plain(batches[0]) == {**{prefix + name: values for name, values in MEMBERS.items()}, "mask": [1, 1]}
             assert batches[0][f"{prefix}id"].dtype == np.int32
             assert plain(batches.select(f"{prefix}id")[0]) == {f"{prefix}id": [3, 1]}
+            assert js.sequences(source, 2)[1][f"{prefix}inner/x"].tolist() == [0.5, 1]
         assert js.records(table)[3]["id"] == js.records({"t": table})[3]["t"]["id"] == 3
 
 

@@ -240,24 +240,26 @@ def test_keys_of_json_lines(tmp_path):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_list_of_paths_is_still_records_of_paths(tmp_path, caplog, format):
+def test_a_list_of_paths_is_opened(tmp_path, caplog, format):
     paths = [str(write(tmp_path / f"{number}.{format}", [number])) for number in (1, 0)]
     files = js.FileList.find(tmp_path)
-    assert list(js.records(paths)) == paths and [row["path"] for row in js.records(files)] == paths[::-1]
-    assert len(caplog.messages) == 2 and all(f"format='{format}'" in message for message in caplog.messages)
+    assert column(js.records(paths).map(number_of).batch(2)) == [1, 0]
+    assert list(js.records(paths, format="paths")) == paths
+    assert [row["path"] for row in js.records(files, format="paths")] == paths[::-1]
+    assert not caplog.messages
     assert column(js.records(paths, format=format).map(number_of).batch(2)) == [1, 0]
     assert column(js.records(files, format=format).map(number_of).batch(2)) == [0, 1]
     (tmp_path / f"1.{format}").rename(tmp_path / "train-00001")
     assert column(js.records(tmp_path / "train-*", format=format).map(number_of).batch(2)) == [1]
 
 
-def test_a_folder_of_several_formats(tmp_path, caplog):
+def test_a_folder_of_several_formats(tmp_path):
     write(tmp_path / "a.tar", [1])
     write(tmp_path / "a.jsonl", [2])
-    with pytest.raises(ValueError, match=r"holds \.jsonl and \.tar files; choose with format="):
-        js.records(tmp_path)
     pq.write_table(pa.table({"x": [3]}), tmp_path / "a.parquet")
-    assert list(js.records(tmp_path)) == [{"x": 3}] and "format='jsonl'" in caplog.text
+    with pytest.raises(ValueError, match=r"holds .*jsonl.*tar files; choose with format="):
+        js.records(tmp_path)
+    assert list(js.records(tmp_path, format="parquet")) == [{"x": 3}]
     assert js.records(tmp_path, format="tar")[0]["cls"] == b"1"
     with pytest.raises(ValueError, match="format is 'zip'"):
         js.records(tmp_path, format="zip")

@@ -58,9 +58,7 @@ def modules_defining(package: str, name: str) -> list[ModuleType]:
 
 def record_formats() -> dict[str, Format]:
     """Returns every format by its name."""
-    old = [Format(m.SUFFIX[1:], m.NAMES.pattern, None, m.open_records) for m in modules_defining(__name__, "NAMES")]
-    new = [format for module in modules_defining(__name__, "FORMATS") for format in module.FORMATS]
-    return {format.name: format for format in new + old}
+    return {format.name: format for module in modules_defining(__name__, "FORMATS") for format in module.FORMATS}
 
 
 def table_formats() -> dict[str, Format]:

@@ -1,32 +1,24 @@
 """Records from ArrayRecord files, through Grain's reader. Each record is bytes."""
 
-import re
 from functools import cached_property, partial
 
 import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
+from jaxstream.sources.formats import Format
 from jaxstream.sources.hashing import sampled
 from jaxstream.sources.objects import Objects
-from jaxstream.sources.source import Options, Source, check_kind
-from jaxstream.storage.client import Store
+from jaxstream.sources.source import Options, check_kind
 from jaxstream.storage.files import File
 from jaxstream.storage.pool import each
 
-NAMES, SUFFIX = re.compile(r"\.(array_?record|riegeli)s?(-\d+-of-\d+)?$", re.IGNORECASE), ".array_record"
-LISTED = True
-
-
-def open_records(files: list[File], options: Options) -> Source:
-    options.refuse_columns()
-    return ArrayRecords(files, options.store)
-
 
 class ArrayRecords(Objects):
-    def __init__(self, files: list[File], store: Store) -> None:
+    def __init__(self, files: list[File], options: Options) -> None:
         import grain
 
+        options.refuse_columns()
         remote = [file.url for file in files if file.remote and not file.url.startswith("gs://")]
         if remote:
             raise ValueError(
@@ -35,7 +27,7 @@ class ArrayRecords(Objects):
         each(partial(check_kind, expected="an ArrayRecord file"), files, concurrent=any(file.remote for file in files))
         super().__init__(grain.sources.ArrayRecordDataSource([file.url for file in files]))
         self._files = files
-        self._store = store
+        self._store = options.store
 
     @cached_property
     def _ends(self) -> Array:
@@ -49,3 +41,6 @@ class ArrayRecords(Objects):
     @cached_property
     def fingerprint(self) -> str:
         return digest(*sampled(self._files, self._store))
+
+
+FORMATS = [Format("array_record", r"\.(array_?record|riegeli)s?(-\d+-of-\d+)?$", open_records=ArrayRecords)]

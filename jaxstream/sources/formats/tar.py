@@ -1,6 +1,5 @@
 """WebDataset's tar shards. Neighbouring members that share a key are one record."""
 
-import re
 from array import array
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -9,21 +8,16 @@ import numpy as np
 
 from jaxstream import rules
 from jaxstream.checks import Array
+from jaxstream.sources.formats import Format
 from jaxstream.sources.scanning import Progress
-from jaxstream.sources.source import Options, Source
+from jaxstream.sources.source import Options
 from jaxstream.sources.spans import Spans, buffer_for
 from jaxstream.sources.tarmembers import KEY, Member, TarFault, is_hidden, members_in, members_of_archive
 from jaxstream.storage.files import DataError, File
 from jaxstream.storage.kinds import clutter_among
 
-NAMES, SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?|lz4))?|tgz)(\?|$)", re.IGNORECASE), ".tar"
-
 _COMPARED = 64  # Different sets of members under one key that are compared with each other.
 _BARE_KEPT = 64
-
-
-def open_records(files: list[File], options: Options) -> Source:
-    return Tar(files, options)
 
 
 class _Shape(NamedTuple):
@@ -188,3 +182,6 @@ class Tar(Spans):
             member = members.get(field)
             record[field] = bytes(data[member.data : member.data + member.size]) if member else fills[field]
         return record
+
+
+FORMATS = [Format("tar", r"\.(tar(\.(gz|bz2|xz|zstd?|lz4))?|tgz)$", open_records=Tar)]

@@ -1,6 +1,5 @@
 """TFRecord files. A record is a u64 length, the length's checksum, the bytes, and their checksum."""
 
-import re
 import struct
 from array import array
 from collections.abc import Callable
@@ -10,21 +9,14 @@ import numpy as np
 
 from jaxstream import checks
 from jaxstream.checks import Array
+from jaxstream.sources.formats import Format
 from jaxstream.sources.scanning import Progress
-from jaxstream.sources.source import Options, Source
+from jaxstream.sources.source import Options
 from jaxstream.sources.spans import Spans, buffer_for
 from jaxstream.storage.files import File
 
-NAMES = re.compile(r"\.tfrec(ords?)?([-.]\d+-of-\d+)?(\.(gz|gzip|z|zz|zlib|zst))?(\?|$)", re.IGNORECASE)
-SUFFIX = ".tfrecord"
-
 _HEADER = struct.Struct("<QI")
 _FOOTER = 4
-
-
-def open_records(files: list[File], options: Options) -> Source:
-    options.refuse_columns()
-    return TFRecords(files, options)
 
 
 class TFRecords(Spans):
@@ -33,6 +25,7 @@ class TFRecords(Spans):
     KIND = "a TFRecord file"
 
     def __init__(self, files: list[File], options: Options) -> None:
+        options.refuse_columns()
         self._crc: Callable[[bytes], int] = checks.extra("google_crc32c", "tfrecord").value
         super().__init__(files, options)
 
@@ -66,3 +59,7 @@ class TFRecords(Spans):
         if self._checksum(record) != int.from_bytes(data[-_FOOTER:], "little"):
             raise ValueError("its bytes fail their checksum")
         return {"data": record}
+
+
+_NAMES = r"\.tfrec(ords?)?([-.]\d+-of-\d+)?(\.(gz|gzip|z|zz|zlib|zst))?$"
+FORMATS = [Format("tfrecord", _NAMES, open_records=TFRecords)]

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from jaxstream.checks import Array
-from jaxstream.gather.records import Call
 from jaxstream.sources.fields import Stack
+from jaxstream.sources.loaded import Call
 from jaxstream.storage.pool import Pool
 
 _PARTS = 8  # A batch is read in parts, so that the functions of one run while the next is being read.

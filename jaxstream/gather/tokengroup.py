@@ -13,7 +13,8 @@ from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather import plain
 from jaxstream.gather.pieces import ROLES, Canvas, Extra, Pieces
 from jaxstream.order.arrays import groups, offsets_of, stable_order
-from jaxstream.sources.fields import Spec, unstack
+from jaxstream.sources.fields import Spec
+from jaxstream.sources.loaded import Call, Columns, Stacked
 from jaxstream.storage.buffers import new_array
 from jaxstream.storage.column import BaseColumn
 from jaxstream.storage.files import DataError
@@ -156,16 +157,20 @@ class TokenGroup:
         if self._masks is not None:
             self._masks.fetch(*runs)
 
-    def read(self, place: int, spec: dict[str, Spec]) -> dict[str, Array]:
-        if id(spec) not in self._wanted:  # The table's frames keep the spec alive.
+    def read(self, place: int, spec: dict[str, Spec]) -> Stacked:
+        if id(spec) not in self._wanted:  # What is kept for it keeps the spec alive.
             self._wanted[id(spec)] = _Wanted.of(self._canvas, spec)
-        return self._read(place, place + 1, self._wanted[id(spec)])
+        return Stacked(self._read(place, place + 1, self._wanted[id(spec)]))
 
-    def items(self, rows: Array) -> list[Any]:
+    def calls(self, rows: Array) -> list[Call]:
         assert self._canvas.width is not None
         wanted = _Wanted.of(self._canvas, self._canvas.spec(self._canvas.width))
         arrays = self._read(int(self.lines[rows[0]]), int(self.lines[rows[-1]]) + 1, wanted)
-        return unstack({name: array[rows - rows[0]] for name, array in arrays.items()})
+        return Columns({name: array[rows - rows[0]] for name, array in arrays.items()}).calls()
+
+    def leaves(self, row: Any) -> dict[str, Any]:
+        """Returns the fields of what one of the calls has given."""
+        return row
 
     def _read(self, first: int, stop: int, wanted: _Wanted) -> dict[str, Array]:
         low = self._before[first]
