@@ -140,3 +140,12 @@ def test_allow_lifts_a_refusal_in_the_users_module_for_one_command(tmp_path, arg
     said = command(*arguments, "--allow", "leak", code=1).output
     assert said.rstrip().endswith("pass --allow frozen-sampler") and "js.allow" not in said
     assert "'frozen-sampler'" in command(*arguments, "--allow", "frozen", code=2).output
+
+
+def test_allow_covers_prepare(tmp_path):
+    (tmp_path / "both").mkdir()
+    for name in ("train", "validation"):
+        (tmp_path / "both" / f"{name}-0.txt").write_text("some text\n")
+    assert command("prepare", "both", "-o", "out", code=1).output.rstrip().endswith("--allow mixed-splits")
+    command("prepare", "both", "-o", "out", "--allow", "mixed-splits")
+    assert len(js.open_tokens("out")) == 2
