@@ -32,7 +32,7 @@ class Stretch:
         return self.tokens.nbytes + (0 if self.trained is None else len(self.trained))
 
 
-class Stock:
+class HeldTokens:
     """Copies of stretches of a corpus, from which the gather reads in place of the corpus's files.
 
     A range that starts at or after `owns[i]`, and before `owns[i + 1]`, must lie in `stretches[i]`.

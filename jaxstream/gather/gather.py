@@ -10,7 +10,7 @@ import numpy as np
 from jaxstream.checks import Array
 from jaxstream.gather.calls import made
 from jaxstream.gather.origins import described
-from jaxstream.gather.pieces import DATA, FILLER, MASKED, Frame, Pieces, Track
+from jaxstream.gather.pieces import DATA, FILLER, MASKED, BatchForm, Pieces, SourceUse
 from jaxstream.gather.recordgroup import RecordGroup
 from jaxstream.gather.tokengroup import TokenGroup
 from jaxstream.order.arrays import groups, offsets_of, stable_order
@@ -27,7 +27,7 @@ class Gather:
 
     def __init__(self, pieces: Pieces, places: int) -> None:
         self.pieces = pieces
-        firsts = offsets_of([frame.count for frame in pieces.frames]) if pieces.frames else np.arange(places + 1)
+        firsts = offsets_of([form.count for form in pieces.forms]) if pieces.forms else np.arange(places + 1)
         self._firsts: list[int] = firsts.tolist()
         lines = firsts[pieces.place] + pieces.row
         self._masks: dict[int, Pieces] = {}
@@ -42,8 +42,8 @@ class Gather:
             pieces = pieces[read]
             lines = lines[read]
         self._source_ids = np.full(firsts[-1], -1, np.int32)
-        if any(track.source_id >= 0 for track in pieces.tracks):
-            self._source_ids[lines] = np.array([track.source_id for track in pieces.tracks])[pieces.track]
+        if any(use.source_id >= 0 for use in pieces.uses):
+            self._source_ids[lines] = np.array([use.source_id for use in pieces.uses])[pieces.use]
         self._groups = _grouped(pieces, lines, firsts)
 
     def fetch(self, first: int, stop: int) -> None:
@@ -54,15 +54,15 @@ class Gather:
 
     def batch(self, place: int) -> dict[str, Array]:
         """Returns new arrays of a step's chosen rows."""
-        frame = self.pieces.frames[place]
-        return self.rows(place, frame.spec, frame.mask)[0]
+        form = self.pieces.forms[place]
+        return self.rows(place, form.spec, form.mask)[0]
 
     def rows(self, place: int, spec: dict[str, Spec], mask: str | None = None) -> tuple[dict[str, Array], Array]:
         """Returns those fields of a step's chosen rows, and which rows are real. The field `mask` says that too."""
-        frame = self.pieces.frames[place]
+        form = self.pieces.forms[place]
         first = self._firsts[place]
-        real = self._real[first : first + frame.count].copy()
-        source_ids = self._source_ids[first : first + frame.count]
+        real = self._real[first : first + form.count].copy()
+        source_ids = self._source_ids[first : first + form.count]
         out: dict[str, Array] = {}
         for group in self._groups:
             low = group.edges[place]
@@ -71,23 +71,23 @@ class Gather:
                 continue
             arrays, status = group.read(place, spec)
             if status is not None:  # Only reading has shown that some of these rows are not real.
-                _fill_rows(arrays, status == FILLER, frame)
+                _fill_rows(arrays, status == FILLER, form)
                 real[group.lines[low:high][status != DATA] - first] = False
                 source_ids = source_ids.copy()
                 source_ids[group.lines[low:high][status != DATA] - first] = -1
-            if high - low == frame.count:
+            if high - low == form.count:
                 out.update(arrays)
                 continue
             rows = group.lines[low:high] - first
             for name, array in arrays.items():
                 if name not in out:
-                    out[name] = filled(frame, name)
+                    out[name] = filled(form, name)
                 out[name][rows] = array
         if "source_id" in spec and source_ids.max(initial=-1) >= 0:
-            out["source_id"] = np.maximum(source_ids, frame.filler["source_id"])
+            out["source_id"] = np.maximum(source_ids, form.filler["source_id"])
         if mask is not None:
             out[mask] = real
-        out = {name: out[name] if name in out else filled(frame, name) for name in spec}
+        out = {name: out[name] if name in out else filled(form, name) for name in spec}
         if place in self._masks:
             _zero_weights(self._masks[place], out)
         return out, real
@@ -139,33 +139,33 @@ def _has_data(pieces: Pieces, lines: Array, count: int) -> Array:
 
 def _read_and_masking(pieces: Pieces, lines: Array, has_data: Array) -> tuple[Array, Array]:
     """Returns which entries are read, and which take something of those out of the loss."""
-    if not pieces.frames:  # Outside a batch, even a row with no document has to be given.
+    if not pieces.forms:  # Outside a batch, even a row with no document has to be given.
         return pieces.status != MASKED, pieces.status == MASKED
     # Code may crash on a record that is masked, so a row that does not count is not given to any.
-    runs_code = np.array([track.source.runs_code for track in pieces.tracks])
-    unread = lines[(pieces.status == FILLER) & runs_code[pieces.track]]
+    runs_code = np.array([use.source.runs_code for use in pieces.uses])
+    unread = lines[(pieces.status == FILLER) & runs_code[pieces.use]]
     is_data = pieces.status == DATA
     return is_data & ~np.isin(lines, unread), ~is_data & has_data[lines]
 
 
-def _read_with(track: Track) -> Hashable:
-    """Returns a value that is equal for tracks that are read together. So a mixture of corpora is as fast as one."""
-    return track if track.corpus is None else (track.canvas, track.corpus.loss_mask is None)
+def _read_with(use: SourceUse) -> Hashable:
+    """Returns a value that is equal for uses that are read together. So a mixture of corpora is as fast as one."""
+    return use if use.corpus is None else (use.token_fields, use.corpus.loss_mask is None)
 
 
 def _grouped(pieces: Pieces, lines: Array, firsts: Array) -> list[TokenGroup | RecordGroup]:
     """Returns a group for each set of pieces that are read together. `firsts` has each place's first line."""
     numbers: dict[Hashable, int] = {}
-    group_of = np.array([numbers.setdefault(_read_with(track), len(numbers)) for track in pieces.tracks], np.int64)
+    group_of = np.array([numbers.setdefault(_read_with(use), len(numbers)) for use in pieces.uses], np.int64)
     found: list[TokenGroup | RecordGroup] = []
-    for _, members in groups(group_of[pieces.track]):
+    for _, members in groups(group_of[pieces.use]):
         chosen: Array | slice = members
         own = lines[members]
         if (own[1:] < own[:-1]).any():
             chosen = members[stable_order(own)]
         elif members[-1] - members[0] == len(members) - 1:
             chosen = slice(members[0], members[-1] + 1)  # A slice copies nothing.
-        kind = RecordGroup if pieces.tracks[pieces.track[members[0]]].corpus is None else TokenGroup
+        kind = RecordGroup if pieces.uses[pieces.use[members[0]]].corpus is None else TokenGroup
         found.append(kind(pieces[chosen], lines[chosen], lines[chosen].searchsorted(firsts)))
     return found
 
@@ -180,27 +180,29 @@ def _merged(one: Call, other: Call) -> dict[str, Any]:
     return one() | other()
 
 
-def filled(frame: Frame, name: str) -> Array:
-    """Returns that field of the frame's rows, as filler."""
-    shape, dtype = frame.spec[name]
-    out = new_array((frame.count, *shape), dtype)
-    if name in frame.filler and dtype.kind == "i":  # A user's function may have changed the dtype.
-        out[...] = np.array(frame.filler[name]).astype(dtype)
+def filled(form: BatchForm, name: str) -> Array:
+    """Returns that field of the form's rows, as filler."""
+    shape, dtype = form.spec[name]
+    out = new_array((form.count, *shape), dtype)
+    if name in form.filler and dtype.kind == "i":  # A user's function may have changed the dtype.
+        out[...] = np.array(form.filler[name]).astype(dtype)
     else:
         out[...] = "" if dtype.hasobject else np.zeros((), dtype)
     return out
 
 
-def _fill_rows(arrays: dict[str, Array], rows: Array, frame: Frame) -> None:
+def _fill_rows(arrays: dict[str, Array], rows: Array, form: BatchForm) -> None:
     """Writes filler over the rows at which `rows` is true."""
     if rows.any():
         for name, array in arrays.items():
-            array[rows] = filled(replace(frame, count=1), name)
+            array[rows] = filled(replace(form, count=1), name)
 
 
 def _zero_weights(masks: Pieces, arrays: dict[str, Array]) -> None:
     """Sets the weights to 0 in the slots of each masked entry, and in all the row of each filler entry."""
-    named = {name for track in masks.tracks if track.canvas for role, name in track.canvas.names if role == "weights"}
+    named = {
+        name for use in masks.uses if use.token_fields for role, name in use.token_fields.names if role == "weights"
+    }
     weights = [arrays[name] for name in {"weights", "subword_weights", *named} if name in arrays]
     for row, column, slots, status in np.column_stack([masks.row, masks.column, masks.slots, masks.status]).tolist():
         for array in weights:

@@ -54,16 +54,16 @@ def masked(pieces: Pieces, which: Array, masks: Masks, documents: Array | None =
     """
     records = pieces.record[which]
     slots = masks.slots.copy()
-    tracks = list(pieces.tracks)
-    for number, members in groups(pieces.track[which]):
-        track = tracks[number]
-        if track.inner is not None and track.shares_rows:
-            results = cast(Computed, track.source).hiding(records[members], masks.where(members))
-            tracks[number] = replace(track, source=results)
+    uses = list(pieces.uses)
+    for number, members in groups(pieces.use[which]):
+        use = uses[number]
+        if use.inner is not None and use.shares_rows:
+            results = cast(Computed, use.source).hiding(records[members], masks.where(members))
+            uses[number] = replace(use, source=results)
             slots[members] = 0  # The function may move the slots within their row.
     record = records if documents is None else documents
     entries = replace(pieces[which], record=record, status=masks.status, column=masks.column, slots=slots)
-    return replace(pieces, tracks=tuple(tracks)).with_entries([entries])
+    return replace(pieces, uses=tuple(uses)).with_entries([entries])
 
 
 def first_pieces(lines: Array, pieces: Pieces, wanted: Array) -> tuple[Array, Array]:

@@ -43,30 +43,32 @@ class Origins:
 def origins_of(pieces: Pieces, names: Container[str] | None = None, outer: str = "") -> Iterator[Origins]:
     """Yields what the pieces hold of every source, or of those with these `names`, inside the mixture `outer`."""
     data = np.flatnonzero(pieces.status == DATA)
-    for number, members in groups(pieces.track[data]):
-        track = pieces.tracks[number]
+    for number, members in groups(pieces.use[data]):
+        use = pieces.uses[number]
         which = data[members]
-        name = under(outer, track.name)
+        name = under(outer, use.name)
         records = pieces.record[which]
-        if track.inner is not None:
-            listed = track.inner
+        if use.inner is not None:
+            listed = use.inner
             for inner in listed(records) if callable(listed) else [listed[np.isin(listed.place, records)]]:
                 for origins in origins_of(inner, names, name):
                     piece = which[records.searchsorted(inner.place[origins.piece])]
-                    yield replace(origins, piece=piece, slots=origins.slots if track.shares_rows else None)
+                    yield replace(origins, piece=piece, slots=origins.slots if use.shares_rows else None)
         elif names is not None and name not in names:
             continue
-        elif track.corpus is None:
-            yield Origins(track.source, name, which, pieces.epoch[which], records)
+        elif use.corpus is None:
+            yield Origins(use.source, name, which, pieces.epoch[which], records)
         elif records[0] == TAPE:
-            yield _on_tape(track.corpus, name, pieces, which)
+            yield _on_tape(use.corpus, name, pieces, which)
         else:
-            first = pieces.start[which] - track.corpus.documents.starts(records)
+            first = pieces.start[which] - use.corpus.documents.starts(records)
             tokens = first, first + pieces.count[which]
             column = pieces.column[which]
-            scored = track.canvas is not None and "weights" in dict(track.canvas.names)  # An encoder's side is not.
-            slots = (column, column + pieces.slots[which] * scored) if track.shares_rows else None
-            yield Origins(track.source, name, which, pieces.epoch[which], records, tokens, slots)
+            scored = use.token_fields is not None and "weights" in dict(
+                use.token_fields.names
+            )  # An encoder's side is not.
+            slots = (column, column + pieces.slots[which] * scored) if use.shares_rows else None
+            yield Origins(use.source, name, which, pieces.epoch[which], records, tokens, slots)
 
 
 def _on_tape(source: Tokens, name: str, pieces: Pieces, which: Array) -> Origins:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from jaxstream.checks import Array
-from jaxstream.corpus.stretches import Stock
+from jaxstream.corpus.stretches import HeldTokens
 from jaxstream.corpus.tokens import Tokens
 from jaxstream.order.arrays import offsets_of
 from jaxstream.sources.fields import Spec
@@ -41,11 +41,11 @@ class Extra(Protocol):
 
 
 @dataclass(frozen=True)
-class Canvas:
+class TokenFields:
     """How pieces of tokens become fields. A piece is a sequence: `bos_id` if set, its tokens, and `eos_id` if set.
 
     Its first `slots` values are inputs, and all but its first are targets. `names` pairs each role that is wanted
-    with its field's name. If `width` is None, each step's frame gives it.
+    with its field's name. If `width` is None, each step's `BatchForm` gives it.
     """
 
     width: int | None
@@ -67,15 +67,15 @@ class Canvas:
 
 
 @dataclass(frozen=True, eq=False)
-class Track:
-    """A source, and what becomes of its pieces. With no `canvas`, a piece is one whole record.
+class SourceUse:
+    """One use of a source, which says what becomes of its pieces. With no `token_fields`, each is a whole record.
 
     `name` and `source_id` are the source's in a mixture. If `continuous`, documents start inside pieces too, and
-    each starts a segment. If there is a `stock`, the tokens are read from that.
+    each starts a segment. If there are `held_tokens`, they are read in place of the source's files.
     """
 
     source: Source
-    canvas: Canvas | None = None
+    token_fields: TokenFields | None = None
     continuous: bool = False
     inner: "Pieces | Callable[[Array], Iterable[Pieces]] | None" = None
     """If the records are a function's results, the table from whose place i record i was made.
@@ -86,18 +86,18 @@ class Track:
     """Whether a row holds other documents too, so that each is masked by its own slots."""
     shows_masks: Callable[[], bool] = lambda: True
     """Returns whether the rows show which of their slots are masked. A function's results may not."""
-    stock: Stock | None = None
+    held_tokens: HeldTokens | None = None
     name: str = ""
     source_id: int = -1
 
     @property
     def corpus(self) -> Tokens | None:
         """The source, if its pieces are tokens."""
-        return None if self.canvas is None else cast(Tokens, self.source)
+        return None if self.token_fields is None else cast(Tokens, self.source)
 
 
 @dataclass(frozen=True, eq=False)
-class Frame:
+class BatchForm:
     """What a step gives: `count` chosen rows of a batch of `size`, with the fields in `spec`.
 
     A row with no piece is filler. It holds `filler` in the fields named there, and zero in the rest.
@@ -115,14 +115,15 @@ class Frame:
 class Pieces:
     """One entry for each stretch of a record that goes into a row. A row's pieces are listed left to right."""
 
-    tracks: tuple[Track, ...]
-    frames: list[Frame]
+    uses: tuple[SourceUse, ...]
+    forms: list[BatchForm]
     """One for each place, if the places are steps."""
     place: Array
     """Which of the steps that were asked for, or below `batch`, which of the rows."""
     row: Array
     """Which of the step's chosen rows; below `batch`, 0."""
-    track: Array
+    use: Array
+    """Which of the `uses` the piece belongs to."""
     epoch: Array
     record: Array
     """The record or document, or `TAPE`."""
@@ -138,49 +139,49 @@ class Pieces:
     """`DATA`, `FILLER` or `MASKED`. The `record` of an entry that masks is the document on whose account it does."""
 
     @staticmethod
-    def of(track: Track, *, place: Array, **columns: Array) -> "Pieces":
-        """Returns pieces of one track. The columns that are not given are 0, and `record` is `TAPE`."""
+    def of(use: SourceUse, *, place: Array, **columns: Array) -> "Pieces":
+        """Returns pieces of one use. The columns that are not given are 0, and `record` is `TAPE`."""
         zeros = np.zeros(len(place), np.int64)
         return Pieces(
-            (track,), [], **{**dict.fromkeys(_COLUMNS, zeros), "record": zeros + TAPE, **columns, "place": place}
+            (use,), [], **{**dict.fromkeys(_COLUMNS, zeros), "record": zeros + TAPE, **columns, "place": place}
         )
 
     @staticmethod
     def join(tables: Sequence["Pieces"]) -> "Pieces":
-        """Returns the pieces of all these tables, whose places mean the same, with no frames."""
-        firsts = offsets_of([len(table.tracks) for table in tables])
+        """Returns the pieces of all these tables, whose places mean the same, with no forms."""
+        firsts = offsets_of([len(table.uses) for table in tables])
         parts = {name: [getattr(table, name) for table in tables] for name in _COLUMNS}
-        parts["track"] = [table.track + first for table, first in zip(tables, firsts, strict=False)]
+        parts["use"] = [table.use + first for table, first in zip(tables, firsts, strict=False)]
         columns = {name: np.concatenate([np.empty(0, np.int64), *parts[name]]) for name in _COLUMNS}
-        return Pieces(tuple(track for table in tables for track in table.tracks), [], **columns)
+        return Pieces(tuple(use for table in tables for use in table.uses), [], **columns)
 
     @staticmethod
     def interleave(parts: Sequence[tuple[Array, "Pieces"]]) -> "Pieces":
         """Returns one table from (places, table) pairs, in each of which the table's place i is places[i]."""
         if len(parts) == 1:
             return parts[0][1]
-        frames = {p: frame for places, table in parts for p, frame in zip(places, table.frames, strict=False)}
+        forms = {p: form for places, table in parts for p, form in zip(places, table.forms, strict=False)}
         joined = Pieces.join([replace(table, place=places[table.place]) for places, table in parts])
-        return replace(joined, frames=[frames[place] for place in range(len(frames))])
+        return replace(joined, forms=[forms[place] for place in range(len(forms))])
 
     def __len__(self) -> int:
         return len(self.place)
 
     def __getitem__(self, members: Array | slice) -> "Pieces":
-        return Pieces(self.tracks, self.frames, *(getattr(self, name)[members] for name in _COLUMNS))
+        return Pieces(self.uses, self.forms, *(getattr(self, name)[members] for name in _COLUMNS))
 
     def with_entries(self, more: Sequence["Pieces"]) -> "Pieces":
-        """Returns this table, and then entries that have its tracks and places."""
+        """Returns this table, and then entries that have its uses and places."""
         columns = (np.concatenate([getattr(table, name) for table in (self, *more)]) for name in _COLUMNS)
-        return Pieces(self.tracks, self.frames, *columns)
+        return Pieces(self.uses, self.forms, *columns)
 
-    def reframed(self, change: Callable[[Frame], Frame]) -> "Pieces":
-        """Returns this table with each of its frames changed."""
-        changed = {frame: change(frame) for frame in set(self.frames)}
-        return replace(self, frames=[changed[frame] for frame in self.frames]) if changed else self
+    def with_forms(self, change: Callable[[BatchForm], BatchForm]) -> "Pieces":
+        """Returns this table with each of its forms changed."""
+        changed = {form: change(form) for form in set(self.forms)}
+        return replace(self, forms=[changed[form] for form in self.forms]) if changed else self
 
 
-_COLUMNS = [column.name for column in fields(Pieces) if column.name not in ("tracks", "frames")]
+_COLUMNS = [column.name for column in fields(Pieces) if column.name not in ("uses", "forms")]
 
 
 def under(name: str, inner: str) -> str:

@@ -13,16 +13,16 @@ from jaxstream.sources.loaded import Call, Stacked
 
 
 class RecordGroup:
-    """Pieces of one track of whole records, in the order of their `lines`. `edges[place]` is a place's first."""
+    """Pieces that are one source's whole records, in the order of their `lines`. `edges[place]` is a place's first."""
 
     def __init__(self, pieces: Pieces, lines: Array, edges: Array) -> None:
-        track = pieces.tracks[pieces.track[0]]
+        use = pieces.uses[pieces.use[0]]
         self.lines = lines
         self.edges: list[int] = edges.tolist()
         self._pieces = pieces
-        self._source = track.source
-        self._reading = track.source.reading(pieces.record)
-        self._in_mixture = track.source_id >= 0
+        self._source = use.source
+        self._reading = use.source.reading(pieces.record)
+        self._in_mixture = use.source_id >= 0
 
     def fetch(self, first: int, stop: int) -> None:
         self._reading.fetch(self.edges[first], self.edges[stop])

@@ -91,18 +91,18 @@ class BatchResults(Computed):
     @cached_property
     def firsts(self) -> Array:
         """The first record of each step, and then the number of records."""
-        return offsets_of([frame.count for frame in self.steps.frames])
+        return offsets_of([form.count for form in self.steps.forms])
 
     @cached_property
     def _gather(self) -> Gather:
-        return Gather(self.steps, len(self.steps.frames))
+        return Gather(self.steps, len(self.steps.forms))
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
 
     @property
     def spec(self) -> dict[str, Spec]:
-        """It is empty, because each step's frame has its own."""
+        """It is empty, because each step's form has its own."""
         return {}
 
     def lines(self, pieces: Pieces) -> Array:
@@ -113,9 +113,9 @@ class BatchResults(Computed):
         held, which = first_pieces(self.lines(self.steps), self.steps, records)
         steps = masked(self.steps, which, masks.where(held))
         # The function might fail on a bad record, so it gets filler instead. So does any such function before it.
-        of_batches = np.array([track.inner is not None and not track.source.runs_code for track in steps.tracks], bool)
+        of_batches = np.array([use.inner is not None and not use.source.runs_code for use in steps.uses], bool)
         in_lost_row = np.isin(self.lines(steps), records[masks.status == FILLER])
-        unread = in_lost_row & (steps.status == DATA) & ~of_batches[steps.track]
+        unread = in_lost_row & (steps.status == DATA) & ~of_batches[steps.use]
         return replace(self, steps=steps[~unread])
 
     def _place_of(self, indices: Array) -> int:
@@ -129,7 +129,7 @@ class BatchResults(Computed):
     def records(self, indices: Array, fields: Collection[str] | None = None) -> Loaded:
         """A row that the function's result marks as not real keeps the values that the function gave it."""
         place = self._place_of(indices)
-        frame = self.steps.frames[place]
-        result = self.apply(self._gather.batch(place), frame.spec)
-        real = result.pop(frame.mask, None)
+        form = self.steps.forms[place]
+        result = self.apply(self._gather.batch(place), form.spec)
+        real = result.pop(form.mask, None)
         return Columns(result, status=None if real is None or real.all() else np.where(real, DATA, MASKED))

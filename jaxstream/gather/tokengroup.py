@@ -1,4 +1,4 @@
-"""Pieces of tokens that share a canvas: where their tokens lie in the files, and where they go."""
+"""Pieces of tokens that give the same fields: where their tokens lie in the files, and where they go."""
 
 import functools
 import os
@@ -11,7 +11,7 @@ import numpy as np
 from jaxstream.checks import MAX_ID, Array
 from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather import plain
-from jaxstream.gather.pieces import ROLES, Canvas, Extra, Pieces
+from jaxstream.gather.pieces import ROLES, Extra, Pieces, TokenFields
 from jaxstream.order.arrays import groups, offsets_of, stable_order
 from jaxstream.sources.fields import Spec
 from jaxstream.sources.loaded import Call, Columns, Stacked
@@ -35,7 +35,7 @@ def _kernel() -> Any:
 
 
 def _in_order(found: list[Any], width: int) -> list[Array]:
-    """Joins the `width` arrays that each track found, and sorts them by the first, which numbers the pieces."""
+    """Joins the `width` arrays that each use of a source found, in the order of the first: the pieces."""
     if len(found) == 1:
         return list(found[0])
     joined = [np.concatenate([np.empty(0, np.int64), *(arrays[at] for arrays in found)]) for at in range(width)]
@@ -59,7 +59,7 @@ class _Edge(NamedTuple):
 
 
 class _Wanted(NamedTuple):
-    """What has to be made of a canvas to give the fields in `spec`."""
+    """What has to be made of the tokens to give the fields in `spec`."""
 
     spec: dict[str, Spec]
     width: int
@@ -69,26 +69,29 @@ class _Wanted(NamedTuple):
     extras: list[Extra]
 
     @staticmethod
-    def of(canvas: Canvas, spec: dict[str, Spec]) -> "_Wanted":
-        own = (spec[name].shape for name in canvas.spec(0) if name in spec)
-        width = canvas.width or next((shape[0] for shape in own if shape), 0)
-        names = [(role, name) for role, name in canvas.names if name in spec]
-        extras = [extra for extra in canvas.extras if not spec.keys().isdisjoint(extra.spec(width))]
+    def of(token_fields: TokenFields, spec: dict[str, Spec]) -> "_Wanted":
+        own = (spec[name].shape for name in token_fields.spec(0) if name in spec)
+        width = token_fields.width or next((shape[0] for shape in own if shape), 0)
+        names = [(role, name) for role, name in token_fields.names if name in spec]
+        extras = [extra for extra in token_fields.extras if not spec.keys().isdisjoint(extra.spec(width))]
         roles = [(role, dtype) for role, dtype in ROLES.items() if extras or role in dict(names)]
         return _Wanted(spec, width, names, roles, [role for role, _ in names if role not in ROLES], extras)
 
 
 class TokenGroup:
-    """Pieces of tokens that have one canvas, in the order of their `lines`. `edges[place]` is a place's first row."""
+    """Pieces of tokens with one `TokenFields`, in the order of their `lines`. `edges[place]` is a place's first row."""
 
     def __init__(self, pieces: Pieces, lines: Array, first_pieces: Array) -> None:
-        canvas = pieces.tracks[pieces.track[0]].canvas
-        assert canvas is not None
-        self._canvas = canvas
+        token_fields = pieces.uses[pieces.use[0]].token_fields
+        assert token_fields is not None
+        self._token_fields = token_fields
         self._pieces = pieces
         self._compiled = os.environ.get("JAXSTREAM_KERNEL") != "0"
         self._wanted: dict[int, _Wanted] = {}
-        self._ids = canvas.pad_id, *(-1 if token is None else token for token in (canvas.bos_id, canvas.eos_id))
+        self._ids = (
+            token_fields.pad_id,
+            *(-1 if token is None else token for token in (token_fields.bos_id, token_fields.eos_id)),
+        )
         opens_row = np.append(True, lines[1:] != lines[:-1])
         self.lines = lines[opens_row]
         scalars = {"record": pieces.record, "length": pieces.slots}
@@ -101,7 +104,7 @@ class TokenGroup:
         columns.slots[:] = pieces.slots
         columns.tokens[:] = pieces.count
         columns.unscored[:] = pieces.unscored
-        self._by_track = [(pieces.tracks[number], members) for number, members in groups(pieces.track)]
+        self._by_use = [(pieces.uses[number], members) for number, members in groups(pieces.use)]
         self._find_runs(columns)
         self._find_segments(columns)
 
@@ -116,8 +119,8 @@ class TokenGroup:
         tokens: list[BaseColumn] = []
         masks: list[BaseColumn] = []
         found = []
-        for track, members in self._by_track:
-            held = track.stock or cast(Tokens, track.source)
+        for use, members in self._by_use:
+            held = use.held_tokens or cast(Tokens, use.source)
             which, shards, starts, counts = held.runs(pieces.start[members], pieces.count[members])
             used = np.bincount(shards) > 0
             numbers = np.cumsum(used) + (len(tokens) - 1)
@@ -138,13 +141,13 @@ class TokenGroup:
         table.lag[:] = 0
         self._delimited = False
         found = []
-        for track, members in self._by_track:
-            source = cast(Tokens, track.source)
-            if track.continuous and source.delimiter is not None:
+        for use, members in self._by_use:
+            source = cast(Tokens, use.source)
+            if use.continuous and source.delimiter is not None:
                 table.delimiter[members] = source.delimiter.id
                 table.lag[members] = not source.delimiter.leads
                 self._delimited = True
-            elif track.continuous:
+            elif use.continuous:
                 starts = pieces.start[members]
                 which, inside = source.documents.cuts(starts, starts + pieces.slots[members])
                 found.append((members[which], inside - starts[which]))
@@ -159,12 +162,12 @@ class TokenGroup:
 
     def read(self, place: int, spec: dict[str, Spec]) -> Stacked:
         if id(spec) not in self._wanted:  # What is kept for it keeps the spec alive.
-            self._wanted[id(spec)] = _Wanted.of(self._canvas, spec)
+            self._wanted[id(spec)] = _Wanted.of(self._token_fields, spec)
         return Stacked(self._read(place, place + 1, self._wanted[id(spec)]))
 
     def calls(self, rows: Array) -> list[Call]:
-        assert self._canvas.width is not None
-        wanted = _Wanted.of(self._canvas, self._canvas.spec(self._canvas.width))
+        assert self._token_fields.width is not None
+        wanted = _Wanted.of(self._token_fields, self._token_fields.spec(self._token_fields.width))
         arrays = self._read(int(self.lines[rows[0]]), int(self.lines[rows[-1]]) + 1, wanted)
         return Columns({name: array[rows - rows[0]] for name, array in arrays.items()}).calls()
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxstream import checks
 from jaxstream.checks import Array
-from jaxstream.gather.pieces import Frame, Pieces, Track
+from jaxstream.gather.pieces import BatchForm, Pieces, SourceUse
 from jaxstream.gather.results import Results
 from jaxstream.order.arrays import digest, groups, matches
 from jaxstream.order.hashing import keyed
@@ -125,7 +125,7 @@ class BucketedRows(Derived):
         return specs
 
     @cached_property
-    def _frames(self) -> list[Frame]:
+    def _forms(self) -> list[BatchForm]:
         return whole_batches(self.buckets, self.padded_specs, self._filler)
 
     @cached_property
@@ -149,7 +149,7 @@ class BucketedRows(Derived):
         return self.buckets.size
 
     def specs(self, within: range | None = None) -> Specs:
-        return [batch_spec(frame.size, frame.spec) for frame in self._frames]
+        return [batch_spec(form.size, form.spec) for form in self._forms]
 
     def _results(self, spec: dict[str, Spec], places: Places) -> Results:
         pad = partial(self._padded, spec, places.position)
@@ -172,7 +172,7 @@ class BucketedRows(Derived):
         return {**leaves, "index": np.int32(position)}
 
     def plan(self, places: Places) -> Pieces:
-        rows, (_, positions, bucket) = self.buckets.rows(places, self._frames, self._records)
+        rows, (_, positions, bucket) = self.buckets.rows(places, self._forms, self._records)
         below = pinned(positions, places.epoch[rows.step])
         if self.size is None:  # Draws have no epochs of their own, and a record that comes again is augmented anew.
             steps = places.position[rows.step]
@@ -182,8 +182,8 @@ class BucketedRows(Derived):
         for number, members in groups(bucket):
             results = self._results(self.padded_specs[number], below[members])
             columns = {"row": rows.chosen[members], "record": np.arange(len(members)), "status": results.status}
-            tables.append(Pieces.of(Track(results, inner=results.rows), place=rows.step[members], **columns))
-        return replace(Pieces.join(tables), frames=rows.frames)
+            tables.append(Pieces.of(SourceUse(results, inner=results.rows), place=rows.step[members], **columns))
+        return replace(Pieces.join(tables), forms=rows.forms)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         hits = self.rows_with(query, source)
@@ -200,7 +200,7 @@ class BucketedRows(Derived):
             index = epoch_indices[first : first + _AT_ONCE]
             some = np.array(steps[first : first + _AT_ONCE])
             places = Places(some, epochs[index], epochs[index])
-            rows, (_, positions, _) = self.buckets.rows(places, self._frames, self._records)
+            rows, (_, positions, _) = self.buckets.rows(places, self._forms, self._records)
             at, hit = matches(hits.position, positions)
             found.append(Hits(index[rows.step[at]], some[rows.step[at]], hits.document[hit], rows.chosen[at]))
         return Hits.join(found)

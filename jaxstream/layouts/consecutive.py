@@ -11,7 +11,7 @@ from jaxstream.checks import Array
 from jaxstream.gather.calls import made
 from jaxstream.gather.gather import Gather
 from jaxstream.gather.masking import Computed
-from jaxstream.gather.pieces import DATA, FILLER, Frame, Pieces
+from jaxstream.gather.pieces import DATA, FILLER, BatchForm, Pieces
 from jaxstream.order.arrays import spread
 from jaxstream.pipeline.layout import pinned
 from jaxstream.pipeline.node import Node
@@ -92,8 +92,8 @@ class Consecutive(Computed):
         which = np.empty((len(order), self.length), np.int64)
         which[order] = np.cumsum(new)[:, None] - self.length + np.arange(self.length)
         pieces = self.below.plan(pinned(positions, epochs[row_of]))
-        frame = Frame(len(positions), len(positions), self._record_spec, self.below.traits.filler)
-        batch = replace(pieces, frames=[frame], place=np.zeros_like(pieces.place), row=pieces.place)
+        form = BatchForm(len(positions), len(positions), self._record_spec, self.below.traits.filler)
+        batch = replace(pieces, forms=[form], place=np.zeros_like(pieces.place), row=pieces.place)
         return _Distinct(Gather(batch, 1), which)
 
     def prefetch(self, indices: Array) -> None:

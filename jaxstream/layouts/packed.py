@@ -12,7 +12,7 @@ from jaxstream.checks import Array
 from jaxstream.corpus.corpus import Corpus, tokens_of
 from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather.pieces import Pieces
-from jaxstream.layouts.base import MeasuredRows, TokenLayout, token_canvas
+from jaxstream.layouts.base import MeasuredRows, TokenLayout, token_fields_for
 from jaxstream.layouts.overlong import Overlong, check_overlong_answers, lost_to_length
 from jaxstream.layouts.packed_blocks import packed_blocks
 from jaxstream.order.arrays import spread
@@ -100,10 +100,12 @@ def packed(
             pairs = packed_pairs(sides, seq_len, target_len, seed, overlong, max_segments)
             sources, targets = pairs.loss.tokens
             return MeasuredRows(pairs, {"documents": pairs.loss.records, "source tokens": sources, "targets": targets})
-        canvas = token_canvas(corpus, seq_len, pad_id, subwords)
+        token_fields = token_fields_for(corpus, seq_len, pad_id, subwords)
         if block is not None:
-            return MeasuredRows(packed_blocks(tokens_of(corpus), canvas, seed, block), {"documents": 0, "targets": 0})
-        layout = Packed(tokens_of(corpus), canvas, seed, overlong, max_segments)
+            return MeasuredRows(
+                packed_blocks(tokens_of(corpus), token_fields, seed, block), {"documents": 0, "targets": 0}
+            )
+        layout = Packed(tokens_of(corpus), token_fields, seed, overlong, max_segments)
         return MeasuredRows(layout, lost_to_length(layout.loss, [layout.source], layout.seq_len + 1))
 
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxstream import checks, rules
 from jaxstream.checks import Array
-from jaxstream.corpus.stretches import Stock
+from jaxstream.corpus.stretches import HeldTokens
 from jaxstream.corpus.tokens import Tokens
-from jaxstream.gather.pieces import Canvas, Pieces
+from jaxstream.gather.pieces import Pieces, TokenFields
 from jaxstream.inspecting.answers import check_answers_whole, hides_tokens, is_sampled
 from jaxstream.layouts.base import TokenLayout
 from jaxstream.layouts.packings import Packings
@@ -26,8 +26,8 @@ MAX_BLOCK = 2**16
 _SAMPLED = 16  # Whole blocks from which `fill` is estimated.
 
 
-def packed_blocks(source: Tokens, canvas: Canvas, seed: int, block: int) -> "PackedBlocks":
-    layout = PackedBlocks(source, canvas, seed, checks.integer("block", block, 2, MAX_BLOCK))
+def packed_blocks(source: Tokens, token_fields: TokenFields, seed: int, block: int) -> "PackedBlocks":
+    layout = PackedBlocks(source, token_fields, seed, checks.integer("block", block, 2, MAX_BLOCK))
     remedy = "pack it without block="
     check_answers_whole(layout, layout.seq_len, 1, "packing in blocks", remedy)
     # Any block may have to cut a few documents, so a sample that finds none says nothing of the others.
@@ -113,8 +113,8 @@ class PackedBlocks(TokenLayout):
         # A row with no piece gets an empty one, so that it still belongs to this source.
         place, piece = spread(np.where(counts > 0, first, len(start)), np.maximum(counts, 1))
         stretches = [block.stretch for block in blocks if block.stretch]
-        stock = Stock(self.source, stretches, (numbers * self._span).tolist()) if hold else None
-        return self.side_by_side(places, place, np.append(start, 0)[piece], np.append(pairs, 0)[piece], stock)
+        held_tokens = HeldTokens(self.source, stretches, (numbers * self._span).tolist()) if hold else None
+        return self.side_by_side(places, place, np.append(start, 0)[piece], np.append(pairs, 0)[piece], held_tokens)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         documents = np.unique(query.documents)

@@ -12,7 +12,7 @@ from jaxstream import checks, rules
 from jaxstream.checks import MAX_ID, Array
 from jaxstream.corpus.corpus import Corpus, tokens_of
 from jaxstream.corpus.tokens import Tokens
-from jaxstream.gather.pieces import ROLES, Canvas, Pieces, Track, under
+from jaxstream.gather.pieces import ROLES, Pieces, SourceUse, TokenFields, under
 from jaxstream.inspecting.joining import check_one_tokenizer
 from jaxstream.inspecting.pairing import check_parallel
 from jaxstream.layouts.base import MeasuredRows
@@ -64,16 +64,16 @@ def padded(
     length = checks.integer("length", length, 1, MAX_SEQ_LEN)
     checks.choice("side", side, ("right", "left"))
     checks.choice("overlong", overlong, ("error", "truncate", "drop"))
-    canvases: list[Canvas] = []
+    all_token_fields: list[TokenFields] = []
     for name, one in corpora.items():
-        index_field = [] if canvases else [("record", "index")]  # The corpora share it.
+        index_field = [] if all_token_fields else [("record", "index")]  # The corpora share it.
         names = (*((role, under(name, role)) for role in ROLES), *index_field)
-        canvases.append(Canvas(length, padding_id(one, pad_id), names))
+        all_token_fields.append(TokenFields(length, padding_id(one, pad_id), names))
     with rules.inherited(*corpora.values()):
         described = {f"corpus {name!r}": source for name, source in sources.items()}
         check_parallel(described)
         check_one_tokenizer(list(described.items()))
-        layout = Padded(sources, canvases, length, side, overlong)
+        layout = Padded(sources, all_token_fields, length, side, overlong)
         return MeasuredRows(layout, lost_to_length(layout.loss, list(sources.values()), length))
 
 
@@ -90,7 +90,7 @@ class Padded(Leaf):
     """A lone corpus comes as a dict too, under the empty name."""
 
     sources: Mapping[str, Tokens]
-    canvases: Sequence[Canvas]
+    all_token_fields: Sequence[TokenFields]
     length: int
     side: str
     overlong: str
@@ -138,18 +138,20 @@ class Padded(Leaf):
         return len(self._first) - self._dropped.count
 
     def specs(self, within: range | None = None) -> Specs:
-        return [joint_spec(self.canvases, repeat(self.length))]
+        return [joint_spec(self.all_token_fields, repeat(self.length))]
 
     def plan(self, places: Places) -> Pieces:
         documents = self._dropped.original(places.position)
         shared = {"place": np.arange(len(places)), "epoch": places.epoch, "record": documents}
         tables = []
-        for source, canvas in zip(self.sources.values(), self.canvases, strict=True):
+        for source, token_fields in zip(self.sources.values(), self.all_token_fields, strict=True):
             start, stop = source.documents.bounds(documents)
             count = np.minimum(stop - start, self.length)
             column = (self.length - count) * (self.side == "left")
             tables.append(
-                Pieces.of(Track(source, canvas), **shared, start=start, count=count, column=column, slots=count)
+                Pieces.of(
+                    SourceUse(source, token_fields), **shared, start=start, count=count, column=column, slots=count
+                )
             )
         return Pieces.join(tables)
 
@@ -164,13 +166,18 @@ class Padded(Leaf):
             "documents": len(self._first),
             "row length": self.length,
             "side": self.side,
-            "pad_id": {name: canvas.pad_id for name, canvas in zip(self.sources, self.canvases, strict=True)},
+            "pad_id": {
+                name: token_fields.pad_id
+                for name, token_fields in zip(self.sources, self.all_token_fields, strict=True)
+            },
             **({"overlong": self.overlong} if self.loss.documents else {}),
         }
 
     @property
     def traits(self) -> Traits:
-        return token_traits(self, list(self.sources.values()), self.canvases, lost=self.loss.lost, padding=Padding.ANY)
+        return token_traits(
+            self, list(self.sources.values()), self.all_token_fields, lost=self.loss.lost, padding=Padding.ANY
+        )
 
     def census(self) -> Census:
         return Census("padded", self.size, self._longer.tokens, self.size * self.length * len(self.sources))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxstream.checks import Array
-from jaxstream.gather.pieces import Pieces, Track
+from jaxstream.gather.pieces import Pieces, SourceUse
 from jaxstream.pipeline.hits import Hits, Query
 from jaxstream.pipeline.layout import Census, Leaf
 from jaxstream.pipeline.node import Places, Specs
@@ -29,7 +29,9 @@ class Records(Leaf):
         return [self.source.spec]
 
     def plan(self, places: Places) -> Pieces:
-        return Pieces.of(Track(self.source), place=np.arange(len(places)), epoch=places.epoch, record=places.position)
+        return Pieces.of(
+            SourceUse(self.source), place=np.arange(len(places)), epoch=places.epoch, record=places.position
+        )
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         return Hits.in_every_epoch(epochs, query.documents, query.documents)

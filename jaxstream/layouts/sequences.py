@@ -14,7 +14,7 @@ from jaxstream.checks import Array
 from jaxstream.definitions.definition import node_of
 from jaxstream.definitions.rows import Rows
 from jaxstream.gather.gather import Gather
-from jaxstream.gather.pieces import Pieces, Track
+from jaxstream.gather.pieces import Pieces, SourceUse
 from jaxstream.layouts.consecutive import AT_ONCE, Consecutive, plain_source
 from jaxstream.layouts.records import records
 from jaxstream.layouts.timeline import breaks, gap_of
@@ -161,7 +161,7 @@ class Sequences(Derived):
         firsts = self.runs.firsts(places.position)
         source = Consecutive(self.parent, self.runs.length, firsts, places.epoch, self.fetches_ahead)
         numbers = np.arange(len(places))
-        return Pieces.of(Track(source, inner=source.pieces), place=numbers, record=numbers)
+        return Pieces.of(SourceUse(source, inner=source.pieces), place=numbers, record=numbers)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         hits = self.rows_with(query, source)

@@ -10,9 +10,9 @@ from jaxstream import checks, rules
 from jaxstream.checks import Array
 from jaxstream.corpus.corpus import Corpus, tokens_of
 from jaxstream.definitions.rows import Rows
-from jaxstream.gather.pieces import Pieces, Track
+from jaxstream.gather.pieces import Pieces, SourceUse
 from jaxstream.inspecting.answers import EPOCHS, check_answers_whole
-from jaxstream.layouts.base import TokenLayout, token_canvas
+from jaxstream.layouts.base import TokenLayout, token_fields_for
 from jaxstream.order.arrays import spread
 from jaxstream.order.hashing import below, keyed
 from jaxstream.order.ramp import Ramp
@@ -71,14 +71,14 @@ def windows(
         >>> batch["segment_ids"].tolist()
         [[1, 1, 1, 2], [1, 1, 1, 0]]
     """
-    canvas = token_canvas(corpus, seq_len, pad_id, subwords)
+    token_fields = token_fields_for(corpus, seq_len, pad_id, subwords)
     seq_len = checks.integer("seq_len", seq_len)
     stride = seq_len if stride is None else checks.integer("stride", stride, 1, seq_len)
     offset_seed = None if offset_seed is None else checks.random_seed(offset_seed)
     lanes = None if lanes is None else checks.integer("lanes", lanes, 1, 2**31)
     if stride < seq_len and (offset_seed, lanes) != (None, None):
         raise ValueError("stride makes rows overlap, so it cannot go with offset_seed or lanes")
-    layout = Windows(tokens_of(corpus), canvas, stride, offset_seed, lanes)
+    layout = Windows(tokens_of(corpus), token_fields, stride, offset_seed, lanes)
     with rules.inherited(corpus):
         epochs = 1 if offset_seed is None else EPOCHS
         check_answers_whole(layout, seq_len, epochs, "windows", "keep each document whole with js.packed or js.padded")
@@ -154,7 +154,7 @@ class Windows(TokenLayout):
         windows = deal(places.position, self.size, self.lanes) if self.lanes else places.position
         start, last = self._extent(windows, places.order_epoch)
         return Pieces.of(
-            Track(self.source, self.canvas, continuous=True),
+            SourceUse(self.source, self.token_fields, continuous=True),
             place=np.arange(len(places)),
             epoch=places.epoch,
             start=start,

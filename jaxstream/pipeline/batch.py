@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxstream.checks import LIMIT, Array
-from jaxstream.gather.pieces import Frame, Pieces
+from jaxstream.gather.pieces import BatchForm, Pieces
 from jaxstream.order.arrays import offsets_of
 from jaxstream.order.ramp import Ramp
 from jaxstream.pipeline.hits import Hits, Query
@@ -40,9 +40,9 @@ def specs_of_stages(stages: Sequence[tuple[int, dict[str, Spec]]], steps: range)
 
 
 class ChosenRows(NamedTuple):
-    """The rows that are wanted of some steps. There is a frame for each step, and the arrays have an entry a row."""
+    """The rows that are wanted of some steps. There is a form for each step, and the arrays have an entry a row."""
 
-    frames: list[Frame]
+    forms: list[BatchForm]
     step: Array
     """Which of the steps the row is in."""
     chosen: Array
@@ -51,18 +51,18 @@ class ChosenRows(NamedTuple):
     """Its number in the whole batch."""
 
     def where(self, members: Array) -> "ChosenRows":
-        return ChosenRows(self.frames, self.step[members], self.chosen[members], self.row[members])
+        return ChosenRows(self.forms, self.step[members], self.chosen[members], self.row[members])
 
 
-def chosen_rows(wholes: Sequence[Frame], shape: Array, choice: RowChoice) -> ChosenRows:
-    """Returns the rows that `choice` wants, where the frame of the whole batch of step i is wholes[shape[i]]."""
+def chosen_rows(wholes: Sequence[BatchForm], shape: Array, choice: RowChoice) -> ChosenRows:
+    """Returns the rows that `choice` wants, where the form of the whole batch of step i is wholes[shape[i]]."""
     shapes = shape.tolist()
     rows = {each: choice(wholes[each].size) for each in set(shapes)}
-    frames = {each: replace(wholes[each], count=len(rows[each])) for each in rows}
-    counts = [frames[each].count for each in shapes]
+    forms = {each: replace(wholes[each], count=len(rows[each])) for each in rows}
+    counts = [forms[each].count for each in shapes]
     step = np.arange(len(shapes)).repeat(counts)
     chosen = np.arange(len(step)) - offsets_of(counts)[step]
-    return ChosenRows([frames[each] for each in shapes], step, chosen, np.concatenate([rows[each] for each in shapes]))
+    return ChosenRows([forms[each] for each in shapes], step, chosen, np.concatenate([rows[each] for each in shapes]))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -92,10 +92,12 @@ class Batched(Node):
         return self.parent.specs()[0]
 
     @cached_property
-    def _frames(self) -> list[Frame]:
+    def _forms(self) -> list[BatchForm]:
         """A whole batch of each stage."""
         spec = with_mask(self._row_spec, self.mask_field)
-        return [Frame(size, size, spec, self.parent.traits.filler, self.mask_field) for _, size in self.sizes.stages]
+        return [
+            BatchForm(size, size, spec, self.parent.traits.filler, self.mask_field) for _, size in self.sizes.stages
+        ]
 
     @cached_property
     def _rows(self) -> int:
@@ -118,21 +120,21 @@ class Batched(Node):
         return None if self.parent.size is None else self._steps
 
     def specs(self, within: range | None = None) -> Specs:
-        shapes = [batch_spec(frame.size, frame.spec) for frame in self._frames]
+        shapes = [batch_spec(form.size, form.spec) for form in self._forms]
         stages = list(zip(self.sizes.first_steps.tolist(), shapes, strict=True))
         return specs_of_stages(stages, range(max(self._steps, 1)) if within is None else within)
 
     def plan(self, places: Places) -> Pieces:
         if places.position.max() >= self._steps:
             raise IndexError(f"step {places.position.max()} lies past row 2**62, the last that can be addressed")
-        rows = chosen_rows(self._frames, self.sizes.stage(places.position), places.choice)
+        rows = chosen_rows(self._forms, self.sizes.stage(places.position), places.choice)
         positions = self.sizes.positions(places.position)[rows.step] + rows.row
         real = positions < self._rows
         if not real.all():
             rows = rows.where(real)
             positions = positions[real]
         pieces = self.parent.plan(places[rows.step].moved(positions)) if len(positions) else Pieces.join([])
-        return replace(pieces, frames=rows.frames, place=rows.step[pieces.place], row=rows.chosen[pieces.place])
+        return replace(pieces, forms=rows.forms, place=rows.step[pieces.place], row=rows.chosen[pieces.place])
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         hits = self.parent.look_up(query, source, epochs, self._rows_before(start), self._rows_before(stop))

@@ -11,7 +11,7 @@ from jaxstream import rules
 from jaxstream.checks import Array
 from jaxstream.gather.gather import Gather, filled
 from jaxstream.gather.masking import Masks, masked
-from jaxstream.gather.pieces import DATA, MASKED, Frame, Pieces, Track
+from jaxstream.gather.pieces import DATA, MASKED, BatchForm, Pieces, SourceUse
 from jaxstream.gather.results import BatchResults
 from jaxstream.pipeline.batch import batch_spec, row_spec_of
 from jaxstream.pipeline.map import function_name
@@ -131,8 +131,8 @@ def _result_of_filler(
 ) -> dict[str, Array]:
     """Returns the function's result for rows of another shape than the sample's. Filler stands in for the numbers."""
     count = _rows_in(sample) if sample else _SAMPLE
-    frame = Frame(count, count, spec, traits.filler)
-    batch = {name: filled(frame, name) for name in spec}
+    form = BatchForm(count, count, spec, traits.filler)
+    batch = {name: filled(form, name) for name in spec}
     for name, array in sample.items():
         if array.dtype.hasobject and array.shape[1:] == spec[name].shape:
             batch[name] = array
@@ -164,14 +164,14 @@ class BatchMapped(Node):
         inner = self.parent.plan(places)
         results = BatchResults(inner, self._apply)
         by_line = replace(inner, place=results.lines(inner))
-        track = Track(results, inner=by_line, shares_rows=True, shows_masks=lambda: bool(self.marks))
-        place = np.arange(len(inner.frames)).repeat(np.diff(results.firsts))
+        use = SourceUse(results, inner=by_line, shares_rows=True, shows_masks=lambda: bool(self.marks))
+        place = np.arange(len(inner.forms)).repeat(np.diff(results.firsts))
         lines = np.arange(len(results))
-        pieces = Pieces.of(track, place=place, row=lines - results.firsts[place], record=lines)
+        pieces = Pieces.of(use, place=place, row=lines - results.firsts[place], record=lines)
         masks = inner[inner.status != DATA]  # They act before the function, and are kept, with no slots, for `explain`.
         zeros = np.zeros(len(masks), np.int64)
-        pieces = pieces.with_entries([replace(masks, track=zeros, slots=zeros, status=zeros + MASKED)])
-        return replace(pieces, frames=inner.frames).reframed(lambda f: replace(f, spec=self.result_spec(f.spec)))
+        pieces = pieces.with_entries([replace(masks, use=zeros, slots=zeros, status=zeros + MASKED)])
+        return replace(pieces, forms=inner.forms).with_forms(lambda f: replace(f, spec=self.result_spec(f.spec)))
 
     def history(self, count: int) -> dict[str, Any]:
         return {"map batches": self.function.name, "of": self.parent.history(count)}

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxstream import checks
 from jaxstream.checks import Array
-from jaxstream.gather.pieces import Frame
+from jaxstream.gather.pieces import BatchForm
 from jaxstream.order.arrays import offsets_of, spread, stable_order
 from jaxstream.order.buckets import BucketOrder
 from jaxstream.order.ramp import MAX_BATCH
@@ -189,14 +189,14 @@ class Buckets:
         )
 
     def rows(
-        self, places: Places, frames: Sequence[Frame], records: Callable[[Array, Array], Sequence[Array]]
+        self, places: Places, forms: Sequence[BatchForm], records: Callable[[Array, Array], Sequence[Array]]
     ) -> tuple[ChosenRows, Sequence[Array]]:
         """Returns the chosen rows that are not filler, and the columns that `records(ranks, buckets)` gives for them.
 
-        The first of those columns is the length that a batch is sorted by. `frames` has one for each bucket.
+        The first of those columns is the length that a batch is sorted by. `forms` has one for each bucket.
         """
         bucket, count, first = self.order.at(places.position, places.order_epoch)
-        rows = chosen_rows(frames, bucket, places.choice)
+        rows = chosen_rows(forms, bucket, places.choice)
         rows = rows.where(rows.row < count[rows.step])
         # To sort a step's records, all of them are listed, whichever rows are chosen.
         step, within = spread(np.zeros_like(count), count) if self.sort else (rows.step, rows.row)
@@ -223,7 +223,7 @@ class Buckets:
         return f"boundaries={self.boundaries}" + "".join(f"; {count:,} {what}" for what, count in self.lost.items())
 
 
-def whole_batches(buckets: Buckets, row_specs: Iterable[dict[str, Spec]], filler: Mapping[str, Any]) -> list[Frame]:
-    """Returns the frame of a whole batch of each bucket, given the shape of each one's rows."""
+def whole_batches(buckets: Buckets, row_specs: Iterable[dict[str, Spec]], filler: Mapping[str, Any]) -> list[BatchForm]:
+    """Returns the form of a whole batch of each bucket, given the shape of each one's rows."""
     sizes = buckets.order.sizes.tolist()
-    return [Frame(size, size, with_mask(spec, "mask"), filler) for size, spec in zip(sizes, row_specs, strict=True)]
+    return [BatchForm(size, size, with_mask(spec, "mask"), filler) for size, spec in zip(sizes, row_specs, strict=True)]

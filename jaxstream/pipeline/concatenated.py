@@ -94,8 +94,8 @@ class Concatenated(Node):
         tables = []
         for number, members in groups(np.searchsorted(self._starts, places.position, "right") - 1):
             pieces = self.parents[number].plan(places[members].moved(places.position[members] - self._starts[number]))
-            tracks = tuple(replace(track, name=under(self._names[number], track.name)) for track in pieces.tracks)
-            tables.append((members, replace(pieces, tracks=tracks)))
+            uses = tuple(replace(use, name=under(self._names[number], use.name)) for use in pieces.uses)
+            tables.append((members, replace(pieces, uses=uses)))
         return Pieces.interleave(tables)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:

@@ -153,8 +153,8 @@ class Edited(Node):
 
 
 def _shows_masks(pieces: Pieces, which: Array) -> bool:
-    """Returns whether the rows of these pieces, which have one track, show which of their slots are masked."""
-    return not len(which) or pieces.tracks[pieces.track[which[0]]].shows_masks()
+    """Returns whether the rows of these pieces, which have one source, show which of their slots are masked."""
+    return not len(which) or pieces.uses[pieces.use[which[0]]].shows_masks()
 
 
 @dataclass(frozen=True)

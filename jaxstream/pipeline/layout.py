@@ -14,7 +14,7 @@ from jaxstream.corpus.corpus import Corpus
 from jaxstream.corpus.selecting import holdings
 from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather.origins import origins_of
-from jaxstream.gather.pieces import Canvas, Pieces
+from jaxstream.gather.pieces import Pieces, TokenFields
 from jaxstream.pipeline.hits import Hits, Query
 from jaxstream.pipeline.node import Node, Places
 from jaxstream.pipeline.traits import Traits
@@ -85,16 +85,18 @@ def scan(leaf: Leaf, documents: Array, epochs: Array, epoch_indices: Array, posi
     return Hits.join(found).distinct()  # A row may hold a document in several pieces.
 
 
-def token_traits(leaf: Leaf, corpora: Sequence[Tokens], canvases: Sequence[Canvas], **others: Any) -> Traits:
-    """Returns the traits of a leaf that makes these canvases of these parallel corpora, with `others` added."""
-    fields = joint_spec(canvases, [1] * len(canvases))
+def token_traits(
+    leaf: Leaf, corpora: Sequence[Tokens], all_token_fields: Sequence[TokenFields], **others: Any
+) -> Traits:
+    """Returns the traits of a leaf that makes these fields of these parallel corpora, with `others` added."""
+    fields = joint_spec(all_token_fields, [1] * len(all_token_fields))
     weights = frozenset(name for name in fields if name.rpartition("/")[2] in ("weights", "subword_weights"))
     traits = Traits(
         layouts={"": [leaf]},
         sources=corpora,
         corpora=corpora,
         all_tokens=True,
-        filler=joint_filler(canvases),
+        filler=joint_filler(all_token_fields),
         weights=weights,
         marks=weights,
         repeat_tests=(partial(_has_copies, corpora[0]),),
@@ -154,10 +156,14 @@ def without_none(history: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in history.items() if value is not None}
 
 
-def joint_spec(canvases: Iterable[Canvas], widths: Iterable[int]) -> dict[str, Spec]:
-    """Returns the fields of a row that has a canvas for each of several parallel corpora."""
-    return dict(item for canvas, width in zip(canvases, widths, strict=False) for item in canvas.spec(width).items())
+def joint_spec(all_token_fields: Iterable[TokenFields], widths: Iterable[int]) -> dict[str, Spec]:
+    """Returns the fields of a row that has `TokenFields` for each of several parallel corpora."""
+    return dict(
+        item
+        for token_fields, width in zip(all_token_fields, widths, strict=False)
+        for item in token_fields.spec(width).items()
+    )
 
 
-def joint_filler(canvases: Iterable[Canvas]) -> dict[str, int]:
-    return dict(item for canvas in canvases for item in canvas.filler.items())
+def joint_filler(all_token_fields: Iterable[TokenFields]) -> dict[str, int]:
+    return dict(item for token_fields in all_token_fields for item in token_fields.filler.items())

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.gather.origins import origins_of
-from jaxstream.gather.pieces import Frame, Pieces
+from jaxstream.gather.pieces import BatchForm, Pieces
 from jaxstream.order.arrays import groups, matches, spread
 from jaxstream.order.ramp import Ramp
 from jaxstream.pipeline.batch import Batched, batch_spec, options_of, specs_of_stages, with_mask
@@ -125,18 +125,18 @@ class Shortened(Node):
         return np.array([stage.step for stage in self._stages])
 
     @cached_property
-    def _frames(self) -> list[Frame]:
+    def _forms(self) -> list[BatchForm]:
         """A whole batch of each stage."""
         long_spec = self.long.parent.specs()[0]
         mask_field = self.long.mask_field
-        frames = []
+        forms = []
         for _, size, length in self._stages:
             spec = {name: Spec((length,) if each.shape else (), each.dtype) for name, each in long_spec.items()}
-            frames.append(Frame(size, size, with_mask(spec, mask_field), self.traits.filler, mask_field))
-        return frames
+            forms.append(BatchForm(size, size, with_mask(spec, mask_field), self.traits.filler, mask_field))
+        return forms
 
     def specs(self, within: range | None = None) -> Specs:
-        shapes = [batch_spec(frame.size, frame.spec) for frame in self._frames]
+        shapes = [batch_spec(form.size, form.spec) for form in self._forms]
         stages = list(zip(self._first_steps.tolist(), shapes, strict=True))
         return specs_of_stages(stages, range(max(self.end, 1)) if within is None else within)
 
@@ -153,9 +153,11 @@ class Shortened(Node):
         pieces, part = cut(long, np.full(len(long), length))
         order = np.argsort(rows, kind="stable")
         which, chosen = matches(rows[order], needed[pieces.row] * parts + part)
-        tracks = tuple(replace(t, canvas=t.canvas and replace(t.canvas, width=length)) for t in pieces.tracks)
-        frames = [replace(self._frames[stage], count=len(rows))] * len(places)
-        return replace(pieces[which], tracks=tracks, frames=frames, row=order[chosen])
+        uses = tuple(
+            replace(t, token_fields=t.token_fields and replace(t.token_fields, width=length)) for t in pieces.uses
+        )
+        forms = [replace(self._forms[stage], count=len(rows))] * len(places)
+        return replace(pieces[which], uses=uses, forms=forms, row=order[chosen])
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         long = self.long.look_up(query, source, epochs, start, stop)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxstream.checks import Array
 from jaxstream.gather.calls import RowFailed
 from jaxstream.gather.masking import Masks
-from jaxstream.gather.pieces import Pieces, Track
+from jaxstream.gather.pieces import Pieces, SourceUse
 from jaxstream.gather.results import Results
 from jaxstream.order.hashing import keyed
 from jaxstream.pipeline.failures import Failures, is_the_records_fault
@@ -102,8 +102,8 @@ class Mapped(Node):
     def plan(self, places: Places) -> Pieces:
         results = self._results(places)
         numbers = np.arange(len(places))
-        track = Track(results, inner=results.rows, shares_rows=True, shows_masks=self._shows_masks)
-        return Pieces.of(track, place=numbers, record=numbers, status=results.status)
+        use = SourceUse(results, inner=results.rows, shares_rows=True, shows_masks=self._shows_masks)
+        return Pieces.of(use, place=numbers, record=numbers, status=results.status)
 
     def history(self, count: int) -> dict[str, Any]:
         wrapped = {} if self.seed is None else self.wrapped(count)

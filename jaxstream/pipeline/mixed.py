@@ -199,9 +199,9 @@ def _check_stages(steps: list[int], positions: list[int], streams: int) -> None:
 
 def _labelled(pieces: Pieces, name: str, number: int) -> Pieces:
     """Returns the pieces as those of that source of a mixture. A batch's filler rows are its source's too."""
-    tracks = tuple(replace(track, name=under(name, track.name), source_id=number) for track in pieces.tracks)
-    return replace(pieces, tracks=tracks).reframed(
-        lambda frame: replace(frame, spec=frame.spec | _SOURCE_ID, filler={**frame.filler, "source_id": number})
+    uses = tuple(replace(use, name=under(name, use.name), source_id=number) for use in pieces.uses)
+    return replace(pieces, uses=uses).with_forms(
+        lambda form: replace(form, spec=form.spec | _SOURCE_ID, filler={**form.filler, "source_id": number})
     )
 
 

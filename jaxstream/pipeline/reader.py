@@ -38,11 +38,11 @@ class Reader:
         if len(steps):
             gather = Gather(self._batches.plan(Places.first_epoch(steps, self._choice)), len(steps))
             self._planned.extend((gather, place) for place in range(len(steps)))
-            frame = gather.pieces.frames[-1]
-            rows = max(frame.count, 1)
-            wanted = max(16384, 64 * len(gather.pieces.tracks))  # Each source costs as much to plan as many rows do.
+            form = gather.pieces.forms[-1]
+            rows = max(form.count, 1)
+            wanted = max(16384, 64 * len(gather.pieces.uses))  # Each source costs as much to plan as many rows do.
             # At least 64 steps, so that a block shuffle's requests merge, but never very many rows.
-            self._span = min(count * 8, max(wanted // rows, 64), 256, max(2**19 // frame.size, 1))
+            self._span = min(count * 8, max(wanted // rows, 64), 256, max(2**19 // form.size, 1))
             self._depth = min(max(_ROWS_AHEAD // rows, 2), 7)
 
     def _take(self, step: int) -> tuple[Gather, int]:
@@ -77,7 +77,7 @@ class Reader:
         """Returns the step's batch size and its chosen rows."""
         try:
             gather, place = self._take(step)
-            return gather.pieces.frames[place].size, gather.batch(place)
+            return gather.pieces.forms[place].size, gather.batch(place)
         except BaseException as error:
             self._next = -1
             error.add_note(f"jaxstream was reading step {step}")

@@ -28,7 +28,7 @@ class Selected(Node):
         return distinct(map(self._narrowed, self.parent.specs(within)))
 
     def plan(self, places: Places) -> Pieces:
-        return self.parent.plan(places).reframed(lambda frame: replace(frame, spec=self._narrowed(frame.spec)))
+        return self.parent.plan(places).with_forms(lambda form: replace(form, spec=self._narrowed(form.spec)))
 
     @cached_property
     def traits(self) -> Traits:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxstream.checks import LIMIT, Array
-from jaxstream.gather.pieces import Canvas, Frame, Pieces, Track
+from jaxstream.gather.pieces import BatchForm, Pieces, SourceUse, TokenFields
 from jaxstream.order.regrouping import Regrouping
 from jaxstream.order.shapes import first_fit
 from jaxstream.pipeline.batch import batch_spec
@@ -77,17 +77,17 @@ class BucketedSentences(Leaf):
         return _side_widths(self.buckets)
 
     @cached_property
-    def _canvases(self) -> list[Canvas]:
+    def _token_fields(self) -> list[TokenFields]:
         sides = zip(self.sentences.sides, (_ENCODER, _DECODER), (self.morphemes, self.alignments), strict=False)
-        return [side.canvas(None, names, (extra,) if extra else ()) for side, names, extra in sides]
+        return [side.token_fields(None, names, (extra,) if extra else ()) for side, names, extra in sides]
 
     @cached_property
     def _filler(self) -> dict[str, int]:
-        return {**joint_filler(self._canvases), "morphemes": self._canvases[0].pad_id, "alignments": -1}
+        return {**joint_filler(self._token_fields), "morphemes": self._token_fields[0].pad_id, "alignments": -1}
 
     @cached_property
-    def _frames(self) -> list[Frame]:
-        specs = (joint_spec(self._canvases, widths) for widths in self._widths.T.tolist())
+    def _forms(self) -> list[BatchForm]:
+        specs = (joint_spec(self._token_fields, widths) for widths in self._widths.T.tolist())
         return whole_batches(self.buckets, specs, self._filler)
 
     def _records(self, ranks: Array, bucket: Array) -> tuple[Array, Array, Array, Array]:
@@ -100,10 +100,10 @@ class BucketedSentences(Leaf):
         return self.buckets.size
 
     def specs(self, within: range | None = None) -> Specs:
-        return [batch_spec(frame.size, frame.spec) for frame in self._frames]
+        return [batch_spec(form.size, form.spec) for form in self._forms]
 
     def plan(self, places: Places) -> Pieces:
-        rows, (count, start, entries, bucket) = self.buckets.rows(places, self._frames, self._records)
+        rows, (count, start, entries, bucket) = self.buckets.rows(places, self._forms, self._records)
         shared = {
             "place": rows.step,
             "row": rows.chosen,
@@ -111,11 +111,13 @@ class BucketedSentences(Leaf):
             "record": record_of(entries),
         }
         tables = []
-        for number, (side, canvas) in enumerate(zip(self.sentences.sides, self._canvases, strict=True)):
+        for number, (side, token_fields) in enumerate(zip(self.sentences.sides, self._token_fields, strict=True)):
             if number:
                 start, count = self.sentences.tokens(1, entries, self._widths[1][bucket])
-            tables.append(Pieces.of(Track(side.source, canvas), **shared, start=start, count=count, slots=count + 1))
-        return replace(Pieces.join(tables), frames=rows.frames)
+            tables.append(
+                Pieces.of(SourceUse(side.source, token_fields), **shared, start=start, count=count, slots=count + 1)
+            )
+        return replace(Pieces.join(tables), forms=rows.forms)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         if self.size is None:
@@ -136,7 +138,7 @@ class BucketedSentences(Leaf):
     @property
     def traits(self) -> Traits:
         corpora = [side.source for side in self.sentences.sides]
-        rows = token_traits(self, corpora, self._canvases, filler=self._filler, padding=Padding.ANY)
+        rows = token_traits(self, corpora, self._token_fields, filler=self._filler, padding=Padding.ANY)
         return self.buckets.batch_traits(rows)
 
     def census(self) -> Census:

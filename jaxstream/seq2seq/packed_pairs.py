@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxstream import checks
 from jaxstream.checks import LIMIT, Array
-from jaxstream.gather.pieces import Canvas, Pieces, Track
+from jaxstream.gather.pieces import Pieces, SourceUse, TokenFields
 from jaxstream.order.arrays import offsets_of
 from jaxstream.order.packing import Packing
 from jaxstream.order.pairs import kinds_of, pair_patterns
@@ -88,9 +88,9 @@ class PackedPairs(Leaf):
     """The slots that they fill on each side."""
 
     @cached_property
-    def _canvases(self) -> list[Canvas]:
+    def _token_fields(self) -> list[TokenFields]:
         sides = zip(self.sentences.sides, self.widths, (_ENCODER, _DECODER), strict=True)
-        return [side.canvas(width, names) for side, width, names in sides]
+        return [side.token_fields(width, names) for side, width, names in sides]
 
     @property
     def _lost(self) -> dict[str, int]:
@@ -105,7 +105,7 @@ class PackedPairs(Leaf):
         return self.packing.rows
 
     def specs(self, within: range | None = None) -> Specs:
-        return [joint_spec(self._canvases, self.widths)]
+        return [joint_spec(self._token_fields, self.widths)]
 
     def plan(self, places: Places) -> Pieces:
         place, ranks, _ = self.packing.pieces(places.position, places.order_epoch)
@@ -113,12 +113,12 @@ class PackedPairs(Leaf):
         first_of_row = offsets_of(np.bincount(place))[place]
         shared = {"place": place, "epoch": places.epoch[place], "record": record_of(entries)}
         tables = []
-        for number, (side, canvas) in enumerate(zip(self.sentences.sides, self._canvases, strict=True)):
+        for number, (side, token_fields) in enumerate(zip(self.sentences.sides, self._token_fields, strict=True)):
             start, count = self.sentences.tokens(number, entries, self.widths[number])
             before = offsets_of(count + 1)
             column = before[:-1] - before[first_of_row]
-            track = Track(side.source, canvas, shares_rows=True)
-            tables.append(Pieces.of(track, **shared, start=start, count=count, column=column, slots=count + 1))
+            use = SourceUse(side.source, token_fields, shares_rows=True)
+            tables.append(Pieces.of(use, **shared, start=start, count=count, column=column, slots=count + 1))
         return Pieces.join(tables)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
@@ -144,7 +144,7 @@ class PackedPairs(Leaf):
         return token_traits(
             self,
             [side.source for side in self.sentences.sides],
-            self._canvases,
+            self._token_fields,
             lost=self._lost,
             segmented=True,
             padding=Padding.ANY if self.tokens[1] < self.size * self.widths[1] else Padding.NONE,

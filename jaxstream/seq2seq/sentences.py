@@ -12,7 +12,7 @@ from jaxstream.checks import Array
 from jaxstream.corpus.corpus import Corpus, tokens_of
 from jaxstream.corpus.shard import Delimiter
 from jaxstream.corpus.tokens import Tokens
-from jaxstream.gather.pieces import ROLES, Canvas, Extra, Pieces
+from jaxstream.gather.pieces import ROLES, Extra, Pieces, TokenFields
 from jaxstream.inspecting.answers import hides_tokens
 from jaxstream.inspecting.pairing import check_parallel
 from jaxstream.order.arrays import offsets_of
@@ -64,10 +64,12 @@ class Side:
         starts, stops = self.bounds(documents)
         return stops - starts - self.closed(starts, stops)
 
-    def canvas(self, width: int | None, names: tuple[tuple[str, str], ...], extras: tuple[Extra, ...] = ()) -> Canvas:
+    def token_fields(
+        self, width: int | None, names: tuple[tuple[str, str], ...], extras: tuple[Extra, ...] = ()
+    ) -> TokenFields:
         if self.source.loss_mask is not None and "weights" in dict(names):
             extras = (_EosWeights(self), *extras)
-        return Canvas(width, self.pad_id, names, self.bos_id, self.eos_id, extras)
+        return TokenFields(width, self.pad_id, names, self.bos_id, self.eos_id, extras)
 
 
 @dataclass(frozen=True, eq=False)
