@@ -74,6 +74,10 @@ class Offsets(ABC):
         """Returns the numbers that some of these documents have in `whole`."""
         return documents
 
+    def of_whole(self, numbers: Array) -> Array:
+        """Returns the documents that have one of these numbers in `whole`."""
+        return numbers[numbers < self.count]
+
     def holding(self, numbers: Array) -> Array:
         """Returns the documents that users know by one of these numbers."""
         return numbers[numbers < self.count]
@@ -206,6 +210,9 @@ class SlicedOffsets(Offsets):
     def in_whole(self, documents: Array) -> Array:
         return documents + self._documents.start
 
+    def of_whole(self, numbers: Array) -> Array:
+        return numbers[(numbers >= self._documents.start) & (numbers < self._documents.stop)] - self._documents.start
+
     def on_tape(self, starts: Array, counts: Array) -> tuple[Array, Array, Array]:
         return np.arange(len(starts)), starts + self._first_token, counts
 
@@ -264,6 +271,9 @@ class SelectedOffsets(Offsets):
         return self._numbers[documents].astype(np.int64)
 
     def holding(self, numbers: Array) -> Array:
+        return self.of_whole(numbers)
+
+    def of_whole(self, numbers: Array) -> Array:
         numbers = numbers[numbers < self._whole.count].astype(self._numbers.dtype)
         if not self.ascending:
             return np.flatnonzero(np.isin(self._numbers, numbers))

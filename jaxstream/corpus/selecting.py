@@ -1,7 +1,7 @@
 """Makes views of corpora, for `select`, random splits and `concat`, and compares them."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from jaxstream import checks, rules
 from jaxstream.checks import Array
 from jaxstream.corpus.offsets import ConcatenatedOffsets, chunks
+from jaxstream.corpus.remaining import RemainingOffsets
 from jaxstream.corpus.tokens import Tokens, clashing_tokenizers
 from jaxstream.order.arrays import offsets_of
 from jaxstream.order.hashing import keyed
@@ -20,6 +21,7 @@ from jaxstream.saved import corpora
 MAX_NESTING = 200
 """Each `concat` goes through all that the earlier ones joined, so a chain of them takes quadratic time."""
 
+_LARGE_PART = 0.75  # Past this share of the documents, it takes less memory to list the others.
 _LONG_MASK = 16  # This many zeros and ones are a mask, even if it is for a corpus of another length.
 
 
@@ -124,24 +126,41 @@ def parts_of(tokens: Tokens, weights: Iterable[float], seed: int | None) -> list
 
 def _random_parts(tokens: Tokens, weights: Iterable[float], seed: int) -> list[Tokens]:
     """A document's part follows from the seed, its place and the number of documents, and from nothing else."""
-    count = len(tokens)
-    originals = None
-    if not tokens.documents.ascending:
+    key = keyed(seed, corpora.RANDOM_SPLIT)
+    if tokens.documents.ascending:
+        ranges = split_ranges(len(tokens), weights)
+        views = _drawn_parts(tokens, ranges, key)
+    else:
         # The copies of a document go where its first does, or it could be both trained on and held out.
         _, first, which = np.unique(tokens.documents.numbers, return_index=True, return_inverse=True)
-        count = len(first)
-        originals = np.argsort(np.argsort(first))[which]
-    ranges = split_ranges(count, weights)
-    ends = [part.stop for part in ranges]
-    key = keyed(seed, corpora.RANDOM_SPLIT)
-    parts = np.empty(count, np.min_scalar_type(len(ranges)))
-    for chunk in chunks(count):
-        parts[chunk] = np.searchsorted(ends, permute(chunk, count, key), "right")
-    if originals is not None:
-        parts = parts[originals]
-    views = [_masked(tokens, parts == number) for number in range(len(ranges))]
+        ranges = split_ranges(len(first), weights)
+        ranks = permute(np.argsort(np.argsort(first)), len(first), key)[which]
+        views = [_masked(tokens, (ranks >= part.start) & (ranks < part.stop)) for part in ranges]
     for number, view in enumerate(views):
         view.draws = (*tokens.draws, f"part {number} of a split of {list(map(len, ranges))} with seed={seed}")
+    return views
+
+
+def _drawn_parts(tokens: Tokens, ranges: list[range], key: Array) -> list[Tokens]:
+    """Returns the documents whose ranks in a permutation lie in each range. A large part is just the rest."""
+    count = len(tokens)
+    listed = {}
+    for part in ranges:
+        if len(part) <= _LARGE_PART * count:
+            members = np.empty(len(part), np.int64)
+            for chunk in chunks(len(part)):
+                members[chunk] = permute(chunk + part.start, count, key, inverse=True)
+            members.sort()
+            listed[part] = members
+    views = []
+    for part in ranges:
+        if part in listed:
+            documents = tokens.documents.select(len(part), (listed[part][span] for span in _spans(len(part))))
+        elif len(part) < count:
+            documents = RemainingOffsets(tokens.documents, np.sort(np.concatenate(list(listed.values()))))
+        else:
+            documents = tokens.documents.select(count, chunks(count))
+        views.append(tokens.view(documents))
     return views
 
 
@@ -200,30 +219,32 @@ def _whole_of(members: list[Tokens]) -> Tokens:
     )
 
 
-def holdings(tokens: Tokens) -> dict[Hashable, range | Array]:
-    """Returns, for each corpus behind these documents, the numbers of those that come from it."""
-    if tokens is tokens.whole:
-        return {member.key: range(checks.LIMIT) for member in tokens.members}  # Counting them could take a scan.
-    held: dict[Hashable, range | Array] = {}
-    numbers = tokens.documents.numbers
-    edges = offsets_of(list(map(len, tokens.members))).tolist()
-    for member, first, stop in zip(tokens.members, edges, edges[1:], strict=False):
-        if isinstance(numbers, range):
-            held[member.key] = range(max(numbers.start, first) - first, min(numbers.stop, stop) - first)
-        else:
-            held[member.key] = numbers[(numbers >= first) & (numbers < stop)] - first
-    return held
-
-
-def overlap(one: range | Array, other: range | Array) -> bool:
-    """Returns whether two of the values of `holdings` share a document."""
-    if isinstance(one, range) and isinstance(other, range):
-        return max(one.start, other.start) < min(one.stop, other.stop)
-    if isinstance(one, range):
+def share_documents(one: Tokens, other: Tokens) -> bool:
+    """Returns whether two corpora or views hold any document of the same files. It goes through the smaller one."""
+    if one is one.whole and other is other.whole:  # Counting their documents could take a scan.
+        return not {member.key for member in one.members}.isdisjoint(member.key for member in other.members)
+    if one.whole.key == other.whole.key and not (one.renumbered or other.renumbered):
+        runs = [one.documents.numbers, other.documents.numbers]
+        return all(map(len, runs)) and max(run[0] for run in runs) <= min(run[-1] for run in runs)
+    if len(one) > len(other):
         one, other = other, one
-    numbers = np.asarray(one, np.int64)
-    shared = (numbers >= other.start) & (numbers < other.stop) if isinstance(other, range) else np.isin(numbers, other)
-    return bool(shared.any())
+    ours = offsets_of(list(map(len, one.members)))[:-1]
+    theirs = dict(
+        zip([member.key for member in other.members], offsets_of(list(map(len, other.members))), strict=False)
+    )
+    firsts = np.array([theirs.get(member.key, -1) for member in one.members])
+    for numbers in _numbers(one):
+        member = ours.searchsorted(numbers, "right") - 1
+        in_other = (numbers - ours[member] + firsts[member])[firsts[member] >= 0]
+        if len(other.documents.of_whole(in_other)):
+            return True
+    return False
+
+
+def has_copies(tokens: Tokens) -> bool:
+    """Returns whether a view holds some document more than once."""
+    documents = tokens.documents
+    return not documents.ascending and len(np.unique(documents.numbers)) < documents.count
 
 
 def check_selected_alike(sides: Mapping[str, Tokens]) -> None:

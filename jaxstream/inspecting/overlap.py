@@ -5,7 +5,7 @@ It is told from the trees alone. No row is read, so where the answer would depen
 
 import enum
 import json
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator
 from fractions import Fraction
 from functools import cache
 from itertools import product
@@ -13,16 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxstream.checks import LIMIT, Array
-from jaxstream.corpus.selecting import holdings, overlap
+from jaxstream.corpus.selecting import share_documents
 from jaxstream.corpus.tokens import Tokens
 from jaxstream.pipeline.concatenated import identity_of
 from jaxstream.pipeline.node import Node
 from jaxstream.pipeline.traits import Sharing
 from jaxstream.pipeline.visits import Visit, visits
-
-Holdings = Mapping[Hashable, range | Array]
-"""For each corpus or source, the numbers of the documents or records that are taken from it."""
 
 
 class Overlap(enum.IntEnum):
@@ -123,11 +119,14 @@ def _leaves_meet(one: Visit, other: Visit) -> bool:
     """Returns whether two unlike leaves, which have a corpus or a source in common, read the same part of it."""
     ours = one.node.traits.corpora
     theirs = other.node.traits.corpora
-    if ours and ours[0].fingerprint == theirs[0].fingerprint:
+    if not (ours and theirs):
+        return True
+    if ours[0].fingerprint == theirs[0].fingerprint:
         starts, stops = zip(_share(one), _share(other), strict=True)
         return bool(max(starts) <= min(stops))
-    pairs = product(_held(one), _held(other))
-    return any(overlap(held[key], others[key]) for held, others in pairs for key in held.keys() & others.keys())
+    read = [_documents_between(corpus, *_share(one)) for corpus in ours]
+    others = [_documents_between(corpus, *_share(other)) for corpus in theirs]
+    return any(share_documents(*pair) for pair in product(read, others))
 
 
 def _share(visit: Visit) -> tuple[Fraction, Fraction]:
@@ -142,13 +141,6 @@ def _share(visit: Visit) -> tuple[Fraction, Fraction]:
     start = Fraction(2 * visit.start + 1, 2 * size) if visit.start else Fraction(0)
     stop = Fraction(2 * visit.stop - 1, 2 * size) if visit.stop < size else Fraction(1)
     return start, stop
-
-
-def _held(visit: Visit) -> list[Holdings]:
-    traits = visit.node.traits
-    if not traits.corpora:
-        return [{identity_of(source): range(LIMIT)} for source in traits.sources]
-    return [holdings(_documents_between(corpus, *_share(visit))) for corpus in traits.corpora]
 
 
 def _documents_between(corpus: Tokens, start: Fraction, stop: Fraction) -> Tokens:

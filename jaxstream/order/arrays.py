@@ -1,7 +1,7 @@
 """Index arithmetic on whole arrays."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -63,4 +63,12 @@ def digest(*parts: Array | bytes | str) -> str:
             data = memoryview(part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part)
         state.update(len(data).to_bytes(8, "little"))
         state.update(data)
+    return state.hexdigest()[:24]
+
+
+def digest_in_chunks(size: int, chunks: Iterable[Array]) -> str:
+    """Returns the `digest` of one array of `size` bytes, which comes a chunk at a time."""
+    state = hashlib.sha256(size.to_bytes(8, "little"))
+    for chunk in chunks:
+        state.update(chunk.data)
     return state.hexdigest()[:24]

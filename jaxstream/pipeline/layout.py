@@ -11,7 +11,7 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.checks import LIMIT, Array
 from jaxstream.corpus.corpus import Corpus
-from jaxstream.corpus.selecting import holdings
+from jaxstream.corpus.selecting import has_copies
 from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather.origins import origins_of
 from jaxstream.gather.pieces import Pieces, TokenFields
@@ -99,15 +99,9 @@ def token_traits(
         filler=joint_filler(all_token_fields),
         weights=weights,
         marks=weights,
-        repeat_tests=(partial(_has_copies, corpora[0]),),
+        repeat_tests=(partial(has_copies, corpora[0]),),
     )
     return replace(traits, **others)
-
-
-def _has_copies(corpus: Tokens) -> bool:
-    """Returns whether a view holds some document more than once."""
-    listed = (numbers for numbers in holdings(corpus).values() if not isinstance(numbers, range))
-    return any(len(np.unique(numbers)) < len(numbers) for numbers in listed)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,7 +1,11 @@
 """The words that go into the fingerprint of a corpus, and so into saved states."""
 
+from collections.abc import Iterable
+
+import numpy as np
+
 from jaxstream.checks import Array
-from jaxstream.order.arrays import digest
+from jaxstream.order.arrays import digest, digest_in_chunks
 
 RANDOM_SPLIT = "document split"
 """The purpose that is hashed with the seed of `Corpus.split`."""
@@ -23,6 +27,11 @@ def slice_label(documents: range) -> str:
 def selection_label(numbers: Array) -> str:
     """The numbers are hashed as uint32, or as int64 if the whole corpus has 2**32 documents or more."""
     return f", {len(numbers)} documents selected as {digest(numbers)}"
+
+
+def long_selection_label(count: int, dtype: np.dtype, numbers: Iterable[Array]) -> str:
+    """Returns the `selection_label` of `count` numbers that come a chunk at a time."""
+    return f", {count} documents selected as {digest_in_chunks(count * dtype.itemsize, numbers)}"
 
 
 def concatenation_label(token_offsets: Array) -> str:

@@ -55,7 +55,7 @@ def cached_integers(key: str, build: Builder, store: Store | None = None) -> Arr
     return Integers(key, build, store, _ALL)[_ALL]
 
 
-def cached_bytes(key: str, make: Callable[[], bytes], store: Store) -> bytes:
+def cached_bytes(key: str, make: Callable[[], bytes], store: Store | None) -> bytes:
     """Returns what `make` does, which is kept like an index."""
 
     def build(out: BinaryIO) -> None:
