@@ -4,31 +4,22 @@ Such state is not pickled, and a forked child does not use its parent's. Each pr
 """
 
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
-_process = object()
-
-
-def _forked() -> None:
-    global _process
-    _process = object()
-
-
-os.register_at_fork(after_in_child=_forked)
+current = object()
+"""An object that stands for this process. Unlike a process id, it is never used again."""
 
 
 def this_process() -> object:
-    """Returns an object that stands for this process. Unlike a process id, it is never used again."""
-    return _process
+    return current
 
 
 class PerProcess(Generic[T]):
-    """Holds one value for each process. It pickles as empty, and threads may share it.
-
-    A forked child keeps its parent's value without using it, because freeing a connection would close it for both.
+    """Holds a `value` for this process, which is None until it is set or made. Threads may share the holder.
 
     Examples:
         >>> import pickle
@@ -38,26 +29,31 @@ class PerProcess(Generic[T]):
         ([1], None)
     """
 
+    value: T | None = None
+
     def __init__(self) -> None:
-        self._values: dict[object, T] = {}
+        _holders.add(self)
 
     def get(self, make: Callable[[], T]) -> T:
-        """Returns this process's value, which `make` gives at first. Threads that race all get the same one."""
-        if _process not in self._values:
-            self._values.setdefault(_process, make())
-        return self._values[_process]
-
-    @property
-    def value(self) -> T | None:
-        """This process's value, or None if it has none yet. It can be set."""
-        return self._values.get(_process)
-
-    @value.setter
-    def value(self, value: T) -> None:
-        self._values[_process] = value
+        """Returns the value, which `make` gives at first. Threads that race all get the same one."""
+        state = vars(self)
+        return state["value"] if "value" in state else state.setdefault("value", make())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PerProcess, ()
+
+
+_holders: weakref.WeakSet[PerProcess[Any]] = weakref.WeakSet()
+_inherited: list[Any] = []  # A child keeps its parent's values, since freeing a connection would close it for both.
+
+
+def _after_fork() -> None:
+    global current
+    current = object()
+    _inherited.extend([vars(holder).pop("value", None) for holder in list(_holders)])
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class per_process(Generic[T]):

@@ -45,11 +45,11 @@ class HeldTokens:
         self._owns = np.array(owns)
         self._firsts = np.array([stretch.first for stretch in stretches])
 
-    def runs(self, starts: Array, counts: Array) -> tuple[Array, Array, Array, Array]:
-        """Returns where these ranges of tokens lie among the copies, as `Tape.runs` does."""
+    def on_tape(self, starts: Array, counts: Array) -> tuple[Array, Array, Array]:
+        """Returns where these ranges of the corpus's tokens lie on `tape`, as `Offsets.on_tape` does."""
         which = np.flatnonzero(counts)
         numbers = self._owns.searchsorted(starts[which], "right") - 1
-        return which, numbers, starts[which] - self._firsts[numbers], counts[which]
+        return which, starts[which] - self._firsts[numbers] + self.tape.starts[numbers], counts[which]
 
 
 def is_scanned(source: Tokens) -> bool:

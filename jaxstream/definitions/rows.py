@@ -62,7 +62,8 @@ class Rows(Definition):
             >>> list(rows.repeat(2))
             [1, 2, 0, 3, 4, 3, 1, 0, 2, 4]
         """
-        return self.sample(RandomSampler(self._epoch_size("shuffle"), seed=seed))
+        sampler = RandomSampler(self._epoch_size("shuffle"), seed=seed)
+        return Rows(Sampled((self._node,), sampler, shuffle_seed=sampler.seed))
 
     @rules.remembering
     def shuffle_blocks(self, seed: int, *, streams: int, block: int | None = None) -> "Rows":

@@ -120,11 +120,14 @@ class TokenGroup:
         masks: list[BaseColumn] = []
         found = []
         for use, members in self._by_use:
-            held = use.held_tokens or cast(Tokens, use.source)
-            which, shards, starts, counts = held.runs(pieces.start[members], pieces.count[members])
+            corpus = cast(Tokens, use.source)
+            held = use.held_tokens or corpus
+            on_tape = (use.held_tokens or corpus.documents).on_tape
+            which, starts, counts = on_tape(pieces.start[members], pieces.count[members])
+            stretch, shards, starts, counts = held.tape.runs(starts, counts)
             used = np.bincount(shards) > 0
             numbers = np.cumsum(used) + (len(tokens) - 1)
-            found.append((members[which], numbers[shards], starts, counts))
+            found.append((members[which[stretch]], numbers[shards], starts, counts))
             listed = np.flatnonzero(used).tolist()
             tokens += [held.tape.columns[shard] for shard in listed]
             masks += [held.loss_mask.columns[shard] for shard in listed] if held.loss_mask else []

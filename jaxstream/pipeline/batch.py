@@ -127,8 +127,15 @@ class Batched(Node):
     def plan(self, places: Places) -> Pieces:
         if places.position.max() >= self._steps:
             raise IndexError(f"step {places.position.max()} lies past row 2**62, the last that can be addressed")
-        rows = chosen_rows(self._forms, self.sizes.stage(places.position), places.choice)
-        positions = self.sizes.positions(places.position)[rows.step] + rows.row
+        steps = places.position
+        if len(self._forms) == 1:
+            stages = np.zeros_like(steps)
+            firsts = steps * self._forms[0].size
+        else:
+            stages = self.sizes.stage(steps)
+            firsts = self.sizes.positions(steps)
+        rows = chosen_rows(self._forms, stages, places.choice)
+        positions = firsts[rows.step] + rows.row
         real = positions < self._rows
         if not real.all():
             rows = rows.where(real)

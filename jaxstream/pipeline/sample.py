@@ -10,6 +10,7 @@ from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import Pieces
 from jaxstream.order.arrays import matches
 from jaxstream.order.hashing import keyed
+from jaxstream.order.permutation import shuffled
 from jaxstream.pipeline.hits import Hits, Query
 from jaxstream.pipeline.node import Node, ParentSpan, Places
 from jaxstream.pipeline.traits import Reshuffle, Traits
@@ -31,6 +32,8 @@ class Sampled(Node):
     sampler: Sampler
     redraws: bool = False
     """Whether a row that has been through `random_map` may be drawn twice in an epoch."""
+    shuffle_seed: int | None = None
+    """The sampler's seed, if it is a plain shuffle. That is one permutation, so `plan` need not ask the sampler."""
 
     def __post_init__(self) -> None:
         if self.sampler.num_records != self.parent.size:
@@ -43,7 +46,10 @@ class Sampled(Node):
         return len(self.sampler)
 
     def plan(self, places: Places) -> Pieces:
-        positions = drawn_at(self.sampler, places.position, places.order_epoch)
+        if self.shuffle_seed is not None and len(places):
+            positions = shuffled(places.position, self.size, self.shuffle_seed, "shuffle", places.order_epoch)
+        else:
+            positions = drawn_at(self.sampler, places.position, places.order_epoch)
         draw = places.draw
         if self.redraws:
             draw = keyed(0, "draws", places.position, 0 if draw is None else draw)

@@ -1,17 +1,23 @@
-"""Files that are read by byte range."""
+"""Files that are read by byte range or, if they are local, through a memory map."""
 
 import contextlib
+import ctypes
 import errno
 import hashlib
 import math
+import mmap
 import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+import numpy as np
+
 from jaxstream.order.arrays import digest
-from jaxstream.storage import maps
+from jaxstream.perprocess import NotPickled
 from jaxstream.storage.pool import Pending, each
 
 T = TypeVar("T")
@@ -27,6 +33,17 @@ CHECKED_WHOLE = 4 << 20
 TRUSTED_SECONDS = 1.0
 """How long a file is taken to be unchanged, where asking on every read would cost too much."""
 
+_libc = ctypes.CDLL(None)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
+_libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+_libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+_MOST_MAPS = 32_765
+"""Half of the maps that the kernel allows a process. The rest are left to JAX, the allocator and the user."""
+with contextlib.suppress(OSError):
+    _MOST_MAPS = int(Path("/proc/sys/vm/max_map_count").read_text()) // 2
+
 
 class DataError(ValueError):
     """A data file is missing, damaged, or not what it should be. The message names the file.
@@ -41,6 +58,47 @@ class Checksums:
 
     head: str
     sha256: str
+
+
+class Map(NotPickled):
+    """A whole file, read-only, at `address`. `np.asarray(map)` gives its bytes, and keeps it mapped.
+
+    It holds no file descriptor, so thousands of shards stay mapped under `ulimit -n 1024`. Python's `mmap` keeps a
+    copy of the descriptor until 3.13, so it comes from the C library.
+    """
+
+    def __init__(self, address: int, size: int, status: os.stat_result) -> None:
+        self.address = address
+        self.status = status
+        self.trusted_until = 0.0  # The time, by `time.monotonic`, until which its file is taken to be unchanged.
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, True)}
+        # Not at exit, when a prefetch thread may still be reading it.
+        weakref.finalize(self, _libc.munmap, address, size).atexit = False
+
+    def advise(self, start: int, stop: int) -> None:
+        start -= start % mmap.PAGESIZE
+        _libc.madvise(self.address + start, stop - start, mmap.MADV_WILLNEED)
+
+    def view(self, start: int, stop: int, dtype: np.dtype) -> np.ndarray:
+        return np.asarray(self)[start:stop].view(dtype)
+
+
+_live: weakref.WeakSet[Map] = weakref.WeakSet()
+
+
+def has_room() -> bool:
+    """Returns whether this process may map another data file."""
+    return len(_live) < _MOST_MAPS
+
+
+def map_file(descriptor: int, size: int) -> Map | None:
+    """Returns a map of the whole file, or None if the kernel or the file system refuses."""
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    if address == -1:
+        return None
+    mapped = Map(address, size, os.fstat(descriptor))
+    _live.add(mapped)
+    return mapped
 
 
 class File(ABC):
@@ -130,7 +188,7 @@ class File(ABC):
         self.advise(start, stop)
         return None
 
-    def mapped(self) -> maps.Map | None:
+    def mapped(self) -> Map | None:
         """Returns the whole file in memory, where that is possible."""
         return None
 
@@ -150,7 +208,7 @@ def local_stat(status: os.stat_result) -> tuple[int, str]:
 
 
 class LocalFile(File):
-    _map: maps.Map | None = None
+    _map: Map | None = None
 
     def _stat(self) -> tuple[int, str]:
         return local_stat(os.stat(self.url))
@@ -182,11 +240,11 @@ class LocalFile(File):
     def open(self, buffer: int = 1 << 16) -> BinaryIO:
         return open(self._descriptor(), "rb", buffer)
 
-    def mapped(self) -> maps.Map | None:
-        if self._map is None and self.size and maps.has_room():
+    def mapped(self) -> Map | None:
+        if self._map is None and self.size and has_room():
             self.check()
             with self.open() as stream:
-                mapped = maps.map_file(stream.fileno(), self.size)
+                mapped = map_file(stream.fileno(), self.size)
             self._map = self._map or mapped  # Of two threads' maps, the first stays.
         return self._map
 

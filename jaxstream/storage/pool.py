@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Generic, TypeVar
 
-from jaxstream.perprocess import this_process
+from jaxstream import perprocess
 from jaxstream.storage import job
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class Pending(Generic[T]):
         self._label = label
         self._context = contextvars.copy_context()
         self._job = job.current.get()
-        self._process = this_process()
+        self._process = perprocess.current
         self._done = threading.Event()
         self._error: BaseException | None = None
 
@@ -52,7 +52,7 @@ class Pending(Generic[T]):
     def result(self) -> T:
         """Waits for the call, and returns its result or raises its error. Cancelling the waiter's job ends the wait."""
         if not self._done.is_set():
-            if self._process is not this_process():  # The thread that had it is in the parent.
+            if self._process is not perprocess.current:  # The thread that had it is in the parent.
                 return self._call()
             waiter = job.current.get()
             outer = waiter.waiting_for

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jaxstream.checks import Array
-from jaxstream.storage import maps
+from jaxstream.storage.files import map_file
 
 BLOCK = 16 << 10
 _PER_BLOCK = BLOCK // 8
@@ -50,7 +50,7 @@ class Sealed:
     def __init__(self, stored: BinaryIO, key: str) -> None:
         """Raises ValueError if the file is not a whole one for this key."""
         status = os.fstat(stored.fileno())
-        mapped = maps.map_file(stored.fileno(), status.st_size)  # It holds no descriptor.
+        mapped = map_file(stored.fileno(), status.st_size)  # It holds no descriptor.
         if mapped is None:
             raise ValueError("the index is empty, or cannot be mapped")
         self._data = np.asarray(mapped).data

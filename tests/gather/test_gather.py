@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxstream as js
-from jaxstream.storage import maps
+from jaxstream.storage import files
 from tests.support import corpus_in, documents, finish, plain, start_python
 
 DTYPES = ["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
@@ -93,7 +93,7 @@ def test_past_the_limit_on_maps_reads_stay_right(tmp_path, monkeypatch, room):
 
     granted = iter(range(room))
     with monkeypatch.context() as patch:
-        patch.setattr(maps, "has_room", lambda: next(granted, None) is not None)
+        patch.setattr(files, "has_room", lambda: next(granted, None) is not None)
         corpus, scarce = run()
     if os.path.exists("/proc/self/maps"):
         with open("/proc/self/maps") as listed:

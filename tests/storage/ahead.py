@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 import jaxstream as js
-from jaxstream.storage import maps
+from jaxstream.storage import files
 from tests.storage.servers import Server
 from tests.support import eventually
 
@@ -54,7 +54,7 @@ def from_a_source(folder, asked):
 @contextlib.contextmanager
 def from_a_disk(folder, asked):
     """Hints are given only while the process is reading from a disk, so it is told that it is."""
-    blocks, advise = itertools.count(time.monotonic_ns()), maps.Map.advise  # Never a count that was seen before.
+    blocks, advise = itertools.count(time.monotonic_ns()), files.Map.advise  # Never a count that was seen before.
 
     def advised(self, start, stop):
         asked.extend(rows_in(start, stop))
@@ -62,7 +62,7 @@ def from_a_disk(folder, asked):
 
     with (
         mock.patch("resource.getrusage", lambda _: types.SimpleNamespace(ru_inblock=next(blocks), ru_majflt=0)),
-        mock.patch.object(maps.Map, "advise", advised),
+        mock.patch.object(files.Map, "advise", advised),
     ):
         yield token_rows(folder, folder / "a.bin")
 
