@@ -7,7 +7,8 @@ from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from itertools import chain, islice
 
 from jaxstream.preparing.inputs import Inputs
-from jaxstream.preparing.tasks import Preparation, Receipt, Task, run_packed
+from jaxstream.preparing.sending import packed, run_packed
+from jaxstream.preparing.tasks import Preparation, Receipt, Task
 from jaxstream.processes import Processes
 
 
@@ -56,19 +57,10 @@ def run_tasks(
             for task in tasks:
                 finish(task, run_here(task))
         else:
-            results = _farmed_out(executor, _packed(preparation), tasks, inputs.tasks_at_once(workers), one_thread)
+            results = _farmed_out(executor, packed(preparation), tasks, inputs.tasks_at_once(workers), one_thread)
             for task, receipt in results:
                 finish(task, receipt)
     return [receipts[number] for number in range(len(receipts))]
-
-
-def _packed(preparation: Preparation) -> bytes:
-    try:
-        return preparation.packed()
-    except Exception as error:
-        raise ValueError(
-            f"the tokenizer, where or map cannot be sent to other processes ({error}); pass workers=1"
-        ) from error
 
 
 def _farmed_out(

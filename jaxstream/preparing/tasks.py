@@ -1,15 +1,11 @@
 """The unit of `prepare`'s work: some parts of tables go in, and shards and a receipt come out."""
 
-import functools
 import json
-import pickle
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from jaxstream import rules
@@ -154,19 +150,3 @@ class Preparation:
         text = json.dumps(receipt).encode()
         self.folder.write(self.receipt_name(task), text)
         return json.loads(text)  # A run that resumes reads it so.
-
-    def packed(self) -> bytes:
-        return zlib.compress(cloudpickle.dumps(self), 1)
-
-
-@functools.lru_cache(maxsize=1)
-def _unpacked(preparation: bytes) -> Preparation:
-    return pickle.loads(zlib.decompress(preparation))
-
-
-def run_packed(preparation: bytes, task: Task, one_thread: bool) -> Receipt:
-    """Runs a task in a worker. The preparation travels as bytes, so any executor can carry a lambda."""
-    unpacked = _unpacked(preparation)
-    if one_thread:
-        unpacked.recipe.tokenizer.use_one_thread()
-    return unpacked.run(task)

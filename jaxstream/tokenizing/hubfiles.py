@@ -31,13 +31,25 @@ def _from_folder(folder: Path, name: str) -> bytes | None:
     return (folder / name).read_bytes() if (folder / name).is_file() else None
 
 
-def _from_hub(model: str, name: str) -> bytes | None:
+def _from_hub(model: str, snapshot: Path, name: str) -> bytes | None:
+    """Reads a file of the commit whose folder in the Hub's cache is `snapshot`, or returns None if it has none."""
     hub = checks.extra("huggingface_hub", "tokenizers")
     try:
-        return Path(hub.hf_hub_download(model, name)).read_bytes()
+        return Path(hub.hf_hub_download(model, name, revision=snapshot.name)).read_bytes()
+    except (
+        hub.errors.LocalEntryNotFoundError
+    ) as error:  # The client raises this for any failure, so the file may exist.
+        response = getattr(error.__cause__, "response", None)  # A mirror's 404 lacks the Hub's own header.
+        was_absent = hub.try_to_load_from_cache(model, name, revision=snapshot.name) is not None
+        is_known_absent = was_absent or getattr(response, "status_code", None) == 404
+        is_whole_offline = hub.constants.HF_HUB_OFFLINE and (snapshot / "tokenizer_config.json").exists()
+        if is_known_absent or is_whole_offline:
+            return None
+        raise ConnectionError(
+            f"the Hub cannot be reached to learn whether {model} has {name}; try again, or give a folder that holds "
+            "all of the tokenizer's files"
+        ) from error
     except hub.errors.EntryNotFoundError:
-        if name == "tokenizer.json":
-            raise
         return None
 
 
@@ -67,15 +79,23 @@ def load(given: str | os.PathLike[str]) -> HuggingFace:
         raise ValueError("a tokenizer cannot be a URL; give the model's name, or download its files")
     path = Path(given, "tokenizer.json") if os.path.isdir(given) else Path(given)
     is_local = path.exists() or path.suffix.lower() == ".json"
-    read: Read = partial(_from_folder, path.parent) if is_local else partial(_from_hub, str(given))
+    read: Read
     try:
-        described = _tokenizer_file(path) if is_local else _json(read("tokenizer.json"))
+        if is_local:
+            described = _tokenizer_file(path)
+            read = partial(_from_folder, path.parent)
+        else:
+            cached = Path(checks.extra("huggingface_hub", "tokenizers").hf_hub_download(str(given), "tokenizer.json"))
+            described = _json(cached.read_bytes())
+            read = partial(_from_hub, str(given), cached.parent)
         if is_local and path.name != "tokenizer.json":
             return HuggingFace(path.name, described, {})
         config = _json(read("tokenizer_config.json"))
         if "eos_token" not in config:
             config = _json(read("special_tokens_map.json")) | config
         return HuggingFace(path.name if is_local else str(given), described, config, read)
+    except ConnectionError:
+        raise
     except Exception as error:  # The hub's client has many kinds, and so has a file of another shape.
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot load the tokenizer {given}: {reason}") from error

@@ -1,6 +1,7 @@
 """The kinds of tokenizer that `prepare` takes, behind one interface."""
 
 import os
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -58,6 +59,12 @@ class Words(Tokenizer):
         text = listing(vocabulary, with_roles=False)
         self.saved = f"vocabulary-{digest(text)[:12]}.tsv", text
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It travels as its saved file, which workers can read from the corpus's folder."""
+        assert self.saved is not None
+        state = {name: getattr(self, name) for name in ("eos_id", "bos_id", "_as_ids")}
+        return _from_listing, (self.saved[1], role_tokens(self._vocabulary)), state
+
     @property
     def special_tokens(self) -> Collection[str]:
         """The unknown token is not one of them, as its name gives its id anyway."""
@@ -75,6 +82,11 @@ class Words(Tokenizer):
 
     def decode(self, ids: Array) -> str:
         return self._vocabulary.decode(ids)
+
+
+def _from_listing(data: bytes, special: dict[str, str]) -> Words:
+    lines = re.findall(r"(.*?)\t([0-9]+)\n", data.decode(), re.DOTALL)
+    return Words(Vocabulary({token: int(id) for token, id in lines}, special=special))
 
 
 class Function(Tokenizer):

@@ -25,7 +25,8 @@ def _numbered(data, separator):
 
 
 def _ids(data):
-    return _numbered(data, "\t")
+    """A special token may have its role in a third column."""
+    return _numbered(re.sub(rb"(?m)(?<=[0-9])\t(?:(?:pad|bos|eos|unk) ?)+$", b"", data), "\t")
 
 
 def _counts(data):
