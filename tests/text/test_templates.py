@@ -67,7 +67,7 @@ LOSSES = {
         [*turns("Add"), answer(tool_calls=[CALL]), RESULT, answer("4")],
         r"the text '4' of message 2 \(tool\)",
     ),
-    "reasoning": (PLAIN, [*turns("Q"), answer("A", reasoning="hm")], "the reasoning 'hm' of message 1"),
+    "reasoning": (PLAIN, [*turns("Q"), answer("A", reasoning="<eos>")], "the reasoning '<eos>' of message 1"),
     "reasoning in the text": (
         PLAIN.replace("m.content", "m.content.split('</think>')[-1]"),
         turns("hm", THOUGHT + "A"),

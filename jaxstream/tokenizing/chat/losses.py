@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxstream.tokenizing.chat.dialect import ChatDialect, Renderer
 from jaxstream.tokenizing.chat.messages import REASONING, LostContent, are_parts, is_answer, is_text_part
-from jaxstream.tokenizing.chat.templates import SALT, BadConversation, Message
+from jaxstream.tokenizing.chat.templates import SALT, BadConversation, Message, unescaped
 
 _TAG = re.compile(r"</?[\w|:]+>|\[/?[A-Z_]+\]")
 _WORD = re.compile(r"\w+")
@@ -97,7 +97,7 @@ class _Placeholders:
             if (shown is None or placeholder in shown) and self._stands_in_text(real):
                 continue
             if not self._is_earlier_reasoning(placeholder, number, kind):
-                raise self._lost(number, f"the {kind} {real.strip()[:40]!r}")
+                raise self._lost(number, f"the {kind} {unescaped(real).strip()[:40]!r}")
 
     def _lost(self, number: int, what: str) -> LostContent:
         role = self._messages[number]["role"]

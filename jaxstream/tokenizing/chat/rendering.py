@@ -12,14 +12,13 @@ from jaxstream.tokenizing.chat.answers import Answers
 from jaxstream.tokenizing.chat.dialect import ChatDialect, Renderer
 from jaxstream.tokenizing.chat.losses import check_whole, likely_cause
 from jaxstream.tokenizing.chat.messages import Conversation, is_answer, is_left_out
-from jaxstream.tokenizing.chat.templates import SALT, BadConversation, Message, Template
+from jaxstream.tokenizing.chat.templates import ESCAPED, SALT, BadConversation, Message, Template, escape_of, unescaped
 from jaxstream.tokenizing.chat.turns import USER, Turn, turn_of
 from jaxstream.tokenizing.encoding import pattern_of
 from jaxstream.tokenizing.lossmasks import Rendered
 
 TRAIN_ON = ("assistant", "last", "all")
 
-_ESCAPED = re.compile(f"{SALT}x([0-9a-f]+)x")
 _MOST_SETTINGS = 256
 
 
@@ -115,8 +114,8 @@ class Chat:
                     spans[-1] = (spans[-1][0], len(text))
         parts = self._marker.split(text)
         if SALT in text:
-            spans = [(len(_unescaped(text[:start])), len(_unescaped(text[:stop]))) for start, stop in spans]
-            parts = list(map(_unescaped, parts))
+            spans = [(len(unescaped(text[:start])), len(unescaped(text[:stop]))) for start, stop in spans]
+            parts = list(map(unescaped, parts))
         return Rendered(parts, spans, escaped)
 
     def _holds_marker(self, value: Any) -> bool:
@@ -137,7 +136,7 @@ class Chat:
         def escape(value: Any, kept: Collection[str]) -> Any:
             def replacement(marker: re.Match[str]) -> str:
                 found.add(marker[0])
-                return marker[0] if marker[0] in kept else f"{SALT}x{marker[0].encode().hex()}x"
+                return marker[0] if marker[0] in kept else escape_of(marker[0])
 
             return _each_text(value, lambda text: self._marker_as_text.sub(replacement, text))
 
@@ -145,8 +144,8 @@ class Chat:
             changed = [escape(message, kept if is_answer(message) else ()) for message in messages]
             renderer = replace(render, variables=escape(render.variables, ()))
             text = renderer(changed)
-            first = _ESCAPED.search(text)
-            return (renderer, changed, _unescaped(first[0]) if first else "") if _unescaped(text) == wanted else None
+            first = ESCAPED.search(text)
+            return (renderer, changed, unescaped(first[0]) if first else "") if unescaped(text) == wanted else None
 
         result = attempt(()) or attempt([marker for marker in sorted(found) if not attempt(found - {marker})])
         if result is None:
@@ -167,10 +166,6 @@ def _stop(turn: Turn, last: Message) -> str:
     if not is_answer(last):
         return ""
     return turn.stop_after_call if "tool_calls" in last else turn.stop
-
-
-def _unescaped(text: str) -> str:
-    return _ESCAPED.sub(lambda found: bytes.fromhex(found[1]).decode(), text) if SALT in text else text
 
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:

@@ -19,12 +19,22 @@ SALT = uuid.uuid4().hex[:20]
 
 OPEN = f"{SALT}open"
 CLOSE = f"{SALT}close"
+ESCAPED = re.compile(f"{SALT}x([0-9a-f]+)x")
 
 Message = dict[str, Any]
 
 
 class BadConversation(Exception):
     """A conversation cannot be used. The text of the error follows the name of its record."""
+
+
+def escape_of(marker: str) -> str:
+    """Returns a word that stands for a special token's name while a template runs, and that ESCAPED matches."""
+    return f"{SALT}x{marker.encode().hex()}x"
+
+
+def unescaped(text: str) -> str:
+    return ESCAPED.sub(lambda found: bytes.fromhex(found[1]).decode(), text) if SALT in text else text
 
 
 def _raise(message: str) -> NoReturn:
