@@ -206,7 +206,7 @@ def _settle_start(tokenizer: Tokenizer, bos_id: int | None, add_bos: bool | None
 def _special_tokens(given: Any) -> str | list[str] | None:
     if given is None or (isinstance(given, str) and given in ("text", "ids")):
         return given
-    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [None]
+    listed: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [None]
     if not all(isinstance(token, str) for token in listed):
         raise ValueError(f"special_tokens is {given!r}; use 'text', 'ids', or a list of the tokens to read as ids")
     return listed
