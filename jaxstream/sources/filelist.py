@@ -20,8 +20,8 @@ from jaxstream.order.hashing import keyed
 from jaxstream.order.permutation import permute
 from jaxstream.order.shares import shares, split_ranges
 from jaxstream.saved import filelists, schemas
-from jaxstream.sources import labels as labelling
-from jaxstream.sources.labels import Label
+from jaxstream.sources import filelabels
+from jaxstream.sources.filelabels import Label
 from jaxstream.storage import filerules
 from jaxstream.storage.addresses import Paths, as_url, name_order, shared_folder, shown, split_query, unpinned
 from jaxstream.storage.client import Store
@@ -183,11 +183,11 @@ class FileList:
             ValueError: A name does not match the pattern, or a label is not in `classes`. Or the folders' names are
                 plainly not the classes, or would number them otherwise than the training folder beside them does.
         """
-        labels = labelling.labels_of(self, by)
+        labels = filelabels.labels_of(self, by)
         if classes is not None:
-            return self._with(labels=labels, classes=labelling.given_classes(classes, self, labels))
+            return self._with(labels=labels, classes=filelabels.given_classes(classes, self, labels))
         if by is None and rules.applies("classes"):
-            labelling.check_folders(self, self._store)
+            filelabels.check_folders(self, self._store)
         return self._with(labels=labels, classes=tuple(sorted(set(labels))))
 
     def _by_label(self) -> dict[Label, list[int]]:
@@ -246,7 +246,7 @@ class FileList:
             for part, span in zip(chosen, split_ranges(len(places), weights), strict=True):
                 part += places[span.start : span.stop]
         if by is None and self.labels is not None:
-            labelling.check_parts(self.labels, chosen, weights)
+            filelabels.check_parts(self.labels, chosen, weights)
         return [self._taken(sorted(part)) for part in chosen]
 
     def to_json(self) -> str:
