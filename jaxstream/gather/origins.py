@@ -64,9 +64,8 @@ def origins_of(pieces: Pieces, names: Container[str] | None = None, outer: str =
             first = pieces.start[which] - use.corpus.documents.starts(records)
             tokens = first, first + pieces.count[which]
             column = pieces.column[which]
-            scored = use.token_fields is not None and "weights" in dict(
-                use.token_fields.names
-            )  # An encoder's side is not.
+            roles = dict(use.token_fields.names) if use.token_fields else {}
+            scored = "weights" in roles  # An encoder's side is not.
             slots = (column, column + pieces.slots[which] * scored) if use.shares_rows else None
             yield Origins(use.source, name, which, pieces.epoch[which], records, tokens, slots)
 

@@ -19,7 +19,9 @@ DTYPES = ["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int6
 
 @given(st.lists(st.sampled_from(DTYPES), min_size=1, max_size=3), st.sampled_from([1, 31, 32, 257, 700]), st.booleans())
 def test_the_kernel_and_numpy_agree_bit_for_bit(tmp_path_factory, monkeypatch, dtypes, width, leads):
-    folder, rng, sources = tmp_path_factory.mktemp("tokens"), np.random.default_rng(width), {}
+    folder = tmp_path_factory.mktemp("tokens")
+    rng = np.random.default_rng(width)
+    sources = {}
     for number, dtype in enumerate(dtypes):
         np.save(folder / f"{number}.npy", rng.integers(0, rng.choice([3, 127]), 1500).astype(dtype))
         corpus = js.open_tokens(folder / f"{number}.npy", **{"bos_id" if leads else "eos_id": number})
@@ -104,7 +106,8 @@ def test_past_the_limit_on_maps_reads_stay_right(tmp_path, monkeypatch, room):
 def test_a_sources_prefetch_is_told_this_hosts_records_before_they_are_read():
     class Source:
         def __init__(self):
-            self.told, self.untold = [], []
+            self.told = []
+            self.untold = []
 
         def __len__(self):
             return 40
@@ -116,7 +119,8 @@ def test_a_sources_prefetch_is_told_this_hosts_records_before_they_are_read():
         def prefetch(self, indices):
             self.told += indices
 
-    batches = js.records(source := Source()).shuffle(0).map(float).batch(4)
+    source = Source()
+    batches = js.records(source).shuffle(0).map(float).batch(4)
     source.untold.clear()  # One record is read to learn the shapes.
     with js.Loader(batches) as loader:
         read = [index for batch in loader for index in batch["data"].tolist()]
@@ -125,7 +129,8 @@ def test_a_sources_prefetch_is_told_this_hosts_records_before_they_are_read():
 
 @pytest.mark.parametrize("change", ["overwritten", "shortened", "renamed over"])
 def test_a_mapped_shard_that_changes_is_noticed_within_a_second(tmp_path, change):
-    np.arange(1000, dtype="<u2").tofile(path := tmp_path / "a.bin")
+    path = tmp_path / "a.bin"
+    np.arange(1000, dtype="<u2").tofile(path)
     os.utime(path, (0, 0))
     corpus = js.open_tokens(path, dtype="uint16", eos_id=2)
     run = iter(js.windows(corpus, 8).batch(2))

@@ -38,7 +38,8 @@ def test_corpora_with_and_without_loss_masks_share_a_batch(tmp_path):
 
 
 def test_a_masked_document_leaves_the_subword_weights_too(tmp_path):
-    corpus, words = corpus_in(tmp_path, [[6, 5, 6], [5, 6], [6, 5, 6]]), js.Vocabulary({"x@@": 5, "y": 6})
+    corpus = corpus_in(tmp_path, [[6, 5, 6], [5, 6], [6, 5, 6]])
+    words = js.Vocabulary({"x@@": 5, "y": 6})
     batches = js.windows(corpus, 7, subwords=words).batch(1)
     assert column(batches, "subword_weights") == [[0.5, 0.5, 0.5, 0.5, 1, 0.5, 0.5]]
     assert column(batches.mask_documents([1], from_step=0), "subword_weights") == [[0.5, 0.5, 0, 0, 0, 0.5, 0.5]]

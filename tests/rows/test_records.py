@@ -19,7 +19,8 @@ from tests.support import column, numbers, plain, restored, state_after
 
 class Logged:
     def __init__(self, size):
-        self.size, self.calls = size, []
+        self.size = size
+        self.calls = []
 
     def __len__(self):
         return self.size
@@ -59,7 +60,8 @@ def test_a_batched_read_is_used():
 def test_a_memmap_is_pickled_by_its_path(tmp_path):
     np.save(tmp_path / "a.npy", np.arange(400_000).reshape(-1, 4))
     rows = js.records({"x": np.load(tmp_path / "a.npy", mmap_mode="r")[10::2, 1:3]})
-    assert len(pickled := pickle.dumps(rows)) < 2000
+    pickled = pickle.dumps(rows)
+    assert len(pickled) < 2000
     assert pickle.loads(pickled)[1]["x"].tolist() == [49, 50]
 
 

@@ -36,7 +36,8 @@ FORMATS = ["tar", "tfrecord", "jsonl"]
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("JAXSTREAM_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("JAXSTREAM_CACHE", str(folder))
     return folder
 
 
@@ -96,7 +97,8 @@ def test_shards_get_an_exact_shuffle_and_restart_wherever_they_are(tmp_path, for
 
 
 def test_records_are_those_that_the_formats_own_readers_give(tmp_path):
-    assert list(js.records(path := write(tmp_path / "a.tar", range(9)))) == by_webdataset(path)
+    path = write(tmp_path / "a.tar", range(9))
+    assert list(js.records(path)) == by_webdataset(path)
     path = write(tmp_path / "a-train.tfrecord-00000-of-00001", range(9))
     assert list(js.records(path)) == [{"data": bytes(data)} for data in tfrecord_iterator(str(path))]
 
@@ -113,7 +115,8 @@ def test_keys_and_fields_of_long_and_dotted_names(tmp_path, format):
 
 
 def test_archives_from_the_tar_command_and_from_cat(tmp_path, caplog):
-    (folder := tmp_path / "in").mkdir()
+    folder = tmp_path / "in"
+    folder.mkdir()
     for name in ("1.a", "1.b", "2.a", "2.b", "LICENSE", "._1.a"):
         (folder / name).write_text(name)
     subprocess.run(["tar", "cf", "../a.tar", "1.a", "._1.a", "1.b", "LICENSE", "2.a", "2.b"], cwd=folder, check=True)
@@ -170,11 +173,14 @@ def test_a_damaged_header_is_named_and_its_length_is_not_allocated(tmp_path, for
     path = write(tmp_path / f"a.{format}", range(5))
     whole = path.read_bytes()
     if format == "tar":
-        good, info = whole[: whole.index(b"<4>") + 512], tarfile.TarInfo("a/0004.x")
-        info.size, info.type = 2**40, tarfile.XHDTYPE
+        good = whole[: whole.index(b"<4>") + 512]
+        info = tarfile.TarInfo("a/0004.x")
+        info.size = 2**40
+        info.type = tarfile.XHDTYPE
         header = info.tobuf(tarfile.GNU_FORMAT)
     else:
-        good, crc = whole, google_crc32c.value(struct.pack("<Q", 2**40))
+        good = whole
+        crc = google_crc32c.value(struct.pack("<Q", 2**40))
         header = struct.pack("<QI", 2**40, ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
     for data, cause in ((header, f"claims {2**40} bytes"), (b"?" + header[1:], "fails its checksum")):
         path.write_bytes(good + data + whole)
@@ -269,11 +275,13 @@ def test_a_folder_of_several_formats(tmp_path):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_one_pass_serves_every_later_opening(tmp_path, monkeypatch, capsys, format):
-    (folder := tmp_path / "data").mkdir()
+    folder = tmp_path / "data"
+    folder.mkdir()
     sizes = [write(folder / f"{shard}.{format}", range(30), 3000).stat().st_size for shard in range(4)]
     monkeypatch.setattr(tqdm, "tqdm", lambda bar=tqdm.tqdm, **options: bar(**options | {"delay": 0}))
     with Server(folder) as server:
-        server.delay, store = 0.05, js.Store(index_dir=f"memory://{tmp_path.name}")
+        server.delay = 0.05
+        store = js.Store(index_dir=f"memory://{tmp_path.name}")
         js.records(f"{server.url}/{{0..2}}.{format}", store=store)
         assert "100%" in capsys.readouterr().err and server.sent < 1.1 * sum(sizes[:3])
         monkeypatch.setenv("JAXSTREAM_CACHE", str(tmp_path / "another host"))
@@ -295,7 +303,8 @@ def test_reads_are_made_ahead_and_a_block_shuffle_merges_them(tmp_path, format):
         assert server.requests < 30 and server.sent <= size
         batches = rows.sample(range(0, 512, 2)).batch(4)
         server.requests = 0
-        assert next(held := iter(batches))["x"].tolist() == [0, 2, 4, 6]
+        held = iter(batches)
+        assert next(held)["x"].tolist() == [0, 2, 4, 6]
         eventually(lambda: server.requests >= 24)
         assert next(held)["x"].tolist() == [8, 10, 12, 14]
 

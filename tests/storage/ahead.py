@@ -17,7 +17,8 @@ from jaxstream.storage import files
 from tests.storage.servers import Server
 from tests.support import eventually
 
-ROWS, BATCH = 78, 4
+ROWS = 78
+BATCH = 4
 SEQ_LEN = 5000  # Too long for a request or a hint to step over a row.
 AHEAD = 5  # More steps than a loader with prefetch=1 has read.
 
@@ -54,7 +55,8 @@ def from_a_source(folder, asked):
 @contextlib.contextmanager
 def from_a_disk(folder, asked):
     """Hints are given only while the process is reading from a disk, so it is told that it is."""
-    blocks, advise = itertools.count(time.monotonic_ns()), files.Map.advise  # Never a count that was seen before.
+    blocks = itertools.count(time.monotonic_ns())
+    advise = files.Map.advise  # Never a count that was seen before.
 
     def advised(self, start, stop):
         asked.extend(rows_in(start, stop))
@@ -104,7 +106,8 @@ def check_run(loader, asked, steps):
 def main(start):
     host = jax.process_index()
     for kind in KINDS:
-        with tempfile.TemporaryDirectory() as folder, kind(Path(folder), asked := []) as rows:
+        asked = []
+        with tempfile.TemporaryDirectory() as folder, kind(Path(folder), asked) as rows:
             with js.Loader(rows.shuffle(0).batch(BATCH), prefetch=1, start_step=start) as loader:
                 check_run(loader, asked, order(slice(2 * host, 2 * host + 2))[start:])
             print(kind.__name__, "asked for", len(asked))

@@ -15,7 +15,9 @@ def _loopback_only(monkeypatch):
     for name in ("GCSFS_NO_TELEMETRY", "NO_GCE_CHECK", "HF_HUB_DISABLE_TELEMETRY", "AWS_EC2_METADATA_DISABLED"):
         monkeypatch.setenv(name, "true")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # It is read on import.
-    strays, look_up, connect = [], socket.getaddrinfo, socket.socket.connect
+    strays = []
+    look_up = socket.getaddrinfo
+    connect = socket.socket.connect
 
     def allow(host):
         if host not in ("127.0.0.1", "localhost"):
@@ -44,7 +46,8 @@ def moto():
 @pytest.fixture
 def bucket(moto):
     """A new bucket's URL, a store that reaches it, and a client of its own."""
-    options, url = s3_options(f"http://127.0.0.1:{moto}"), f"s3://b{uuid.uuid4().hex}"
+    options = s3_options(f"http://127.0.0.1:{moto}")
+    url = f"s3://b{uuid.uuid4().hex}"
     client = s3fs.S3FileSystem(use_listings_cache=False, **options)
     client.call_s3("create_bucket", Bucket=url[5:])
     return url, js.Store(options=options), client

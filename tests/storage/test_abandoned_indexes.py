@@ -5,7 +5,8 @@ import jaxstream as js
 
 
 def test_the_next_build_removes_what_a_killed_one_left_a_day_ago(tmp_path):
-    (cache := tmp_path / "cache").mkdir()
+    cache = tmp_path / "cache"
+    cache.mkdir()
     hours = {f"{'a' * 24}killed.tmp": 25, f"{'b' * 24}running.tmp": 23, "users-own.tmp": 99}
     for name, age in hours.items():
         (cache / name).touch()

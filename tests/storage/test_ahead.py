@@ -1,13 +1,15 @@
 """A loader asks for the coming steps' rows before it reads them, and for no others."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import jaxstream as js
 from tests.cluster import launched
 from tests.storage.ahead import BATCH, KINDS, check_run, from_a_source, main, order
 from tests.storage.servers import Server
-from tests.support import finish, state_after
+from tests.support import eventually, finish, state_after
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 
@@ -15,7 +17,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pyte
 @pytest.fixture(params=KINDS)
 def watched(request, tmp_path):
     """Batches, and the list of their rows that have been asked for."""
-    with request.param(tmp_path, asked := []) as rows:
+    asked = []
+    with request.param(tmp_path, asked) as rows:
         yield rows.shuffle(0).batch(BATCH), asked
 
 
@@ -39,7 +42,8 @@ def test_skipped_steps_are_not_asked_for(watched):
 
 
 def test_a_source_is_told_in_order_and_anew_when_a_running_loader_goes_back(tmp_path):
-    with from_a_source(tmp_path, asked := []) as rows, js.Loader(rows.shuffle(0).batch(BATCH), prefetch=1) as loader:
+    asked = []
+    with from_a_source(tmp_path, asked) as rows, js.Loader(rows.shuffle(0).batch(BATCH), prefetch=1) as loader:
         next(loader), next(loader)
         state = loader.get_state()
         assert len(list(loader)) == 18 and asked == sum(order(), [])  # noqa: RUF017
@@ -62,3 +66,15 @@ def test_sequences_fetch_each_remote_record_once(tmp_path):
         before = server.sent
         assert sorted(np.concatenate([batch["x"] for batch in batches]).ravel()) == list(range(100, 400))
         assert server.sent - before == (tmp_path / "a.jsonl").stat().st_size
+
+
+def test_sequences_of_a_table_decode_each_group_once_and_ahead_of_need(tmp_path):
+    pq.write_table(pa.table({"x": np.arange(600)}), tmp_path / "a.parquet", row_group_size=100)
+    with Server(tmp_path) as server:
+        batches = js.sequences(f"{server.url}/a.parquet", 5, stride=5).batch(20)
+        before = server.requests
+        running = iter(batches)
+        first = next(running)
+        eventually(lambda: server.requests >= before + 6)
+        assert np.concatenate([batch["x"] for batch in (first, *running)]).ravel().tolist() == list(range(600))
+        assert server.requests == before + 6

@@ -13,7 +13,8 @@ from tests.support import finish, start_python
 
 @pytest.fixture
 def path(tmp_path):
-    with contextlib.closing(ArrayRecordWriter(str(path := tmp_path / "a.array_record"), "group_size:1")) as writer:
+    path = tmp_path / "a.array_record"
+    with contextlib.closing(ArrayRecordWriter(str(path), "group_size:1")) as writer:
         for number in range(9):
             writer.write(b"%d" % number)
     return path

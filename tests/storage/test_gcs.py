@@ -30,7 +30,8 @@ class Bucket:
     def __init__(self, emulator, server):
         import gcsfs
 
-        self.url, self.server = f"gs://b{uuid.uuid4().hex}", server
+        self.url = f"gs://b{uuid.uuid4().hex}"
+        self.server = server
         self.client = gcsfs.GCSFileSystem(token="anon", endpoint_url=f"http://127.0.0.1:{emulator}", project="p")
         self.client.mkdir(self.url)
 
@@ -51,7 +52,8 @@ class Bucket:
                 return answer(412)
             return status, {**headers, "x-goog-generation": generation}, data
         if request.command == "GET" and request.path.split("?")[0].endswith("/o") and status == 200:
-            page, first = json.loads(data), int(query.get("pageToken", 0))
+            page = json.loads(data)
+            first = int(query.get("pageToken", 0))
             more = {"nextPageToken": str(first + 7)} if first + 7 < len(page["items"]) else {}
             part = {name: page[name][first : first + 7 if more else None] for name in ("items", "prefixes")}
             return answer(200, json.dumps({**page, **part, **more}).encode())
@@ -75,7 +77,8 @@ def test_reading_gives_the_local_batches(tmp_path, gcs, name):
     _, options = written(tmp_path, name, 12)
     for path in tmp_path.iterdir():
         gcs.put(f"a b/{path.name}", path.read_bytes())
-    local, remote = js.open_tokens(tmp_path, **options), js.open_tokens(f"{gcs.url}/a b", store=gcs.store(), **options)
+    local = js.open_tokens(tmp_path, **options)
+    remote = js.open_tokens(f"{gcs.url}/a b", store=gcs.store(), **options)
     assert remote.fingerprint == local.fingerprint
     for near, far in zip(everything(local), everything(remote), strict=True):
         assert [plain(batch) for batch in pickle.loads(pickle.dumps(far))] == [plain(batch) for batch in near]
@@ -104,7 +107,8 @@ def test_writing_a_corpus_into_a_folder_that_a_console_made(tmp_path, gcs):
             return answer(200, data)
         return None
 
-    gcs.server.edit, docs = with_placeholder, documents(30, 20)
+    gcs.server.edit = with_placeholder
+    docs = documents(30, 20)
     assert listed(js.write_tokens(f"{gcs.url}/c", docs, shard_tokens=150, store=gcs.store())) == docs
     js.write_tokens(tmp_path, docs, shard_tokens=150)
     names = js.FileList.find(f"{gcs.url}/c", store=gcs.store()).names
@@ -122,7 +126,8 @@ def test_writing_a_corpus_into_a_folder_that_a_console_made(tmp_path, gcs):
 def test_a_refusal_is_not_retried(gcs, status):
     gcs.put("t.bin", bytes(100))
     corpus = js.open_tokens(f"{gcs.url}/t.bin", dtype="uint16", store=gcs.store())
-    gcs.server.edit, began = lambda *_: refusal(status), time.monotonic()
+    gcs.server.edit = lambda *_: refusal(status)
+    began = time.monotonic()
     gcs.server.log.clear()
     with pytest.raises(PermissionError, match=r"t\.bin is denied.*Invalid Credentials"):
         corpus[0]
@@ -199,7 +204,8 @@ def test_an_object_that_is_replaced_in_mid_run_is_an_error(tmp_path, gcs, cached
 
 @pytest.mark.parametrize("replacing", [False, True])
 def test_a_writer_that_is_overtaken_at_the_manifest_loses(gcs, replacing):
-    url, conditions = f"{gcs.url}/c", []
+    url = f"{gcs.url}/c"
+    conditions = []
     if replacing:
         js.write_tokens(url, [[0]], store=gcs.store())
     generation = str(gcs.client.info(f"{url}/manifest.json")["generation"]) if replacing else "0"

@@ -33,7 +33,8 @@ def tokens(value):
 def test_reading_gives_the_local_batches(tmp_path, hub, path):
     written(tmp_path, "megatron", 12)
     hub.source.push({f"d/{file.name}": file.read_bytes() for file in tmp_path.iterdir()})
-    local, remote = js.open_tokens(tmp_path), js.open_tokens(REPO + path, store=store(hub))
+    local = js.open_tokens(tmp_path)
+    remote = js.open_tokens(REPO + path, store=store(hub))
     assert remote.fingerprint == local.fingerprint and remote.name == REPO + path
     for near, far in zip(everything(local), everything(remote), strict=True):
         assert [plain(batch) for batch in far] == [plain(batch) for batch in near]
@@ -49,7 +50,8 @@ def test_a_listing_of_several_pages_is_whole(hub):
 
 
 def test_writing_a_corpus_and_replacing_it(tmp_path, hub):
-    docs, reach = documents(30, 20), store(hub, "dummy")
+    docs = documents(30, 20)
+    reach = store(hub, "dummy")
     assert listed(js.write_tokens(f"{REPO}/c", docs, shard_tokens=150, store=reach)) == docs
     (tmp_path / "a.txt").write_text("one\ntwo\n")
     assert len(js.prepare(tmp_path / "a.txt", f"{REPO}/c", overwrite=True, workers=1, progress=False, store=reach)) == 2

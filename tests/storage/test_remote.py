@@ -28,7 +28,8 @@ def test_formats_in_a_bucket_give_the_same_batches_and_fingerprint(tmp_path, buc
     url, store, client = bucket
     _, options = written(tmp_path, name, 30)
     client.put(f"{tmp_path}/", f"{url}/data/", recursive=True)
-    local, remote = js.open_tokens(tmp_path, **options), js.open_tokens(f"{url}/data", store=store, **options)
+    local = js.open_tokens(tmp_path, **options)
+    remote = js.open_tokens(f"{url}/data", store=store, **options)
     assert js.open_tokens(f"{url}/data/p*", store=store, **options).fingerprint == local.fingerprint
     for near, far in zip(everything(local), everything(remote), strict=True):
         assert [plain(batch) for batch in far] == [plain(batch) for batch in near]
@@ -171,7 +172,8 @@ def pages(folder):
 
 
 def test_the_disk_cache_serves_repeats_but_never_stale_or_damaged_pages(tmp_path, web):
-    url, cache = f"{web.url}/a.bin", tmp_path / "cache"
+    url = f"{web.url}/a.bin"
+    cache = tmp_path / "cache"
     np.full(1_000_001, 3, "<u2").tofile(tmp_path / "a.bin")
     assert cached_sum(url, cache) == 3_000_000
     web.requests = 0

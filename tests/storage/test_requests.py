@@ -124,7 +124,8 @@ def senders(server):
     "options", [{}, {"token": "session"}, {"anon": True}, {"client_kwargs": {"region_name": "eu-west-1"}}]
 )
 def test_obstore_sends_what_s3fs_would(bucket, s3_proxy, options):
-    (url, _, client), (server, _) = bucket, s3_proxy
+    url, _, client = bucket
+    server, _ = s3_proxy
     client.pipe(f"{url}/a b+c/é=1.bin", TOKENS.tobytes(), ACL="public-read")
     rows = rows_at(f"{url}/a b+c/é=1.bin", js.Store(options=s3_options(server.url) | options))
     assert is_right(rows, 7) and is_right(rows, 99)
@@ -133,7 +134,8 @@ def test_obstore_sends_what_s3fs_would(bucket, s3_proxy, options):
 
 
 def test_obstore_makes_a_shards_first_read_too(bucket, s3_proxy):
-    (url, direct, _), (server, store) = bucket, s3_proxy
+    url, direct, _ = bucket
+    server, store = s3_proxy
     js.write_tokens(f"{url}/c", [[i] * 50 for i in range(4)], shard_tokens=50, store=direct)
     assert [document[0] for document in js.open_tokens(f"{url}/c", store=store())] == [0, 1, 2, 3]
     assert [by_s3fs for by_s3fs, *_ in senders(server)].count(True) == 1
@@ -141,14 +143,16 @@ def test_obstore_makes_a_shards_first_read_too(bucket, s3_proxy):
 
 @pytest.mark.parametrize("options", [{"requester_pays": True}, {"config_kwargs": {"connect_timeout": 9}}])
 def test_options_that_obstore_cannot_follow_keep_s3fs(bucket, s3_proxy, options):
-    (url, _, client), (server, _) = bucket, s3_proxy
+    url, _, client = bucket
+    server, _ = s3_proxy
     client.pipe(f"{url}/a.bin", TOKENS.tobytes())
     assert is_right(rows_at(f"{url}/a.bin", js.Store(options=s3_options(server.url) | options)), 7)
     assert all(by_s3fs for by_s3fs, *_ in senders(server))
 
 
 def test_a_store_that_obstore_cannot_read_is_left_to_s3fs(bucket, s3_proxy):
-    (url, _, client), (server, store) = bucket, s3_proxy
+    url, _, client = bucket
+    server, store = s3_proxy
     client.pipe(f"{url}/a.bin", TOKENS.tobytes())
     server.edit = lambda request, *_: None if "botocore" in request.headers["User-Agent"] else answer(403)
     rows = rows_at(f"{url}/a.bin", store())
@@ -178,9 +182,13 @@ next(running)  # And the process ends with more in flight.
 @pytest.mark.parametrize("protocol", ["http", "s3"])
 def test_a_forked_child_reconnects_and_leaves_its_parent_working(tmp_path, web, bucket, s3_proxy, protocol):
     js.write_tokens(tmp_path / "c", np.arange(30_000).reshape(10, -1), shard_tokens=9000)
-    url, options, server = f"{web.url}/c", {}, web
+    url = f"{web.url}/c"
+    options = {}
+    server = web
     if protocol == "s3":
         bucket[2].put(f"{tmp_path}/c/", f"{bucket[0]}/c/", recursive=True)
-        url, options, server = f"{bucket[0]}/c", s3_proxy[1]().options, s3_proxy[0]
+        url = f"{bucket[0]}/c"
+        options = s3_proxy[1]().options
+        server = s3_proxy[0]
     server.delay = 0.05
     finish(start_python("-c", FORKING, url, json.dumps(options)))

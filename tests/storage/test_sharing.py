@@ -20,7 +20,8 @@ def empty_host(tmp_path, monkeypatch):
 
 
 def test_the_requests_before_the_first_batch_do_not_grow_with_our_shards(tmp_path, web):
-    counts, packing = [], []
+    counts = []
+    packing = []
     for shards in (10, 80):
         js.write_tokens(tmp_path / str(shards), [[5] * 63 + [2]] * shards, eos_id=2, shard_tokens=64)
         web.log.clear()
@@ -49,8 +50,10 @@ class Shards:
     """Twelve files of another format in a bucket, with a local copy."""
 
     def __init__(self, tmp_path, bucket, s3_proxy, name):
-        (self.url, _, self.client), (self.server, self.store) = bucket, s3_proxy
-        (self.write, self.options), self.folder = WRITERS[name], tmp_path / "data"
+        self.url, _, self.client = bucket
+        self.server, self.store = s3_proxy
+        self.write, self.options = WRITERS[name]
+        self.folder = tmp_path / "data"
         self.folder.mkdir()
         for part in range(12):
             self.put(part, documents(4, 20, seed=part, eos=2))
@@ -64,7 +67,8 @@ class Shards:
         """The requests of a start, up to the point where the batches are defined. They must be the local ones."""
         self.server.log.clear()
         corpus = js.open_tokens(f"{self.url}/data", store=self.store(index_dir=index_dir), **self.options)
-        fingerprint, defined = corpus.fingerprint, everything(corpus)
+        fingerprint = corpus.fingerprint
+        defined = everything(corpus)
         asked = [(command, path) for command, path, _ in self.server.log]
         local = js.open_tokens(self.folder, **self.options)
         assert fingerprint == local.fingerprint
@@ -104,7 +108,8 @@ def test_a_stale_or_damaged_entry_is_not_used_and_is_replaced(tmp_path, bucket, 
 
 
 def test_a_bucket_that_refuses_uploads_costs_only_a_warning(tmp_path, bucket, s3_proxy, caplog, monkeypatch):
-    (url, _, client), (server, store) = bucket, s3_proxy
+    url, _, client = bucket
+    server, store = s3_proxy
     monkeypatch.setenv("JAXSTREAM_CACHE", f"{url}/indexes")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     js.write_tokens(tmp_path / "c", documents(50, 9))
@@ -147,7 +152,9 @@ def test_a_start_checks_little_of_an_index_and_damage_is_mended_when_it_is_met(t
         batches = js.packed(many_documents(), 16).batch(4)
         return [plain(batches[step]) for step in (0, 9999)], [row.documents for row in batches.explain(5)]
 
-    wanted, checked, crc32 = look(), [], zlib.crc32
+    wanted = look()
+    checked = []
+    crc32 = zlib.crc32
     monkeypatch.setattr(
         zlib, "crc32", lambda data, start=0: checked.append(memoryview(data).nbytes) or crc32(data, start)
     )
@@ -161,7 +168,8 @@ def test_a_start_checks_little_of_an_index_and_damage_is_mended_when_it_is_met(t
 
 
 def test_a_large_index_comes_from_the_bucket_as_it_is_needed(tmp_path, many_documents, bucket, s3_proxy, empty_host):
-    (url, _, client), (server, store) = bucket, s3_proxy
+    url, _, client = bucket
+    server, store = s3_proxy
 
     def look():
         corpus = many_documents(store(index_dir=f"{url}/indexes"))

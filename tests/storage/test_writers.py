@@ -45,7 +45,8 @@ for request in sys.stdin:
 """
 
 CALLS = ["write_tokens", "prepare", "overwrite"]
-A, B = "a0a1a2", "b0b1b2"
+A = "a0a1a2"
+B = "b0b1b2"
 
 
 class Writer:
@@ -94,8 +95,10 @@ def proxy(moto):
 
 @pytest.fixture
 def s3(proxy, monkeypatch):
-    (server, client), url = proxy, f"s3://writers/{uuid.uuid4().hex}"
-    store, around = js.Store(options=s3_options(server.url), attempts=1), partial(monkeypatch.setattr, server, "around")
+    server, client = proxy
+    url = f"s3://writers/{uuid.uuid4().hex}"
+    store = js.Store(options=s3_options(server.url), attempts=1)
+    around = partial(monkeypatch.setattr, server, "around")
     return types.SimpleNamespace(url=url, store=store, files=partial(client.find, url), around=around)
 
 
@@ -117,7 +120,8 @@ def test_a_second_writer_to_a_local_folder_is_refused_and_changes_nothing(writer
     with_an_old_corpus(local, first, second)
     assert one.begin(first, "a", local) == "held"
     before = local.files()
-    refusal, after = two.begin(second, "b", local), local.files()
+    refusal = two.begin(second, "b", local)
+    after = local.files()
     assert one.end() == A == corpus_at(local)
     assert refusal.startswith(f"FileExistsError: another process is writing to {local.url}") and after == before
 
@@ -134,7 +138,8 @@ def test_a_second_writer_to_a_local_folder_is_refused_and_changes_nothing(writer
 def test_in_a_bucket_the_first_to_finish_wins_and_the_other_is_told(writers, s3, first, second, winner):
     with_an_old_corpus(s3, first, second)
     assert [writers[0].begin(first, "a", s3), writers[1].begin(second, "b", s3)] == ["held", "held"]
-    won, lost = writers[winner].end(), writers[1 - winner].end()
+    won = writers[winner].end()
+    lost = writers[1 - winner].end()
     assert lost.startswith(f"FileExistsError: another process wrote a corpus to {s3.url}")
     assert won == [A, B][winner] == corpus_at(s3)
 
@@ -143,7 +148,8 @@ def test_in_a_bucket_the_first_to_finish_wins_and_the_other_is_told(writers, s3,
 def test_of_two_that_reach_the_manifest_together_one_wins(writers, s3, call):
     with_an_old_corpus(s3, call)
     assert [writers[0].begin(call, "a", s3), writers[1].begin(call, "b", s3)] == ["held", "held"]
-    together, in_turn = threading.Barrier(2, timeout=60), threading.Lock()
+    together = threading.Barrier(2, timeout=60)
+    in_turn = threading.Lock()
 
     def meet(request, serve):
         if request.command == "PUT" and request.path.endswith("/manifest.json"):
@@ -183,7 +189,8 @@ def test_a_corpus_whose_files_were_removed_meanwhile_does_not_replace_the_old_on
     js.write_tokens(tmp_path, [b"old"])
     old = local.files()
     assert writers[0].begin("overwrite", "a", local) == "held"
-    (tmp_path / (victim := max(local.files().keys() - old.keys()))).unlink()
+    victim = max(local.files().keys() - old.keys())
+    (tmp_path / victim).unlink()
     assert f"{victim} was removed before the corpus was complete" in writers[0].end()
     assert bytes(js.open_tokens(tmp_path)[0]) == b"old"
 
