@@ -14,10 +14,6 @@ current = object()
 """An object that stands for this process. Unlike a process id, it is never used again."""
 
 
-def this_process() -> object:
-    return current
-
-
 class PerProcess(Generic[T]):
     """Holds a `value` for this process, which is None until it is set or made. Threads may share the holder.
 

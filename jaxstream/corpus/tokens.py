@@ -186,14 +186,6 @@ class Tokens(Source):
         for first in range(0, max(len(self), 1), CHUNK):
             yield first, self.documents.starts(np.arange(first, min(first + CHUNK, len(self)) + 1))
 
-    def runs(self, starts: Array, counts: Array) -> tuple[Array, Array, Array, Array]:
-        """Returns where these ranges of tokens lie in the files, as `Tape.runs` gives it."""
-        if self._whole is None:
-            return self.tape.runs(starts, counts)
-        which, starts, counts = self.documents.on_tape(starts, counts)
-        stretch, numbers, starts, counts = self.tape.runs(starts, counts)
-        return which[stretch], numbers, starts, counts
-
     def read(self, starts: Array, counts: Array) -> Array:
         """Returns a copy of these ranges of tokens, end to end."""
         return self.tape.read(*self.documents.on_tape(starts, counts)[1:])

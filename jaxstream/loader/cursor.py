@@ -4,8 +4,8 @@ import threading
 import weakref
 from collections.abc import Callable
 
+from jaxstream import perprocess
 from jaxstream.loader.feed import Feed
-from jaxstream.perprocess import this_process
 from jaxstream.storage import job
 
 
@@ -18,7 +18,7 @@ class Cursor:
         """Whether the step has been compared with the other hosts'."""
         self.asked = 0
         """How many times a batch has been asked for here."""
-        self.process = this_process()
+        self.process = perprocess.current
         self.taking = threading.RLock()
         """The one thread that may advance the cursor holds this."""
         self._first = step
@@ -35,7 +35,7 @@ class Cursor:
         if running is None or self.step >= running[0].end:
             self.stop()
             feed = start(self.step)
-            running = (feed, weakref.finalize(self, _close, feed, this_process()))
+            running = (feed, weakref.finalize(self, _close, feed, perprocess.current))
             self._running = running
         if self._ended:  # By another thread, which may have found no feed to stop.
             raise job.Cancelled
@@ -56,5 +56,5 @@ class Cursor:
 
 
 def _close(feed: Feed, process: object) -> None:
-    if process is this_process():  # After a fork, its thread and workers are the parent's.
+    if process is perprocess.current:  # After a fork, its thread and workers are the parent's.
         feed.close()

@@ -172,7 +172,7 @@ class Feed:
         began = time.perf_counter()
         outer = job.current.set(self._job)
         try:
-            with rules.allow(*self._options.allowed):
+            with rules.allow(*self._options.allowed) if self._options.allowed else contextlib.nullcontext():
                 made = self._make(step)
         finally:
             job.current.reset(outer)

@@ -16,31 +16,30 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxstream import rules
+from jaxstream import perprocess, rules
 from jaxstream.loader import coordination
 from jaxstream.loader.callsite import current_site
 from jaxstream.loader.coordination import Meeting
 from jaxstream.loader.description import MOST_SHOWN, describe, differences
 from jaxstream.order.arrays import digest
-from jaxstream.perprocess import this_process
 from jaxstream.pipeline.node import Node, leaves
 
 _made: defaultdict[str, list[str]] = defaultdict(list)  # A hash of each definition, by the series that it is in.
 _starts: Counter[str] = Counter()  # How often loaders have begun to read, by series.
 
 
-def check_for(batches: Node, hosts: set[int]) -> "HostCheck":
-    """Returns the check for a loader that is being made now, and whose arrays lie on the devices of these hosts."""
+def check_for(batches: Node, hosts: set[int]) -> "HostCheck | None":
+    """Returns the check, if one is needed, for a loader being made now whose arrays lie on these hosts' devices."""
     if coordination.is_available() and jax.process_index() in hosts:
         if len(hosts) > 1 and rules.applies("hosts-differ"):
             return _SharedMeshCheck(batches, hosts)
         if len(hosts) == 1 and rules.applies("same-rows"):
             return _OwnMeshCheck(batches, set(range(jax.process_count())))
-    return HostCheck()
+    return None
 
 
 class HostCheck:
-    """What a loader asks of the other hosts. This base class asks nothing."""
+    """What a loader asks of the other hosts. A subclass asks it at one of two moments."""
 
     def before_reading(self, step: int) -> None:
         """Is called before the first batch, and before the first after each restore. It may refuse."""
@@ -54,7 +53,7 @@ class _MeetingCheck(HostCheck):
 
     def __init__(self, batches: Node, hosts: set[int]) -> None:
         site = current_site()
-        self._process = this_process()  # The coordination service cannot be reached after a fork.
+        self._process = perprocess.current  # The coordination service cannot be reached after a fork.
         self._size = len(hosts)
         self._in_loop = site.in_loop
         self._definition = _overview(batches, fingerprints=False)
@@ -75,7 +74,7 @@ class _SharedMeshCheck(_MeetingCheck):
         self._refused: dict[int, str] = {}  # By step, so that asking again does not get past a refusal.
 
     def before_reading(self, step: int) -> None:
-        if self._process is not this_process():
+        if self._process is not perprocess.current:
             return
         objection = self._refused.get(step) or self._objection(step)
         if objection is not None:
@@ -120,7 +119,7 @@ class _OwnMeshCheck(_MeetingCheck):
     _objection: str | None = None
 
     def after_reading(self, batch: dict[str, Any]) -> None:
-        if not self._voted and self._process is this_process():
+        if not self._voted and self._process is perprocess.current:
             self._voted = True
             own = str(jax.process_index())
             first = self._meeting.first(digest(self._hash, _hash_of(batch)), own)

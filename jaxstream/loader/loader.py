@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import jax
 
-from jaxstream import checks, rules
+from jaxstream import checks, perprocess, rules
 from jaxstream.definitions.batches import Batches
 from jaxstream.definitions.definition import node_of
 from jaxstream.loader import hosts, state
@@ -20,7 +20,6 @@ from jaxstream.loader.feed import Feed, FeedOptions, Stats
 from jaxstream.loader.libraries import Checkpointable, grain_dataset
 from jaxstream.loader.schedule import Schedule
 from jaxstream.loader.shardings import Shardings
-from jaxstream.perprocess import this_process
 from jaxstream.storage import job
 
 _LONGEST_WAIT = 1e8  # Seconds. A queue refuses an endless timeout.
@@ -119,7 +118,7 @@ class Loader(Checkpointable):
         self._copies: weakref.WeakSet[Loader] = weakref.WeakSet()
 
     @rules.remembering
-    def _new_host_check(self) -> hosts.HostCheck:
+    def _new_host_check(self) -> hosts.HostCheck | None:
         sharded = self._batches.traits.one_hosts
         holders = self._schedule.hosts
         if sharded and holders - {jax.process_index()}:
@@ -173,7 +172,7 @@ class Loader(Checkpointable):
     def __next__(self) -> Any:
         while True:
             cursor = self._cursor
-            if cursor.process is not this_process():
+            if cursor.process is not perprocess.current:
                 cursor = self._move(Cursor(cursor.step))
             cursor.asked += 1
             with cursor.taking:
@@ -194,7 +193,8 @@ class Loader(Checkpointable):
     def _take(self, cursor: Cursor) -> tuple[Any, int]:
         """Returns the cursor's batch and how many of its rows failed, and moves the cursor on."""
         if not cursor.checked and not self._closed:
-            self._host_check.before_reading(cursor.step)
+            if self._host_check is not None:
+                self._host_check.before_reading(cursor.step)
             cursor.checked = True
         if cursor.step >= self._end:
             raise StopIteration
@@ -204,7 +204,8 @@ class Loader(Checkpointable):
         try:
             batch, failed = cursor.feed(self._new_feed).take(cursor.step)
             self._stats.wait_seconds += time.perf_counter() - began
-            self._host_check.after_reading(batch)
+            if self._host_check is not None:
+                self._host_check.after_reading(batch)
             shaped = batch if self._into is None else self._into(batch)
         except StopIteration as error:  # From a user's function. It would end the loop as if the data had run out.
             raise RuntimeError(f"reading step {cursor.step} raised StopIteration") from error
@@ -212,13 +213,16 @@ class Loader(Checkpointable):
         return shaped, failed
 
     def _new_feed(self, step: int) -> Feed:
-        self._schedule.check(step)
-        steps, placement = self._schedule.at(step)
+        steps = range(step, self._end)
+        placement = self._schedule.fixed
+        if placement is None:
+            self._schedule.check(step)
+            steps, placement = self._schedule.at(step)
         return Feed(self._batches, placement, steps, self._options, self._stats, self._warned)
 
     def _move(self, cursor: Cursor) -> Cursor:
         left = self._cursor
-        if left.process is not this_process():
+        if left.process is not perprocess.current:
             self._schedule.after_fork()
         self._cursor = cursor
         left.end()
@@ -231,7 +235,7 @@ class Loader(Checkpointable):
         """
         cursor = self._cursor
         with cursor.taking, contextlib.suppress(job.Cancelled):
-            if cursor.step < self._end and not self._closed and cursor.process is this_process():
+            if cursor.step < self._end and not self._closed and cursor.process is perprocess.current:
                 try:
                     cursor.feed(self._new_feed).start()
                 except BaseException:

@@ -23,7 +23,10 @@ class Schedule:
         specs = batches.specs()
         placements = {count: Placement(specs, sharding, count, time_major) for count in dict.fromkeys(counts.values())}
         ends = [*list(counts)[1:], batches.end]
-        self._stages = [(range(first, end), placements[counts[first]]) for first, end in zip(counts, ends, strict=True)]
+        self._stages = [(range(start, end), placements[counts[start]]) for start, end in zip(counts, ends, strict=True)]
+        first = placements[counts[0]]
+        self.fixed = first if len(counts) == 1 and not first.refusals else None
+        """The placement of every step, if one serves them all and can place each of their shapes."""
 
     def at(self, step: int) -> tuple[range, Placement]:
         """Returns the steps from this one on that are placed alike, and their placement."""

@@ -12,7 +12,7 @@ from jaxstream.order.arrays import digest
 from jaxstream.perprocess import per_process
 from jaxstream.sources.arrays import Files
 from jaxstream.sources.fields import Spec
-from jaxstream.sources.filelist import FileList
+from jaxstream.sources.filelist import FileList, as_listed
 from jaxstream.sources.loaded import Columns, Loaded
 from jaxstream.sources.source import BlockSource
 from jaxstream.storage import job
@@ -58,7 +58,7 @@ class WholeFiles(BlockSource):
     def content(self, index: int) -> bytes:
         """Returns a file's bytes. Raises `DataError` if it is not as it was when it was listed or first read."""
         address = self._files[index]
-        listed = self._files._listed.get(self._files.names[index])
+        listed = as_listed(self._files, index)
         if listed is not None:
             return RemoteFile(self._store, address, *listed).read(0, listed[0])
         reply = _remote_content(address, self._store) if is_remote(address) else _local_content(address)

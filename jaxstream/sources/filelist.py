@@ -293,6 +293,11 @@ class FileList:
         return f"FileList({shown(self.root)!r}, {len(self)} files{classes})"
 
 
+def as_listed(files: FileList, index: int) -> tuple[int, str] | None:
+    """Returns the size and the version that a listing saw of a remote file, if it was listed."""
+    return files._listed.get(files.names[index])
+
+
 def _shuffled(items: Sequence[Any], seed: int, purpose: str) -> list[Any]:
     key = keyed(checks.random_seed(seed), purpose.encode("utf-8", "backslashreplace").decode())
     return [items[i] for i in permute(np.arange(len(items)), len(items), key).tolist()]
