@@ -124,7 +124,7 @@ def _texts(recipe: Recipe, records: _Remaining) -> tuple[Chunk, Spelled]:
         chunk = Chunk(*tokenizer.encode(columns[0]))
     else:
         chunk = lossmasks.completions(tokenizer, *columns)
-    spelled = spelled_in_texts(tokenizer, columns) if recipe.watches_special_tokens else Spelled()
+    spelled = spelled_in_texts(tokenizer, columns, records.block.size) if recipe.watches_special_tokens else Spelled()
     return _framed(chunk, recipe.prefix, suffix, may_have_them=bool(recipe.read_as_ids)), spelled
 
 

@@ -2,16 +2,18 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jaxstream.storage.files import DataError
 from jaxstream.tokenizing.encoding import Tokenizer, pattern_of
 from jaxstream.tokenizing.lossmasks import Rendered
 
-# To search all of the text would slow the quickest tokenizers by a tenth. So a block is judged by some of its
-# documents, and a long document by its two ends.
-_SAMPLE = 64
-_END = 2048
+# To search all of the text would slow the quickest tokenizers by a tenth. So a large block is judged by some of
+# its documents, and a long document by its two ends.
+_SMALL_BLOCK = 1 << 18
+_SAMPLE = 32
+_END = 1024
 _GOLDEN_RATIO = 0.6180339887  # Its multiples fall in step with no period of the data.
 
 
@@ -43,11 +45,13 @@ def _patterns(tokens: frozenset[str]) -> list[re.Pattern[str]]:
     return [pattern_of([token for token in tokens if token[0] == start]) for start in starts]
 
 
-def spelled_in_texts(tokenizer: Tokenizer, columns: list[list[str]]) -> Spelled:
-    """Looks at documents whose text is in these columns."""
+def spelled_in_texts(tokenizer: Tokenizer, columns: list[list[str]], size: int) -> Spelled:
+    """Looks at documents whose text is in these columns, and which take about `size` bytes."""
     count = len(columns[0])
     patterns = _patterns(frozenset(tokenizer.special_tokens))
-    sample = range(count) if count <= _SAMPLE else [int(n * _GOLDEN_RATIO % 1 * count) for n in range(_SAMPLE)]
+    sample: Sequence[int] = range(count)
+    if size > _SMALL_BLOCK and count > _SAMPLE:
+        sample = [int(n * _GOLDEN_RATIO % 1 * count) for n in range(_SAMPLE)]
     found = []
     for number in sample:
         texts = [column[number] for column in columns]

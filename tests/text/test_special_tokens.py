@@ -59,7 +59,7 @@ def test_only_the_end_of_a_frame_is_trained_on_with_a_completion(tmp_path):
     assert (corpus[0].tolist(), corpus.loss_mask(0).tolist()) == ([1, 3, 4, 4, 2, 3], [0, 0, 0, 1, 1, 1])
 
 
-@pytest.mark.parametrize("count", [3, 5000])
+@pytest.mark.parametrize("count", [3, 30_000])
 def test_text_that_mostly_spells_special_tokens_is_refused_and_a_rare_one_stays_text(tmp_path, count):
     with pytest.raises(js.DataError, match=r"most of the documents hold .* <eos>.*special_tokens='ids'"):
         ids(tmp_path, ["a", "b<eos>", "c" * 5000 * (count < 9) + "<eos>"] * (count // 3))
