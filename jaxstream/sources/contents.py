@@ -19,7 +19,8 @@ from jaxstream.storage import job
 from jaxstream.storage.addresses import is_remote, shown
 from jaxstream.storage.backends.base import Reply
 from jaxstream.storage.blocks import Blocks
-from jaxstream.storage.client import Outdated, Store, client_of
+from jaxstream.storage.client import Store, client_of
+from jaxstream.storage.failures import Outdated
 from jaxstream.storage.files import DataError, LocalFile, local_stat
 from jaxstream.storage.listing import find_file
 from jaxstream.storage.pool import Pending
@@ -121,7 +122,7 @@ def _remote_content(address: str, store: Store) -> Reply | None:
     try:
         if store.cache_dir is None:
             with contextlib.suppress(Outdated):  # An empty file has no first byte.
-                reply = client_of(store).request(address, lambda backend: backend.read(address, 0, _ONE_REQUEST, None))
+                reply = client_of(store).fetch(address, lambda backend: backend.read(address, 0, _ONE_REQUEST, None))
                 if len(reply.data) == reply.size:
                     return reply
         file = find_file(address, store)

@@ -13,6 +13,8 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _PROTOCOL = re.compile(r"[a-z][a-z0-9+]*://")
 _LOGIN = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/?\s]*@")
 _QUERY = re.compile(r"(?<=\S)\?(?!<hidden )[^\s'\"]+")
+# A pattern cannot have a version. The query is hidden once the address is shown.
+_VERSIONED = re.compile(r"s3a?://[^?*\[]+\?(versionId=.|<hidden )|gc?s://[^?*\[]+\?(generation=[0-9]+$|<hidden )")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|cred|cookie|header|param|proxy|connection_string", re.I)
 
 
@@ -24,9 +26,22 @@ def is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
+def names_version(address: str) -> bool:
+    """Returns whether the address asks for one version of an object in a bucket.
+
+    >>> names_version("s3://bucket/a.bin?versionId=7"), names_version("gs://bucket/a.bin?generation=7")
+    (True, True)
+    """
+    return "?" in address and _VERSIONED.match(address) is not None
+
+
 def split_query(address: str) -> tuple[str, str]:
-    """Returns what comes before a web address's `?`, and the rest. In any other path, `?` is part of a name."""
-    path, mark, query = address.partition("?") if is_http(address) else (address, "", "")
+    """Returns what comes before a web address's `?` or an object's version, and the rest.
+
+    In any other path, `?` is part of a name.
+    """
+    has_query = is_http(address) or names_version(address)
+    path, mark, query = address.partition("?") if has_query else (address, "", "")
     return path, mark + query
 
 

@@ -1,5 +1,6 @@
-"""A store's connections, threads and cache in one process, and what a failed request means."""
+"""A store's connections, threads and cache in one process, and the attempts at each request."""
 
+import logging
 import os
 import random
 import threading
@@ -10,14 +11,15 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from jaxstream import checks
-from jaxstream.perprocess import per_process
+from jaxstream.perprocess import PerProcess, per_process
 from jaxstream.storage import job
-from jaxstream.storage.addresses import scrubbed, shown
+from jaxstream.storage.addresses import names_version, shown
 from jaxstream.storage.backends.base import Backend, Entry
 from jaxstream.storage.backends.gcs import GcsBackend
 from jaxstream.storage.backends.http import HttpBackend
 from jaxstream.storage.backends.hub import HubBackend
 from jaxstream.storage.backends.s3 import S3Backend
+from jaxstream.storage.failures import Failure
 from jaxstream.storage.files import DataError
 from jaxstream.storage.pagecache import PageCache
 from jaxstream.storage.pool import Pool
@@ -34,7 +36,20 @@ _BACKENDS: dict[str, type[Backend]] = {
     "hf": HubBackend,
 }
 
+PATIENCE = 600.0
+"""How many seconds a request waits for an outage to end, unless the store's `attempts` is set."""
+
+_ATTEMPTS = 6  # For a failure that is no outage.
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 5.0
+_WARN_AFTER = 2.0
+_CALM = 60.0  # An outage is over when no request has waited long for this many seconds, and one time-out.
+
 _jitter = random.Random()  # Its own generator: the user's seeded one must not move.
+# For each host that has had an outage, when the last long wait for it ends.
+_last_waits: PerProcess[tuple[threading.Lock, dict[str, float]]] = PerProcess()
+
+log = logging.getLogger("jaxstream")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -48,7 +63,8 @@ class Store:
         options: Keyword arguments for the fsspec file system, such as `endpoint_url`, `anon` or credentials.
         concurrency: The most reads that are in flight at once, from 1 to 1,024.
         timeout: The seconds that one request may take.
-        attempts: How many times a request is made before its failure is an error, from 1 to 100.
+        attempts: How many times a request is made before its failure is an error, from 1 to 100. By default a
+            request waits up to 10 minutes for a store that is busy or down, and any other failure gets 6 attempts.
         cache_dir: A folder on a local disk in which the bytes that are read are kept, for later epochs and runs.
             By default they are not kept.
         cache_bytes: The most that `cache_dir` may hold, at least 1 MiB. Processes that share the folder must agree
@@ -65,21 +81,27 @@ class Store:
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     concurrency: int = 128
     timeout: float = 60.0
-    attempts: int = 6
+    attempts: int | None = None
     cache_dir: str | os.PathLike[str] | None = None
     cache_bytes: int = 10 << 30
     index_dir: str | os.PathLike[str] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         checks.integer("concurrency", self.concurrency, 1, 1024)
-        checks.integer("attempts", self.attempts, 1, 100)
+        if self.attempts is not None:
+            checks.integer("attempts", self.attempts, 1, 100)
         checks.integer("cache_bytes", self.cache_bytes, 1 << 20)
         if not self.timeout > 0:
             raise ValueError(f"timeout is {self.timeout}; it must be a positive number of seconds")
 
     @per_process
     def _client(self) -> "Client":
-        return Client(self)
+        return Client(self, self._answered)
+
+    @cached_property
+    def _answered(self) -> set[str]:
+        """The hosts and buckets that are known to exist. It is pickled, so that a worker knows them too."""
+        return set()
 
 
 def client_of(store: Store) -> "Client":
@@ -87,20 +109,17 @@ def client_of(store: Store) -> "Client":
     return store._client
 
 
-class Outdated(OSError):
-    """The store no longer has the version, or the range, that was asked for."""
-
-
 class Client:
     """A store's threads, connections and disk cache in one process."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, answered: set[str]) -> None:
         self.pool = Pool(store.concurrency, linger=0.25)
         self._store = store
+        self._answered = answered
         self._backends: dict[str, Backend] = {}
         self._locks: dict[str, threading.Lock] = {}
 
-    @cached_property
+    @per_process
     def cache(self) -> PageCache | None:
         return None if self._store.cache_dir is None else PageCache(self._store.cache_dir, self._store.cache_bytes)
 
@@ -118,48 +137,61 @@ class Client:
         return self._backends[protocol]
 
     def request(self, address: str, attempt: Callable[[Backend], T]) -> T:
-        """Makes a request, and repeats it if it fails for a passing reason.
+        """Makes a request, and repeats it with growing pauses if it fails for a passing reason.
 
-        The S3 client retries time-outs, resets, 429 and 5xx itself, so no new attempt starts once `timeout` x
-        `attempts` has passed, and its own count towards that.
+        Ctrl-C, or cancelling the caller's job, ends a pause at once.
         """
         store = self._store
-        caller = job.current.get()
-        deadline = time.monotonic() + store.timeout * store.attempts
-        attempts = 1
+        began = time.monotonic()
+        deadline = began + (PATIENCE if store.attempts is None else store.timeout * store.attempts)
+        left = store.attempts or _ATTEMPTS
+        longest = _FIRST_PAUSE
+        attempts = 0
         while True:
+            attempts += 1
             try:
                 return attempt(self._backend(address))
             except (DataError, ImportError):
                 raise
             except Exception as error:
-                last = attempts == store.attempts or time.monotonic() > deadline
-                failure = self._failure(address, error, attempts, last)
-            if failure is not None:
-                raise failure  # Out here, it has no context: a client's own error holds the request's headers.
-            caller.cancelled.wait(min(0.05 * 2**attempts, 5) * _jitter.uniform(0.5, 1))
+                failure = Failure(error, address, store.options)
+            # Out here, an error has no context, which would hold the request's headers.
+            refusal = failure.refusal(attempts)
+            if refusal is not None:
+                raise refusal
+            is_patient = store.attempts is None and failure.is_outage(answered=_host(address) in self._answered)
+            if not is_patient:
+                left -= 1
+            now = time.monotonic()
+            if not left or now >= deadline:
+                raise failure.last(attempts)
+            pause = min(failure.retry_after + longest * _jitter.uniform(0.5, 1), deadline - now)
+            longest = min(2 * longest, _LONGEST_PAUSE)
+            caller = job.current.get()
             caller.check()
-            attempts += 1
+            if is_patient and now + pause > began + _WARN_AFTER:
+                self._warn_once(address, failure, now + pause)
+            caller.cancelled.wait(pause)
+            caller.check()
 
-    def _failure(self, address: str, error: Exception, attempts: int, last: bool) -> OSError | None:
-        """Returns the error to raise, or None to try again."""
-        status = _status(error)
-        url = shown(address)
-        reason = scrubbed(" ".join(str(error).split()) or "no reply", address, self._store.options)[:600]
-        if isinstance(error, FileNotFoundError) or status == 404:
-            # The Hub says the same of a private repository, so it adds a hint to log in.
-            hint = f": {reason}" if url.startswith("hf://") and error.__cause__ else ""
-            return FileNotFoundError(f"{url} does not exist{hint}")
-        if isinstance(error, PermissionError) or status in (401, 403):
-            return PermissionError(f"access to {url} is denied: {reason}")
-        if status in (412, 416):
-            return Outdated(f"{url} has changed since it was opened")
-        if last or status in (400, 405, 410):
-            return OSError(f"a request for {url} failed ({attempts} attempts): {type(error).__name__}: {reason}")
-        return None
+    def _warn_once(self, address: str, failure: Failure, until: float) -> None:
+        """Tells of an outage once, however many requests wait for it, and through however many equal stores."""
+        name = f"{_host(address)} {self._store.options}"
+        lock, waits = _last_waits.get(lambda: (threading.Lock(), {}))
+        with lock:
+            is_new = name not in waits or time.monotonic() > waits[name] + self._store.timeout + _CALM
+            waits[name] = max(waits.get(name, until), until)
+        if is_new:
+            log.warning("%s is failing (%s); waiting up to %.0f minutes for it", _host(address), failure, PATIENCE / 60)
+
+    def fetch(self, address: str, attempt: Callable[[Backend], T]) -> T:
+        """Makes a request that the store itself must answer. After that, a failure to reach it is an outage."""
+        reply = self.request(address, attempt)
+        self._answered.add(_host(address))
+        return reply
 
     def stat(self, address: str) -> Entry:
-        return self.request(address, lambda backend: backend.stat(address))
+        return self.fetch(address, lambda backend: backend.stat(address))
 
     def entries(
         self, folder: str, stem: str = "", *, deep: bool = False, pages: int = checks.LIMIT
@@ -168,11 +200,13 @@ class Client:
 
         The objects that consoles make to stand for empty folders are left out.
         """
+        if names_version(folder):
+            return []
         found: list[Entry] = []
         cursor = None
         for _ in range(pages):
             try:
-                entries, cursor = self.request(folder, lambda backend, at=cursor: backend.page(folder, stem, deep, at))  # type: ignore[misc]
+                entries, cursor = self.fetch(folder, lambda backend, at=cursor: backend.page(folder, stem, deep, at))  # type: ignore[misc]
             except FileNotFoundError:
                 if cursor is None:
                     return []
@@ -183,17 +217,6 @@ class Client:
         return None
 
 
-def _status(error: BaseException) -> int | None:
-    """Returns the HTTP status, wherever each client keeps it."""
-    if isinstance(error, OSError) and str(error).startswith("Forbidden"):  # gcsfs
-        return 403
-    if FileExistsError in (type(error), type(error.__cause__)):  # gcsfs
-        return 412
-    boto = getattr(error.__cause__, "response", None)
-    places = (
-        getattr(error, "status", None),
-        vars(error).get("code"),
-        getattr(getattr(error, "response", None), "status_code", None),
-        boto.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(boto, dict) else None,
-    )
-    return next((status for status in places if isinstance(status, int)), None)
+def _host(address: str) -> str:
+    """Returns the address up to its host or bucket, without any login."""
+    return shown("/".join(address.partition("?")[0].split("/", 3)[:3]))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxstream.storage.addresses import is_remote, shown
+from jaxstream.storage.addresses import is_remote, names_version, shown
 from jaxstream.storage.client import Store, client_of
 from jaxstream.storage.files import NO_ROOM, File
 from jaxstream.storage.listing import Listing, find_file
@@ -98,6 +98,8 @@ class Folder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Creates a local folder and keeps other writers out. Object stores have no such lock."""
+        if names_version(self.url):
+            raise ValueError(f"{shown(self.url)} names a version of an object, which cannot be written; give a folder")
         if is_remote(self.url):
             yield
             return

@@ -1,6 +1,8 @@
 """The context of a read: lets a loader cancel it, and see what it costs and what it waits for."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -28,3 +30,14 @@ class Job:
 
 _UNWATCHED = Job()
 current: ContextVar[Job] = ContextVar("jaxstream job", default=_UNWATCHED)
+
+
+@contextlib.contextmanager
+def holding(lock: threading.Lock) -> Iterator[None]:
+    """Holds a lock that others may keep through a long request. Cancelling the current job ends the wait for it."""
+    while not lock.acquire(timeout=0.05):
+        current.get().check()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -5,6 +5,7 @@ import fcntl
 import logging
 import os
 import shutil
+import threading
 import zlib
 from pathlib import Path
 
@@ -28,11 +29,11 @@ class PageCache:
         self._ways = min(_WAYS, cap // _ENTRY)
         self._sets = cap // _ENTRY // self._ways
         self._root = Path(folder).absolute() / "jaxstream-pages-1"
-        self._root.mkdir(parents=True, exist_ok=True)
-        self._warned = False
-        for entry in self._root.iterdir():  # The cap may be lower than last time.
-            if entry.name.isdigit() and int(entry.name) >= self._sets:
-                shutil.rmtree(entry, ignore_errors=True)
+        self._unwarned = threading.Lock()  # The thread that takes it gives the one warning.
+        with contextlib.suppress(OSError):  # The folder is made by the first `put`, which warns if it cannot be.
+            for entry in self._root.iterdir():  # The cap may be lower than last time.
+                if entry.name.isdigit() and int(entry.name) >= self._sets:
+                    shutil.rmtree(entry, ignore_errors=True)
 
     def _path(self, version: str, page: int) -> Path:
         # Consecutive pages go to consecutive sets, which fills the sets evenly.
@@ -46,15 +47,16 @@ class PageCache:
         path = self._path(version, page)
         try:
             stored = path.read_bytes()
-            os.utime(path)
         except OSError:
             return None
+        with contextlib.suppress(OSError):  # A cache that cannot be written still serves the pages that it has.
+            os.utime(path)
         return stored[4:] if stored[:4] == self._seal(path, stored[4:]) else None
 
     def put(self, version: str, page: int, data: bytes) -> None:
         path = self._path(version, page)
         try:
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             lock = os.open(path.parent, os.O_RDONLY)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX)
@@ -67,6 +69,5 @@ class PageCache:
         except OSError as error:
             with contextlib.suppress(OSError):
                 path.unlink()
-            if not self._warned:
-                self._warned = True
-                log.warning("cannot write to the cache in %s (%s); reading on without it", self._root, error)
+            if self._unwarned.acquire(blocking=False):
+                log.warning("cannot write to the cache in %s (%s); reading on without adding to it", self._root, error)

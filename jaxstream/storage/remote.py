@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any, BinaryIO, TypeVar
 
 from jaxstream.order.arrays import digest
+from jaxstream.storage import job
 from jaxstream.storage.addresses import shown
 from jaxstream.storage.backends.base import Backend, Entry, Reply, gzipped, ignores_ranges
-from jaxstream.storage.client import Outdated, Store, client_of
+from jaxstream.storage.client import Store, client_of
+from jaxstream.storage.failures import Outdated
 from jaxstream.storage.files import HEAD, Checksums, DataError, File
 from jaxstream.storage.pagecache import PAGE
 from jaxstream.storage.pool import Pending
@@ -100,7 +102,7 @@ class RemoteFile(File):
         The call that makes the check gets the bytes up to `stop`, from the same request.
         """
         client = client_of(self.store)
-        with client.lock(self.address):  # A batch's many requests would otherwise each make the check.
+        with job.holding(client.lock(self.address)):  # A batch's many requests would otherwise each make the check.
             if self.checksums is None or self._checked:
                 return None
             if client.cache is not None:
@@ -122,7 +124,7 @@ class RemoteFile(File):
             return reply
 
         try:
-            reply = client_of(self.store).request(self.address, attempt)
+            reply = client_of(self.store).fetch(self.address, attempt)
         except FileNotFoundError:
             raise DataError(f"{self.url} is missing") from None
         except Outdated as error:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from jaxstream import checks
-from jaxstream.storage.addresses import split_query
+from jaxstream.storage.addresses import names_version, split_query
 from jaxstream.storage.backends.base import Entry
 from jaxstream.storage.client import Store, client_of
 from jaxstream.storage.files import File, LocalFile, local_stat
@@ -181,7 +181,7 @@ class RemoteTree(Tree):
     def file(self, address: str, *, guess: bool = False) -> File | None:
         folder, _, name = split_query(address)[0].rpartition("/")
         try:
-            known = self._remembered(folder, name)
+            known = None if names_version(address) else self._remembered(folder, name)  # A listing has the newest.
             entry = self._client.stat(address) if known is None else known.get(name)
         except FileNotFoundError:
             return None

@@ -1,4 +1,6 @@
+import json
 import socket
+import types
 import uuid
 
 import pytest
@@ -6,7 +8,7 @@ import s3fs
 from moto.server import ThreadedMotoServer
 
 import jaxstream as js
-from tests.storage.servers import Server, s3_options
+from tests.storage.servers import Hub, Server, answer, query_of, s3_options
 
 
 @pytest.fixture(autouse=True)
@@ -64,3 +66,101 @@ def s3_proxy(moto):
     """A server in front of S3, and a function that makes a store that goes through it."""
     with Server(moto) as server:
         yield server, lambda **options: js.Store(options=s3_options(server.url), **options)
+
+
+@pytest.fixture(scope="module")
+def emulator():
+    from gcp_storage_emulator.server import create_server
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with create_server("127.0.0.1", port, in_memory=True):
+        yield port
+
+
+class GcsBucket:
+    """A new bucket in the emulator, behind a server that adds what GCS has and the emulator lacks."""
+
+    def __init__(self, emulator, server):
+        import gcsfs
+
+        self.url = f"gs://b{uuid.uuid4().hex}"
+        self.server = server
+        self.client = gcsfs.GCSFileSystem(token="anon", endpoint_url=f"http://127.0.0.1:{emulator}", project="p")
+        self.client.mkdir(self.url)
+
+    def store(self, **options):
+        return js.Store(options={"token": "anon", "endpoint_url": self.server.url, "project": "p"}, **options)
+
+    def put(self, name, data, **options):
+        self.client.pipe_file(f"{self.url}/{name}", bytes(data), **options)
+
+    def as_gcs_does(self, request, status, headers, data):
+        """Names the generation of what is read, refuses another, and lists seven entries a page."""
+        query = query_of(request)
+        if request.path.startswith("/download") and status < 300:
+            generation = self.client.call("GET", request.path.split("/v1/")[1].split("?")[0], json_out=True)[
+                "generation"
+            ]
+            if query.get("ifGenerationMatch", generation) != generation:
+                return answer(412)
+            return status, {**headers, "x-goog-generation": generation}, data
+        if request.command == "GET" and request.path.split("?")[0].endswith("/o") and status == 200:
+            page = json.loads(data)
+            first = int(query.get("pageToken", 0))
+            more = {"nextPageToken": str(first + 7)} if first + 7 < len(page["items"]) else {}
+            part = {name: page[name][first : first + 7 if more else None] for name in ("items", "prefixes")}
+            return answer(200, json.dumps({**page, **part, **more}).encode())
+        return None
+
+
+@pytest.fixture
+def gcs(emulator):
+    with Server(emulator) as server:
+        bucket = GcsBucket(emulator, server)
+        server.edit = bucket.as_gcs_does
+        yield bucket
+
+
+@pytest.fixture
+def hub():
+    with Server(Hub()) as server:
+        yield server
+
+
+@pytest.fixture(params=["http", "s3", "gs", "hf"])
+def place(request, tmp_path):
+    """A folder in each kind of store, with the `server` that answers for it, `store(...)` and `put(name, data)`."""
+    protocol = request.param
+    if protocol == "http":
+        server = request.getfixturevalue("web")
+        url = server.url
+        options = {}
+    elif protocol == "s3":
+        server, _ = request.getfixturevalue("s3_proxy")
+        url, _, client = request.getfixturevalue("bucket")
+        options = s3_options(server.url)
+    elif protocol == "gs":
+        gcs = request.getfixturevalue("gcs")
+        server = gcs.server
+        url = gcs.url
+        options = gcs.store().options
+    else:
+        server = request.getfixturevalue("hub")
+        url = "hf://datasets/org/data"
+        options = {"endpoint": server.url, "token": "dummy"}
+
+    def put(name, data):
+        writers = {
+            "http": lambda: (tmp_path / name).write_bytes(bytes(data)),
+            "s3": lambda: client.pipe(f"{url}/{name}", bytes(data)),
+            "gs": lambda: gcs.put(name, data),
+            "hf": lambda: server.source.push({name: bytes(data)}),
+        }
+        writers[protocol]()
+        return f"{url}/{name}"
+
+    def store(**settings):
+        return js.Store(options=options, **settings)
+
+    return types.SimpleNamespace(protocol=protocol, url=url, server=server, store=store, put=put)

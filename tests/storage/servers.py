@@ -41,13 +41,16 @@ class Handler(BaseHTTPRequestHandler):
 
     def from_upstream(self):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.source)) as upstream:
-            upstream.request(self.command, self.path, self.body, dict(self.headers))
+            path = re.sub(r"^http://[^/]*", "", self.path)  # A request to a proxy has the whole address.
+            upstream.request(self.command, path, self.body, dict(self.headers))
             reply = upstream.getresponse()
             return reply.status, {k: v for k, v in reply.getheaders() if k.lower() != "connection"}, reply.read()
 
     def do_GET(self):
         server = self.server
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if server.stopping.is_set():
+            return self.send(*answer(410))
         sources = {int: self.from_upstream, Hub: lambda: server.source.reply(self)}
         status, headers, data = server.around(self, sources.get(type(server.source), self.from_folder))
         server.log.append((self.command, self.path, self.headers))
@@ -74,13 +77,16 @@ class Handler(BaseHTTPRequestHandler):
             headers = {"Content-Length": len(data)}
         elif fault == "cut":
             data, self.close_connection = data[: len(data) // 2], True
+        self.send(status, headers, data)
+
+    def send(self, status, headers, data):
         self.send_response_only(status)
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else data)
 
-    do_HEAD = do_POST = do_PUT = do_DELETE = do_GET
+    do_HEAD = do_POST = do_PUT = do_DELETE = do_CONNECT = do_GET
 
 
 def answer(status, body=b"", **headers):
@@ -155,8 +161,8 @@ class Server(ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, source):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, source, port=0):
+        super().__init__(("127.0.0.1", port), Handler)
         self.source, self.url = source, f"http://127.0.0.1:{self.server_port}"
         self.lock, self.stopping = threading.Lock(), threading.Event()
         self.delay, self.fault, self.ranges, self.absent = 0, lambda path: None, True, 404
@@ -168,7 +174,13 @@ class Server(ThreadingHTTPServer):
         pass  # Clients hang up on purpose.
 
     def __exit__(self, *_):
+        """Answers 410 for a while before it closes, or reads that were begun ahead would wait out an outage."""
         self.stopping.set()
+        closing = threading.Timer(3, self.close)
+        closing.daemon = True
+        closing.start()
+
+    def close(self):
         self.shutdown()
         self.server_close()
 

@@ -2,70 +2,17 @@
 
 import json
 import pickle
-import socket
 import time
-import uuid
 
 import numpy as np
 import pytest
-from gcp_storage_emulator.server import create_server
 
 import jaxstream as js
 from tests.sources.test_formats import everything, listed, written
-from tests.storage.servers import Server, answer, query_of
+from tests.storage.servers import answer, query_of
 from tests.support import documents, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
-
-
-@pytest.fixture(scope="module")
-def emulator():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    with create_server("127.0.0.1", port, in_memory=True):
-        yield port
-
-
-class Bucket:
-    def __init__(self, emulator, server):
-        import gcsfs
-
-        self.url = f"gs://b{uuid.uuid4().hex}"
-        self.server = server
-        self.client = gcsfs.GCSFileSystem(token="anon", endpoint_url=f"http://127.0.0.1:{emulator}", project="p")
-        self.client.mkdir(self.url)
-
-    def store(self, **options):
-        return js.Store(options={"token": "anon", "endpoint_url": self.server.url, "project": "p"}, **options)
-
-    def put(self, name, data, **options):
-        self.client.pipe_file(f"{self.url}/{name}", bytes(data), **options)
-
-    def as_gcs_does(self, request, status, headers, data):
-        """Names the generation of what is read, refuses another, and lists seven entries a page."""
-        query = query_of(request)
-        if request.path.startswith("/download") and status < 300:
-            generation = self.client.call("GET", request.path.split("/v1/")[1].split("?")[0], json_out=True)[
-                "generation"
-            ]
-            if query.get("ifGenerationMatch", generation) != generation:
-                return answer(412)
-            return status, {**headers, "x-goog-generation": generation}, data
-        if request.command == "GET" and request.path.split("?")[0].endswith("/o") and status == 200:
-            page = json.loads(data)
-            first = int(query.get("pageToken", 0))
-            more = {"nextPageToken": str(first + 7)} if first + 7 < len(page["items"]) else {}
-            part = {name: page[name][first : first + 7 if more else None] for name in ("items", "prefixes")}
-            return answer(200, json.dumps({**page, **part, **more}).encode())
-        return None
-
-
-@pytest.fixture
-def gcs(emulator):
-    with Server(emulator) as server:
-        bucket = Bucket(emulator, server)
-        server.edit = bucket.as_gcs_does
-        yield bucket
 
 
 def refusal(status):
@@ -203,7 +150,13 @@ def test_an_object_that_is_replaced_in_mid_run_is_an_error(tmp_path, gcs, cached
 
 
 @pytest.mark.parametrize("replacing", [False, True])
-def test_a_writer_that_is_overtaken_at_the_manifest_loses(gcs, replacing):
+def test_a_writer_that_is_overtaken_at_the_manifest_loses(gcs, replacing, monkeypatch):
+    put_file = type(gcs.client)._put_file
+
+    async def with_no_condition(self, *paths, if_generation_match=None, **options):  # As before gcsfs 2026.12.
+        return await put_file(self, *paths, **options)
+
+    monkeypatch.setattr(type(gcs.client), "_put_file", with_no_condition)
     url = f"{gcs.url}/c"
     conditions = []
     if replacing:

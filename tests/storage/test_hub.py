@@ -1,24 +1,19 @@
 """The real Hugging Face client against a small Hub."""
 
 import pickle
+import types
 
 import numpy as np
 import pytest
 
 import jaxstream as js
 from tests.sources.test_formats import everything, listed, written
-from tests.storage.servers import Hub, Server, answer
+from tests.storage.servers import Server, answer, query_of
 from tests.support import documents, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 
 REPO = "hf://datasets/org/data"
-
-
-@pytest.fixture
-def hub():
-    with Server(Hub()) as server:
-        yield server
 
 
 def store(hub, token=False, **options):
@@ -89,3 +84,82 @@ def test_a_private_repository_keeps_the_hint_to_log_in(hub):
     with pytest.raises(PermissionError, match=r"t\.bin is denied.*gated"):
         corpus[0]
     assert len(hub.log) == 1
+
+
+@pytest.fixture
+def cdn(tmp_path, hub):
+    """Another server, to which the Hub redirects for `t.bin`. An address is good while it has the current `signature`.
+
+    With `ties_range`, one that was asked for with a range is good for that range alone.
+    """
+    data = (np.arange(320_001) % 60_000).astype("<u2").tobytes()
+    hub.source.push({"t.bin": data})
+    hub.source.token = "dummy-token"
+    (tmp_path / "blob").write_bytes(data)
+    with Server(tmp_path) as server:
+        cdn = types.SimpleNamespace(server=server, signature="first", ties_range=False)
+
+        def redirect(request, status, *_):
+            tied = request.headers.get("Range", "") if cdn.ties_range else ""
+            target = f"{server.url}/blob?signature={cdn.signature}&range={tied}"
+            return answer(302, Location=target) if "/resolve/" in request.path and status < 300 else None
+
+        def check(request, *_):
+            query = query_of(request)
+            is_good = query["signature"] == cdn.signature and query.get("range") in (None, request.headers["Range"])
+            return None if is_good else answer(403)
+
+        hub.edit = redirect
+        server.edit = check
+        yield cdn
+
+
+def resolves(hub):
+    return sum("/resolve/" in path for _, path, _ in hub.log)
+
+
+def reads_right(batch):
+    return np.array_equal(batch["targets"], (batch["inputs"] + 1) % 60_000)
+
+
+@pytest.mark.parametrize("ties_range", [False, True])
+def test_many_ranges_resolve_a_file_once_and_the_token_stays_with_the_hub(hub, cdn, ties_range):
+    cdn.ties_range = ties_range
+    rows = js.windows(js.open_tokens(f"{REPO}/t.bin", dtype="uint16", store=store(hub, "dummy-token")), 1000)
+    assert all(reads_right(rows[row]) for row in range(320))
+    assert resolves(hub) == 1 + ties_range and len(cdn.server.log) > 320
+    assert not [headers for _, _, headers in cdn.server.log if "dummy-token" in str(headers)]
+
+
+def test_requests_at_once_share_the_first_redirect_and_the_renewal_of_an_expired_one(hub, cdn):
+    corpus = js.open_tokens(f"{REPO}/t.bin", dtype="uint16", store=store(hub, "dummy-token"))
+    batches = pickle.loads(pickle.dumps(js.windows(corpus, 1000).shuffle(0).batch(16)))
+    hub.log.clear()
+    hub.delay = 0.05
+    assert reads_right(batches[0]) and resolves(hub) == 1
+    cdn.signature = "second"
+    assert reads_right(batches[9]) and resolves(hub) == 2
+    assert not [headers for _, _, headers in cdn.server.log if "dummy-token" in str(headers)]
+    cdn.signature = "third"
+    hub.source.token = "another-token"
+    with pytest.raises((js.DataError, PermissionError), match=r"t\.bin"):
+        batches[5]
+
+
+def test_a_target_that_always_refuses_is_an_error_without_its_signature(hub, cdn):
+    cdn.signature = "hunter2hunter2"
+    corpus = js.open_tokens(f"{REPO}/t.bin", dtype="uint16", store=store(hub, "dummy-token"))
+    cdn.server.edit = lambda *_: answer(403)
+    with pytest.raises(PermissionError, match=r"t\.bin is denied") as caught:
+        corpus[0]
+    assert resolves(hub) <= 2 and cdn.signature not in str(caught.value)
+
+
+def test_a_redirect_within_the_hub_keeps_the_token(hub):
+    hub.source.push({"t.bin": tokens(3), "moved.bin": tokens(3)})
+    hub.source.token = "dummy-token"
+    hub.edit = lambda request, *_: (
+        answer(307, Location=request.path.replace("t.bin", "moved.bin")) if request.path.endswith("/t.bin") else None
+    )
+    corpus = js.open_tokens(f"{REPO}/t.bin", dtype="uint16", store=store(hub, "dummy-token"))
+    assert set(corpus[0]) == {3} and sum(path.endswith("/t.bin") for _, path, _ in hub.log) == 1

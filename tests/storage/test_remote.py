@@ -1,16 +1,20 @@
+import errno
 import itertools
 import json
 import os
 import pickle
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jaxstream as js
+from jaxstream.storage.backends.shortcut import Endpoint
 from tests.rows.test_records import write_parquet
 from tests.sources.test_formats import everything, megatron, written
-from tests.storage.servers import Server, s3_options
+from tests.storage.servers import Server, answer, s3_options
+from tests.storage.test_requests import TOKENS, is_right, rows_at, senders
 from tests.support import column, command, documents, eventually, finish, plain, restored, start_python, state_after
 
 # The clients' connection pools are closed by the garbage collector.
@@ -189,6 +193,35 @@ def test_the_disk_cache_serves_repeats_but_never_stale_or_damaged_pages(tmp_path
         opened[0]
 
 
+@pytest.mark.parametrize("state", ["cannot be made", "empty", "holds one file"])
+def test_a_read_only_cache_gives_one_warning_and_serves_what_it_has(tmp_path, web, caplog, monkeypatch, state):
+    cache = tmp_path / "cache"
+    for name in ("a.bin", "b.bin"):
+        np.full(1_000_001, 3, "<u2").tofile(tmp_path / name)
+    if state == "cannot be made":
+        cache = tmp_path / "a.bin/cache"
+    elif state == "empty":
+        cache.mkdir()
+    else:
+        cached_sum(f"{web.url}/a.bin", cache)
+
+    def refusing(call):
+        def refused(path, *arguments, **options):
+            if str(path).startswith(f"{tmp_path}/cache/"):
+                raise PermissionError(errno.EACCES, "Permission denied", str(path))
+            return call(path, *arguments, **options)
+
+        return refused
+
+    for owner, name in [(os, "mkdir"), (os, "utime"), (os, "unlink"), (Path, "write_bytes")]:
+        monkeypatch.setattr(owner, name, refusing(getattr(owner, name)))  # A folder's mode would not stop root.
+    if state == "holds one file":
+        web.requests = 0
+        assert cached_sum(f"{web.url}/a.bin", cache) == 3_000_000 and web.requests == 0 and not caplog.text
+    assert cached_sum(f"{web.url}/b.bin", cache) == 3_000_000
+    assert caplog.text.count("cannot write to the cache") == 1
+
+
 def test_processes_share_the_cache_within_its_cap(tmp_path, web):
     tokens = np.arange(3_000_001) % 60_000
     tokens.astype("<u2").tofile(tmp_path / "a.bin")
@@ -208,3 +241,34 @@ def test_workers_read_remote_rows(tmp_path, web):
     far = js.windows(js.open_tokens(f"{web.url}/c"), 64).shuffle(0).batch(4)
     with js.Loader(far, workers=1) as loader:
         assert [plain(batch) for batch in itertools.islice(loader, 5)] == [plain(near[step]) for step in range(5)]
+
+
+def test_obstore_follows_a_bucket_to_its_region(bucket, s3_proxy):
+    url, _, client = bucket
+    server, store = s3_proxy
+    client.pipe(f"{url}/a.bin", TOKENS.tobytes())
+    moved = answer(301, b"<Error><Code>PermanentRedirect</Code></Error>", x_amz_bucket_region="eu-west-1")
+
+    def in_europe(request, status, headers, data):
+        if "/eu-west-1/" not in request.headers["Authorization"]:
+            return moved
+        return status, {**headers, "x-amz-bucket-region": "eu-west-1"}, data
+
+    server.edit = in_europe
+    rows = rows_at(f"{url}/a.bin", store())
+    assert is_right(rows, 7)
+    server.log.clear()
+    assert is_right(rows, 99) and [by_s3fs for by_s3fs, *_ in senders(server)] == [False]
+
+
+@pytest.mark.parametrize(
+    ("url", "virtual", "bucket", "wanted"),
+    [
+        ("https://s3.amazonaws.com", False, "b", "https://b.s3.eu-west-1.amazonaws.com"),
+        ("https://s3.us-east-2.amazonaws.com", False, "a.b", "https://s3.eu-west-1.amazonaws.com/a.b"),
+        ("http://localhost:9000/under/", False, "b", "http://localhost:9000/under/b"),
+        ("https://example.org", True, "b", "https://b.example.org"),
+    ],
+)
+def test_the_address_of_a_bucket_that_obstore_is_given(url, virtual, bucket, wanted):
+    assert Endpoint(url, "eu-west-1", virtual).of_bucket(bucket) == wanted

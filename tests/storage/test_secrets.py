@@ -1,3 +1,4 @@
+import base64
 import json
 import logging
 import traceback
@@ -8,6 +9,7 @@ import pytest
 import jaxstream as js
 from tests.sources.test_formats import listed, megatron
 from tests.storage.servers import answer, s3_options
+from tests.storage.test_requests import TOKENS, is_right, rows_at, senders
 from tests.support import command, state_after
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
@@ -96,3 +98,67 @@ def test_a_store_that_repeats_the_key_in_its_refusal(bucket, s3_proxy):
     with pytest.raises(OSError, match="<hidden> has expired") as caught:
         js.FileList.find(f"{bucket[0]}/*", store=js.Store(options={**s3_options(server.url), "token": SECRET}))
     assert SECRET not in told(caught.value)
+
+
+AMBIENT = dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_TOKEN"), SECRET)
+
+
+def all_sent(server):
+    return "".join(f"{path} {headers}" for _, path, headers in server.log)
+
+
+@pytest.mark.parametrize("keys", ["options", "with a token", "client_kwargs", "profile", "anon"])
+def test_the_environments_credentials_never_reach_an_endpoint_with_its_own(
+    tmp_path, bucket, s3_proxy, monkeypatch, keys
+):
+    url, _, client = bucket
+    server, _ = s3_proxy
+    client.pipe(f"{url}/a.bin", TOKENS.tobytes(), ACL="public-read")
+    (tmp_path / "profiles").write_text("[own]\naws_access_key_id = own\naws_secret_access_key = own\n")
+    for name, value in {**AMBIENT, "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "profiles")}.items():
+        monkeypatch.setenv(name, value)
+    options = {
+        "options": {"key": "own", "secret": "own"},
+        "with a token": {"key": "own", "secret": "own", "token": "own token"},
+        "client_kwargs": {"client_kwargs": {"aws_access_key_id": "own", "aws_secret_access_key": "own"}},
+        "profile": {"profile": "own"},
+        "anon": {"anon": True},
+    }[keys]
+    assert is_right(rows_at(f"{url}/a.bin", js.Store(options={"endpoint_url": server.url, **options})), 7)
+    by_s3fs, signer, token = senders(server)[-1]
+    assert not by_s3fs and ("Credential=own/" in signer) == (keys != "anon") and token == options.get("token")
+    assert SECRET not in all_sent(server)
+
+
+def test_the_environments_credentials_are_used_when_no_others_are_given(bucket, s3_proxy, monkeypatch):
+    url, _, client = bucket
+    server, _ = s3_proxy
+    client.pipe(f"{url}/a.bin", TOKENS.tobytes())
+    for name, value in AMBIENT.items():
+        monkeypatch.setenv(name, value)
+    assert is_right(rows_at(f"{url}/a.bin", js.Store(options={"endpoint_url": server.url})), 7)
+    by_s3fs, signer, token = senders(server)[-1]
+    assert not by_s3fs and f"Credential={SECRET}/" in signer and token == SECRET
+
+
+@pytest.mark.parametrize("setting", ["key for encryption", "endpoint and payer"])
+def test_obstore_takes_no_other_setting_from_the_environment(bucket, s3_proxy, web, monkeypatch, setting):
+    url, _, client = bucket
+    server, store = s3_proxy
+    client.pipe(f"{url}/a.bin", TOKENS.tobytes())
+    key = base64.b64encode(bytes(32)).decode()
+    encrypting = {"AWS_SERVER_SIDE_ENCRYPTION": "sse-c", "AWS_SSE_CUSTOMER_KEY_BASE64": key}
+    elsewhere = {"AWS_ENDPOINT_URL": web.url, "AWS_ENDPOINT_URL_S3": web.url, "AWS_REQUEST_PAYER": "true"}
+    for name, value in (encrypting if setting == "key for encryption" else elsewhere).items():
+        monkeypatch.setenv(name, value)
+    assert is_right(rows_at(f"{url}/a.bin", store()), 7)
+    assert not web.log and key not in all_sent(server) and "payer" not in all_sent(server).lower()
+
+
+def test_no_store_with_its_own_options_is_sent_a_login_of_the_environment(tmp_path, place, monkeypatch):
+    url = place.put("a.bin", TOKENS)
+    (tmp_path / "netrc").write_text(f"default login me password {SECRET}\n")
+    for name, value in {**AMBIENT, "HF_TOKEN": SECRET, "NETRC": str(tmp_path / "netrc")}.items():
+        monkeypatch.setenv(name, value)
+    assert is_right(rows_at(url, place.store()), 7)
+    assert SECRET not in all_sent(place.server) and "Basic" not in all_sent(place.server)

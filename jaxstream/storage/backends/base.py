@@ -37,9 +37,10 @@ class Reply(NamedTuple):
 class Status(Exception):
     """An HTTP reply that is not a success."""
 
-    def __init__(self, status: int, reason: str) -> None:
+    def __init__(self, status: int, reason: str, headers: Mapping[str, str]) -> None:
         super().__init__(f"{status} {reason}".strip())
         self.status = status
+        self.headers = headers
 
 
 class Backend:
@@ -67,13 +68,13 @@ class Backend:
     def _limit(self) -> dict[str, float]:
         return {"timeout": self.timeout} if self.system.async_impl else {}
 
-    def _wait(self, call: Any, *args: Any) -> Any:
-        """Runs a coroutine function on the file system's event loop."""
+    def _wait(self, call: Any, *args: Any, timeouts: int = 1) -> Any:
+        """Runs a coroutine function on the file system's event loop, for at most that many times the time-out."""
         import asyncio  # Slow to import, and local files do without it.
 
         future = asyncio.run_coroutine_threadsafe(call(*args), self.system.loop)
         try:
-            return future.result(self.timeout)
+            return future.result(self.timeout * timeouts)
         finally:
             future.cancel()
 

@@ -6,6 +6,7 @@ from urllib.parse import quote, urlsplit
 
 from jaxstream.storage.addresses import split_query
 from jaxstream.storage.backends.base import Backend, Entry, Reply, Status, is_encoded, range_header, size_in_reply
+from jaxstream.storage.backends.proxies import with_proxies
 
 
 class HttpBackend(Backend):
@@ -17,7 +18,7 @@ class HttpBackend(Backend):
 
     def _options(self, given: dict[str, Any]) -> dict[str, Any]:
         session = {"requote_redirect_url": False, **given.get("client_kwargs", {})}
-        return {"get_client": _session, **given, "client_kwargs": session}
+        return {"get_client": _session, **given, "client_kwargs": with_proxies(session)}
 
     async def _send(self, method: str, address: str, headers: dict[str, str]) -> Any:
         import yarl
@@ -31,7 +32,7 @@ class HttpBackend(Backend):
         reply = await session.request(method, url or self.system.encode_url(address), **options)
         if reply.status >= 300:
             reply.release()
-            raise Status(reply.status, reply.reason or "")
+            raise Status(reply.status, reply.reason or "", reply.headers)
         return reply
 
     async def _stat(self, method: str, address: str) -> Entry:
@@ -47,7 +48,8 @@ class HttpBackend(Backend):
                 self._answers_head.add(host)
                 return entry
         except Status as error:
-            if error.status == 404 and host in self._answers_head:
+            is_final = error.status == 404 and host in self._answers_head
+            if is_final or "Retry-After" in error.headers:
                 raise
         except ConnectionError:
             pass
