@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.corpus.tokens import Tokens
-from jaxstream.gather.pieces import DATA, TAPE, Pieces, under
+from jaxstream.gather.pieces import DATA, TAPE, Pieces, TokenFields, under
 from jaxstream.order.arrays import groups
 from jaxstream.sources.source import Source
 
@@ -59,7 +59,7 @@ def origins_of(pieces: Pieces, names: Container[str] | None = None, outer: str =
         elif use.corpus is None:
             yield Origins(use.source, name, which, pieces.epoch[which], records)
         elif records[0] == TAPE:
-            yield _on_tape(use.corpus, name, pieces, which)
+            yield _on_tape(use.corpus, name, pieces, which, cast(TokenFields, use.token_fields).shift)
         else:
             first = pieces.start[which] - use.corpus.documents.starts(records)
             tokens = first, first + pieces.count[which]
@@ -70,7 +70,7 @@ def origins_of(pieces: Pieces, names: Container[str] | None = None, outer: str =
             yield Origins(use.source, name, which, pieces.epoch[which], records, tokens, slots)
 
 
-def _on_tape(source: Tokens, name: str, pieces: Pieces, which: Array) -> Origins:
+def _on_tape(source: Tokens, name: str, pieces: Pieces, which: Array, shift: int) -> Origins:
     """Returns the origins of pieces that are bare stretches of tokens, whose documents are looked up here."""
     which = which[pieces.count[which] > 0]
     held, documents = source.documents.touching(pieces.start[which], pieces.start[which] + pieces.count[which])
@@ -81,7 +81,7 @@ def _on_tape(source: Tokens, name: str, pieces: Pieces, which: Array) -> Origins
     column = pieces.column[which]
     low = np.maximum(begin, start)
     high = np.minimum(end, start + count)
-    slots = column + np.maximum(low - start - 1, 0), column + np.minimum(high - start, count - 1)
+    slots = column + np.maximum(low - start - shift, 0), column + np.minimum(high - start, count - shift)
     return Origins(source, name, which, pieces.epoch[which], documents, (low - begin, high - begin), slots)
 
 

@@ -61,6 +61,11 @@ class TokenFields:
         return spec | {name: each for extra in self.extras for name, each in extra.spec(width).items()}
 
     @property
+    def shift(self) -> int:
+        """How many of a piece's first tokens are not targets. After a `bos_id`, every token is one."""
+        return int(self.bos_id is None)
+
+    @property
     def filler(self) -> dict[str, int]:
         values = {"inputs": self.pad_id, "targets": self.pad_id, "record": -1}
         return {name: values[role] for role, name in self.names if role in values}

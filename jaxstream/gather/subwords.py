@@ -17,15 +17,16 @@ class SubwordWeights:
 
     source: Tokens
     continues: Array
+    shift: int = 1
 
     def spec(self, width: int) -> dict[str, Spec]:
         return {"subword_weights": Spec((width,), np.dtype(np.float32))}
 
     def __call__(self, pieces: Pieces, arrays: dict[str, Array]) -> dict[str, Array]:
-        pieces = pieces[pieces.count > 1]
+        pieces = pieces[pieces.count > self.shift]
         out = arrays["weights"].copy()
-        slots = spread(pieces.row * out.shape[1] + pieces.column, pieces.count - 1)[1]
-        out.reshape(-1)[slots] *= self._shares(pieces.start + 1, pieces.count - 1)
+        slots = spread(pieces.row * out.shape[1] + pieces.column, pieces.count - self.shift)[1]
+        out.reshape(-1)[slots] *= self._shares(pieces.start + self.shift, pieces.count - self.shift)
         return {"subword_weights": out}
 
     def _shares(self, starts: Array, counts: Array) -> Array:

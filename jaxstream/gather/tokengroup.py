@@ -148,7 +148,7 @@ class TokenGroup:
             source = cast(Tokens, use.source)
             if use.continuous and source.delimiter is not None:
                 table.delimiter[members] = source.delimiter.id
-                table.lag[members] = not source.delimiter.leads
+                table.lag[members] = self._token_fields.shift - source.delimiter.leads
                 self._delimited = True
             elif use.continuous:
                 starts = pieces.start[members]
