@@ -14,6 +14,7 @@ from jaxstream.layouts.bucketed import bucketed
 from jaxstream.layouts.packed import packed
 from jaxstream.layouts.padded import padded
 from jaxstream.layouts.records import records
+from jaxstream.layouts.segments import segment_offsets
 from jaxstream.layouts.sequences import sequences
 from jaxstream.layouts.windows import windows
 from jaxstream.preparing.prepare import prepare
@@ -65,6 +66,7 @@ __all__ = [
     "padded",
     "prepare",
     "records",
+    "segment_offsets",
     "sequences",
     "windows",
     "write_tokens",

@@ -5,13 +5,14 @@ hides only that one makes no prompt. The checks here read a bounded part of the 
 """
 
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import numpy as np
 
 from jaxstream import rules
 from jaxstream.checks import Array
 from jaxstream.corpus.tokens import Tokens
-from jaxstream.gather.pieces import Pieces
+from jaxstream.gather.pieces import Pieces, TokenFields
 from jaxstream.order.arrays import offsets_of
 from jaxstream.pipeline.lengths import cut
 from jaxstream.pipeline.node import Node, Places, leaves
@@ -54,12 +55,13 @@ def hides_tokens(source: Tokens, first_tokens: bool) -> bool:
 def cut_documents(source: Tokens, starts: Array, counts: Array, unscored: Array, width: int) -> Array:
     """Returns the documents of which one of these pieces trains on an answer, and lacks some of its prompt.
 
-    It looks back one row's `width` from each piece. That is enough, since some cut lies so near each prompt's end.
+    A piece's first `unscored` tokens are not trained on. It looks back one row's `width` from each piece. That is
+    enough, since some cut lies so near each prompt's end.
     """
     documents = source.documents.locate(starts)
     begin, end = source.documents.bounds(documents)
     stop = np.minimum(starts + counts, end)
-    inside = (begin < starts) & (starts + 1 + unscored < stop)
+    inside = (begin < starts) & (starts + unscored < stop)
     documents, begin, starts, unscored, stop = (each[inside] for each in (documents, begin, starts, unscored, stop))
     if not len(documents):
         return documents
@@ -72,7 +74,7 @@ def cut_documents(source: Tokens, starts: Array, counts: Array, unscored: Array,
 
     past_first = np.maximum(low, begin + 1)
     loses_prompt = (trained(low, starts) < starts - low) & (trained(past_first, starts + 1) < starts + 1 - past_first)
-    return documents[loses_prompt & (trained(starts + 1 + unscored, stop) > 0)]
+    return documents[loses_prompt & (trained(starts + unscored, stop) > 0)]
 
 
 def refuse_cut(source: Tokens, documents: Array, cause: str, remedy: str) -> None:
@@ -92,6 +94,11 @@ def _rows_at_once(source: Tokens, width: int) -> int:
     return min(max(_stretch_of(source) // width, 1), _MOST_ROWS)
 
 
+def sampled_rows(source: Tokens, rows: int, width: int) -> list[range]:
+    """Returns runs that cover so many rows of `width` slots, or a bounded number that are spread evenly over them."""
+    return _stretches(rows, _rows_at_once(source, width))
+
+
 def is_sampled(leaf: Node, width: int) -> bool:
     """Returns whether the leaf has too many rows for `check_answers_whole` to look at them all."""
     return leaf.end > _STRETCHES * _rows_at_once(leaf.traits.corpora[0], width)
@@ -106,9 +113,11 @@ def _sample(leaf: Node, width: int, epochs: int) -> Iterator[Pieces]:
 
 
 def _check_pieces(source: Tokens, pieces: Pieces, width: int, cause: str, remedy: str) -> None:
-    pieces = pieces[pieces.count > 1]
+    shift = cast(TokenFields, pieces.uses[0].token_fields).shift
+    pieces = pieces[pieces.count > shift]
     if len(pieces):
-        refuse_cut(source, cut_documents(source, pieces.start, pieces.count, pieces.unscored, width), cause, remedy)
+        found = cut_documents(source, pieces.start, pieces.count, pieces.unscored + shift, width)
+        refuse_cut(source, found, cause, remedy)
 
 
 def check_answers_whole(leaf: Node, width: int, epochs: int, cause: str, remedy: str) -> None:

@@ -15,10 +15,10 @@ def check_marks_kept(batches: Node, kept: Collection[str]) -> None:
         return
     traits = batches.traits
     known = {name for spec in batches.specs() for name in spec}
-    targets = [name for name in sorted(known) if name.rpartition("/")[2] == "targets"]
+    targets = [name for name in sorted(known) if _is_target(name, traits)]
     # With no field of targets, any field may be trained on, but only a mask is sure to have been meant.
     for target in [name for name in targets if name in kept] if targets else [""]:
-        prefix = target.removesuffix("targets")
+        prefix = _prefix(target)
         weights = {f"{prefix}weights", "subword_weights"} | (traits.marks - traits.weights)
         if not target:
             weights |= traits.weights
@@ -36,6 +36,17 @@ def check_marks_kept(batches: Node, kept: Collection[str]) -> None:
                 )
 
 
+def _prefix(name: str) -> str:
+    """Returns what the names of one corpus's fields start with, such as `chosen/`."""
+    return name[: name.rfind("/") + 1]
+
+
+def _is_target(name: str, traits: Traits) -> bool:
+    """Returns whether a loss is taken over this field. `tokens` counts only where a layout made it, unshifted."""
+    own = name.removeprefix(_prefix(name))
+    return own == "targets" or (own == "tokens" and traits.all_tokens and name in traits.filler)
+
+
 def _uncounted(batches: Node, target: str, has_weights: bool) -> Iterator[tuple[str, set[str]]]:
     """Yields what the batches hold that must not count, each with the fields other than weights that mark it."""
     traits = batches.traits
@@ -45,7 +56,7 @@ def _uncounted(batches: Node, target: str, has_weights: bool) -> Iterator[tuple[
         yield MASKED_SLOTS, set()
     if not target:
         return
-    of_padding = {target.removesuffix("targets") + "segment_ids"}
+    of_padding = {_prefix(target) + "segment_ids"}
     if all(_pads_with_no_token(leaf.traits, target) for leaf in leaves(batches)):
         of_padding.add(target)
     if has_weights and any(hides_tokens(corpus, True) for leaf in leaves(batches) for corpus in leaf.traits.corpora):
@@ -55,7 +66,9 @@ def _uncounted(batches: Node, target: str, has_weights: bool) -> Iterator[tuple[
     if has_weights and _has_padding(batches):
         yield "padding", of_padding
     if FILLER_ROWS in traits.hidden:
-        by_number = {name for name, value in traits.filler.items() if name in ("index", "source_id") and value < 0}
+        by_number = {
+            name for name, value in traits.filler.items() if name in ("index", "source_id", "documents") and value < 0
+        }
         yield FILLER_ROWS, of_padding | by_number | {traits.mask_field}
 
 

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxstream import checks, rules
-from jaxstream.checks import Array
+from jaxstream.checks import MAX_ID, Array
 from jaxstream.corpus.corpus import Corpus, tokens_of
 from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather.pieces import Pieces
-from jaxstream.layouts.base import MeasuredRows, TokenLayout, token_fields_for
-from jaxstream.layouts.overlong import Overlong, check_overlong_answers, lost_to_length
+from jaxstream.layouts.base import MeasuredRows, TokenLayout, as_arguments, token_fields_for
+from jaxstream.layouts.overlong import Overlong, check_overlong_answers, lost_to_length, unshifted
 from jaxstream.layouts.packed_blocks import packed_blocks
+from jaxstream.layouts.segments import SegmentDocuments, merged_by_bound
 from jaxstream.order.arrays import spread
 from jaxstream.order.packing import Packing, row_patterns
 from jaxstream.pipeline.hits import Hits, Query
-from jaxstream.pipeline.layout import Census
+from jaxstream.pipeline.layout import MAX_SEQ_LEN, Census
 from jaxstream.pipeline.node import Places
 from jaxstream.pipeline.traits import Padding, Reshuffle, Sharing, Traits
 from jaxstream.seq2seq.packed_pairs import packed_pairs
@@ -37,6 +38,8 @@ def packed(
     subwords: Vocabulary | None = None,
     block: int | None = None,
     max_segments: int | None = None,
+    documents: bool = False,
+    shift: bool = True,
     target: Corpus | None = None,
     target_len: int | None = None,
     bos_id: int | None = None,
@@ -64,7 +67,12 @@ def packed(
         subwords: The corpus's `Vocabulary`, to add the field `subword_weights` as in `windows`. It is not for pairs.
         block: How many rows are packed from each stretch of the corpus, such as 256. It may be from 2 to 65,536, and
             is not for pairs.
-        max_segments: The most documents, or pairs, that a row may hold. It cannot go with `block`.
+        max_segments: The most documents, or pairs, that a row may hold. A block has a fixed number of rows, so if they
+            cannot hold its documents apart, a row's shortest share its last segment, and `lost` counts them.
+        documents: Whether to add the field `documents`, which has `max_segments` values: each segment's document, as
+            `explain` numbers it, or -1. A shared segment has its first. A corpus with no index is scanned for this.
+        shift: If false, one field `tokens` takes the place of `inputs` and `targets`, and `weights` lines up with it.
+            A document of n tokens then takes n slots. It is not for pairs.
         target: A parallel corpus, whose document i goes with document i of `corpus`.
         target_len: The length of the decoder's side, by default `seq_len`.
         bos_id: For pairs, the id that starts the decoder's input. By default it is the target corpus's own.
@@ -87,26 +95,43 @@ def packed(
     checks.choice("overlong", overlong, ("split", "truncate", "drop", "error"))
     seed = checks.random_seed(seed)
     max_segments = None if max_segments is None else checks.integer("max_segments", max_segments, 1)
-    if target is not None and (block is not None or subwords is not None):
-        raise ValueError("block and subwords are for one corpus; leave them out to pack pairs")
+    if checks.flag("documents", documents):
+        _check_numbers_fit(corpus, max_segments)
+    listed = max_segments if documents else None
+    if target is not None and (block is not None or subwords is not None or not shift):
+        raise ValueError("block and subwords are for one corpus, as is shift=False; leave them out to pack pairs")
     if target is None and (target_len, bos_id, eos_id) != (None, None, None):
         raise ValueError("target_len, bos_id and eos_id are for sentence pairs; give target= too")
-    if block is not None and (overlong != "split" or max_segments is not None):
-        option = "max_segments" if overlong == "split" else f"overlong={overlong!r}"
-        raise ValueError(f"{option} needs a pass over the documents' lengths, and block= makes none; leave out one")
+    if block is not None and overlong != "split":
+        raise ValueError(
+            f"overlong={overlong!r} needs a pass over the documents' lengths, and block= makes none; leave out one"
+        )
     with rules.inherited(corpus, target):
         if target is not None:
             sides = sides_of(corpus, target, bos_id, eos_id, pad_id)
             pairs = packed_pairs(sides, seq_len, target_len, seed, overlong, max_segments)
+            if listed is not None:
+                pairs = replace(pairs, documents=SegmentDocuments(sides[0].source, listed))
             sources, targets = pairs.loss.tokens
             return MeasuredRows(pairs, {"documents": pairs.loss.records, "source tokens": sources, "targets": targets})
-        token_fields = token_fields_for(corpus, seq_len, pad_id, subwords)
+        merge_after = None if block is None else max_segments
+        token_fields = token_fields_for(
+            corpus, seq_len, pad_id, subwords, shift=shift, merge_after=merge_after, documents=listed
+        )
         if block is not None:
-            return MeasuredRows(
-                packed_blocks(tokens_of(corpus), token_fields, seed, block), {"documents": 0, "targets": 0}
-            )
+            blocks = packed_blocks(tokens_of(corpus), token_fields, seed, block)
+            return MeasuredRows(blocks, {"documents": 0, "targets": 0} | merged_by_bound(blocks.merged, merge_after))
         layout = Packed(tokens_of(corpus), token_fields, seed, overlong, max_segments)
-        return MeasuredRows(layout, lost_to_length(layout.loss, [layout.source], layout.seq_len + 1))
+        fits = layout.seq_len + layout.shift
+        return MeasuredRows(layout, lost_to_length(layout.loss, [layout.source], fits, layout.shift))
+
+
+def _check_numbers_fit(corpus: Corpus, max_segments: int | None) -> None:
+    """Raises unless the field `documents` has a width, and its int32 values can hold the corpus's numbers."""
+    if max_segments is None:
+        raise ValueError("documents=True needs max_segments, which is the width of that field")
+    checks.integer("max_segments", max_segments, 1, MAX_SEQ_LEN)
+    checks.integer("with documents=True, the number of documents", len(tokens_of(corpus).whole), 0, MAX_ID)
 
 
 class _Tallies(NamedTuple):
@@ -122,10 +147,11 @@ class _Cutter:
     source: Tokens
     width: int
     overlong: str
+    shift: int
 
     def pieces(self, starts: Array, stops: Array) -> tuple[Array, Array, Array]:
         """Returns each piece's document (as an index into `starts`), first token and number of pairs."""
-        pairs = np.maximum(stops - starts - 1, 0)
+        pairs = np.maximum(stops - starts - self.shift, 0)
         if self.overlong != "split":
             pairs = np.where(pairs > self.width, self.width * (self.overlong == "truncate"), pairs)
         which, part = spread(np.zeros_like(pairs), -(-pairs // self.width))
@@ -136,7 +162,7 @@ class _Cutter:
         """Yields, for the index, each piece's pairs and first token, and the counts of `_Tallies`."""
         for _, offsets in self.source.offset_chunks():
             _, starts, pairs = self.pieces(offsets[:-1], offsets[1:])
-            needed = np.maximum(np.diff(offsets) - 1, 0)
+            needed = np.maximum(np.diff(offsets) - self.shift, 0)
             tallies = [(needed > self.width).sum(), needed.sum() - pairs.sum(), (needed == 0).sum()]
             yield pairs, starts, list(map(int, tallies))
 
@@ -153,19 +179,19 @@ class Packed(TokenLayout):
         longer = self._tallies.overlong_documents
         if longer and self.overlong == "error":
             raise ValueError(
-                f"{longer} documents have more than the {self.seq_len + 1} tokens that fit a row; "
+                f"{longer} documents have more than the {self.seq_len + self.shift} tokens that fit a row; "
                 "raise seq_len, or pass overlong='split', 'truncate' or 'drop'"
             )
         if longer and self.overlong == "split":
-            check_overlong_answers(self.source, self.seq_len)
+            check_overlong_answers(self.source, self.seq_len, self.shift)
 
     @cached_property
     def _cutter(self) -> _Cutter:
-        return _Cutter(self.source, self.seq_len, self.overlong)
+        return _Cutter(self.source, self.seq_len, self.overlong, self.shift)
 
     @cached_property
     def _index(self) -> SortedIndex:
-        key = f"packed {self.source.cache_key()} {self.seq_len} {self.overlong}"
+        key = f"packed {self.source.cache_key()} {self.seq_len} {self.overlong}{unshifted(self.shift)}"
         return SortedIndex(key, self._cutter, self.source.store)
 
     @property
@@ -225,5 +251,5 @@ class Packed(TokenLayout):
     def __repr__(self) -> str:
         lost = f", {self.loss.targets:,} targets lost" if self.loss.targets else ""
         options = f"seed={self.seed}, overlong={self.overlong!r}"
-        options += f", max_segments={self.max_segments}" if self.max_segments else ""
+        options += as_arguments({"max_segments": self.max_segments} | self.field_options)
         return f"packed({self.source!r}, {self.seq_len}, {options}; fill {self.census().fill:.2%}{lost})"

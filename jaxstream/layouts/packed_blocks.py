@@ -1,5 +1,6 @@
 """`packed(block=)`: rows of whole documents from one neighbourhood of the corpus, with no index and no pass over it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,9 +13,11 @@ from jaxstream.corpus.stretches import HeldTokens
 from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather.pieces import Pieces, TokenFields
 from jaxstream.inspecting.answers import check_answers_whole, hides_tokens, is_sampled
-from jaxstream.layouts.base import TokenLayout
+from jaxstream.layouts.base import TokenLayout, as_arguments
 from jaxstream.layouts.packings import Packings
+from jaxstream.layouts.segments import MERGED
 from jaxstream.order.arrays import offsets_of, spread
+from jaxstream.order.blockpacking import PackedBlock
 from jaxstream.order.hashing import keyed
 from jaxstream.order.permutation import permute, shuffled
 from jaxstream.pipeline.hits import Hits, Query
@@ -57,7 +60,7 @@ class PackedBlocks(TokenLayout):
     @cached_property
     def _tail(self) -> int:
         """The rows of the last block."""
-        return len(self._packings.many([self._last])[0].packed.firsts) - 1 if self.source.count > 1 else 0
+        return len(self._packings.many([self._last])[0].packed.firsts) - 1 if self.source.count > self.shift else 0
 
     @cached_property
     def size(self) -> int:
@@ -68,6 +71,7 @@ class PackedBlocks(TokenLayout):
         traits = super().traits
         return replace(
             traits,
+            lost={MERGED: self.merged} if self.merged else {},
             block_starts=range(0, self.size, self.block),
             reshuffle=Reshuffle(self.seed, stretch=self.block),
             repeat_tests=(*traits.repeat_tests, self._may_cut),
@@ -84,11 +88,11 @@ class PackedBlocks(TokenLayout):
 
     @cached_property
     def _packings(self) -> Packings:
-        return Packings(self.source, self.seq_len, self.block, with_tokens=False)
+        return Packings(self.source, self.seq_len, self.block, self.shift, self.merge_after, with_tokens=False)
 
     @cached_property
     def _packings_with_tokens(self) -> Packings:
-        packings = Packings(self.source, self.seq_len, self.block, with_tokens=True)
+        packings = Packings(self.source, self.seq_len, self.block, self.shift, self.merge_after, with_tokens=True)
         packings.identity = self._packings.identity  # So that the pickled copies of this layout share them too.
         return packings
 
@@ -120,8 +124,8 @@ class PackedBlocks(TokenLayout):
         documents = np.unique(query.documents)
         begin, end = self.source.documents.bounds(documents)
         first = begin // self._span
-        last = (end - 2) // self._span
-        numbers = np.unique(spread(first, (last - first + 1) * (end > begin + 1))[1])
+        last = (end - 1 - self.shift) // self._span
+        numbers = np.unique(spread(first, (last - first + 1) * (end > begin + self.shift))[1])
         found = [np.empty((2, 0), np.int64)]
         for number, block in zip(numbers.tolist(), self._packings.many(numbers.tolist()), strict=True):
             firsts, starts, _ = block.packed
@@ -132,14 +136,24 @@ class PackedBlocks(TokenLayout):
         hits = Hits.in_every_epoch(epochs, *np.hstack(found))
         return hits.at(self._moved(hits.position, epochs[hits.epoch_index], inverse=True))
 
-    @cached_property
-    def _pairs(self) -> int:
-        """The slots that hold a target. If the blocks are many, it is estimated from some that are evenly spaced."""
+    def _total(self, count: Callable[[PackedBlock], int]) -> int:
+        """Returns a sum over the blocks. If they are many, it is estimated from some that are evenly spaced."""
         if not self.size:
             return 0
         numbers = sorted({self._last * sample // _SAMPLED for sample in range(_SAMPLED)} - {self._last})
-        *whole, last = (int(block.packed.pairs.sum()) for block in self._packings.many([*numbers, self._last]))
+        *whole, last = (count(block.packed) for block in self._packings.many([*numbers, self._last]))
         return round(sum(whole) * self._last / max(len(whole), 1)) + last
+
+    @cached_property
+    def _pairs(self) -> int:
+        """The slots that hold a target."""
+        return self._total(lambda block: int(block.pairs.sum()))
+
+    @cached_property
+    def merged(self) -> int:
+        """How many documents of an epoch, or parts of them, share a segment with the one before."""
+        most = self.merge_after
+        return 0 if most is None else self._total(lambda block: block.surplus(most))
 
     def history(self, count: int) -> dict[str, Any]:
         return self.described("packed", seed=self.seed, block=self.block)
@@ -149,4 +163,5 @@ class PackedBlocks(TokenLayout):
         return Census(kind, self.size, self._pairs, self.size * self.seq_len)
 
     def __repr__(self) -> str:
-        return f"packed({self.source!r}, {self.seq_len}, seed={self.seed}, block={self.block})"
+        options = as_arguments({"seed": self.seed, "block": self.block} | self.field_options)
+        return f"packed({self.source!r}, {self.seq_len}{options})"

@@ -28,15 +28,20 @@ class PackedStretch(NamedTuple):
 class Packings(Blocks[PackedStretch]):
     """Block b has `rows` rows, with the pieces that start in the tokens [b, b + 1) x `span`. The `last` may have fewer.
 
+    `shift` and `most` are as for `pack_block`.
     `with_tokens` suits a remote corpus: a block's rows are read over hundreds of steps, and it is fetched once.
     """
 
-    def __init__(self, source: Tokens, seq_len: int, rows: int, with_tokens: bool) -> None:
+    def __init__(
+        self, source: Tokens, seq_len: int, rows: int, shift: int, most: int | None, with_tokens: bool
+    ) -> None:
         self.span = (rows - 1) * seq_len
-        self.last = max(source.count - 2, 0) // self.span
+        self.last = max(source.count - 1 - shift, 0) // self.span
         self._source = source
         self._seq_len = seq_len
         self._rows = rows
+        self._shift = shift
+        self._most = most
         self._with_tokens = with_tokens
 
     @property
@@ -79,7 +84,8 @@ class Packings(Blocks[PackedStretch]):
                 starts = np.concatenate([earlier, starts])
         elif self._with_tokens:
             stretch = Stretch.of(source, *self._extent(number, 0))
-        packed = pack_block(starts, first, min(first + self.span, source.count), self._seq_len, self._rows)
+        stop = min(first + self.span, source.count)
+        packed = pack_block(starts, first, stop, self._seq_len, self._rows, self._shift, self._most)
         if number != self.last:
             packed = spread_out(packed, self._rows)
         return PackedStretch(packed, stretch if self._with_tokens else None)

@@ -1,7 +1,7 @@
 """`padded`: one document in each row."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -12,14 +12,14 @@ from jaxstream import checks, rules
 from jaxstream.checks import MAX_ID, Array
 from jaxstream.corpus.corpus import Corpus, tokens_of
 from jaxstream.corpus.tokens import Tokens
-from jaxstream.gather.pieces import ROLES, Pieces, SourceUse, TokenFields, under
+from jaxstream.gather.pieces import Pieces, SourceUse, TokenFields, under
 from jaxstream.inspecting.joining import check_one_tokenizer
 from jaxstream.inspecting.pairing import check_parallel
-from jaxstream.layouts.base import MeasuredRows
-from jaxstream.layouts.overlong import Overlong, lost_to_length
+from jaxstream.layouts.base import MeasuredRows, document_fields
+from jaxstream.layouts.overlong import Overlong, check_kept_ends, lost_to_length, unshifted
 from jaxstream.order.gaps import Gaps
 from jaxstream.pipeline.hits import Hits, Query
-from jaxstream.pipeline.layout import MAX_SEQ_LEN, Census, Leaf, joint_spec, padding_id, token_traits
+from jaxstream.pipeline.layout import MAX_SEQ_LEN, Census, Leaf, joint_spec, token_traits
 from jaxstream.pipeline.node import Places, Specs
 from jaxstream.pipeline.traits import Padding, Traits
 from jaxstream.storage.indexcache import SortedIndex
@@ -32,6 +32,7 @@ def padded(
     side: str = "right",
     overlong: str = "error",
     pad_id: int | None = 0,
+    shift: bool = True,
 ) -> MeasuredRows:
     """Gives each document a row of its own, in the corpus's order.
 
@@ -44,8 +45,10 @@ def padded(
         length: The length of each row.
         side: Where the padding goes: on the `"right"` or on the `"left"`.
         overlong: What happens to a document of more than `length` tokens. `"error"` refuses it, `"truncate"` keeps its
-            start, and `"drop"` leaves out its row, with the row's documents from any parallel corpora.
+            start, `"keep_end"` keeps its end, as suits a prompt, and `"drop"` leaves out its row, with the row's
+            documents from any parallel corpora. Keeping an end that parts an answer from its prompt is refused.
         pad_id: The id that fills the unused slots. `None` takes each corpus's own.
+        shift: If false, one field `tokens` takes the place of `inputs` and `targets`, and `weights` lines up with it.
 
     Returns:
         Rows with the fields of `windows`, and with `index`, the document's number in `corpus`. `inputs` holds the whole
@@ -63,18 +66,19 @@ def padded(
     sources = {name: tokens_of(one, name or "corpus") for name, one in corpora.items()}
     length = checks.integer("length", length, 1, MAX_SEQ_LEN)
     checks.choice("side", side, ("right", "left"))
-    checks.choice("overlong", overlong, ("error", "truncate", "drop"))
+    checks.choice("overlong", overlong, ("error", "truncate", "keep_end", "drop"))
     all_token_fields: list[TokenFields] = []
     for name, one in corpora.items():
         index_field = [] if all_token_fields else [("record", "index")]  # The corpora share it.
-        names = (*((role, under(name, role)) for role in ROLES), *index_field)
-        all_token_fields.append(TokenFields(length, padding_id(one, pad_id), names))
+        fields = document_fields(one, length, pad_id, shift)
+        names = (*((role, under(name, field)) for role, field in fields.names), *index_field)
+        all_token_fields.append(replace(fields, names=names))
     with rules.inherited(*corpora.values()):
         described = {f"corpus {name!r}": source for name, source in sources.items()}
         check_parallel(described)
         check_one_tokenizer(list(described.items()))
         layout = Padded(sources, all_token_fields, length, side, overlong)
-        return MeasuredRows(layout, lost_to_length(layout.loss, list(sources.values()), length))
+        return MeasuredRows(layout, lost_to_length(layout.loss, list(sources.values()), length, layout.shift))
 
 
 class _Longer(NamedTuple):
@@ -101,8 +105,16 @@ class Padded(Leaf):
         if len(longer) and self.overlong == "error":
             raise ValueError(
                 f"{len(longer)} documents have more than {self.length} tokens (the first is document {longer[0]}); "
-                "raise the length, or pass overlong='truncate' or 'drop'"
+                "raise the length, or pass overlong='truncate', 'keep_end' or 'drop'"
             )
+        if len(longer) and self.overlong == "keep_end":
+            for source in self.sources.values():
+                check_kept_ends(source, self.length, self.shift)
+
+    @property
+    def shift(self) -> int:
+        """How many of a row's tokens are not targets: 1, or 0 under `shift=False`."""
+        return self.all_token_fields[0].shift
 
     @property
     def _first(self) -> Tokens:
@@ -111,7 +123,8 @@ class Padded(Leaf):
     @cached_property
     def _longer(self) -> _Longer:
         key = " ".join(source.cache_key() for source in self.sources.values())
-        index = SortedIndex(f"padded rows {key} {self.length} {self.overlong}", self._overlong_rows, self._first.store)
+        key = f"padded rows {key} {self.length} {self.overlong}{unshifted(self.shift)}"
+        index = SortedIndex(key, self._overlong_rows, self._first.store)
         return _Longer(index.values[np.arange(len(index.values))], *index.tallies)
 
     def _overlong_rows(self) -> Iterator[tuple[Array, Array, list[int]]]:
@@ -120,7 +133,7 @@ class Padded(Leaf):
             lengths = np.array([np.diff(offsets) for _, offsets in chunks])
             longer = (lengths > self.length).any(axis=0)
             kept = np.minimum(lengths, self.length) * ~(longer & (self.overlong == "drop"))
-            lost = (lengths - 1).clip(0).sum() - (kept - 1).clip(0).sum()
+            lost = (lengths - self.shift).clip(0).sum() - (kept - self.shift).clip(0).sum()
             rows = chunks[0][0] + np.flatnonzero(longer)
             yield np.zeros_like(rows), rows, [int(kept.sum()), int(lost)]
 
@@ -147,6 +160,8 @@ class Padded(Leaf):
         for source, token_fields in zip(self.sources.values(), self.all_token_fields, strict=True):
             start, stop = source.documents.bounds(documents)
             count = np.minimum(stop - start, self.length)
+            if self.overlong == "keep_end":
+                start = stop - count
             column = (self.length - count) * (self.side == "left")
             tables.append(
                 Pieces.of(
@@ -171,6 +186,7 @@ class Padded(Leaf):
                 for name, token_fields in zip(self.sources, self.all_token_fields, strict=True)
             },
             **({"overlong": self.overlong} if self.loss.documents else {}),
+            **({} if self.shift else {"shift": False}),
         }
 
     @property
@@ -184,4 +200,5 @@ class Padded(Leaf):
 
     def __repr__(self) -> str:
         corpora = self.sources.get("", self.sources)
-        return f"padded({corpora!r}, {self.length}, side={self.side!r}, overlong={self.overlong!r})"
+        shift = "" if self.shift else ", shift=False"
+        return f"padded({corpora!r}, {self.length}, side={self.side!r}, overlong={self.overlong!r}{shift})"

@@ -9,10 +9,11 @@ import numpy as np
 from jaxstream import checks, rules
 from jaxstream.checks import Array
 from jaxstream.corpus.corpus import Corpus, tokens_of
-from jaxstream.definitions.rows import Rows
+from jaxstream.corpus.stretches import indexed_starts, is_scanned, starts_in
 from jaxstream.gather.pieces import Pieces, SourceUse
-from jaxstream.inspecting.answers import EPOCHS, check_answers_whole
-from jaxstream.layouts.base import TokenLayout, token_fields_for
+from jaxstream.inspecting.answers import EPOCHS, check_answers_whole, sampled_rows
+from jaxstream.layouts.base import MeasuredRows, TokenLayout, as_arguments, token_fields_for
+from jaxstream.layouts.segments import MERGED, merged_by_bound
 from jaxstream.order.arrays import spread
 from jaxstream.order.hashing import below, keyed
 from jaxstream.order.ramp import Ramp
@@ -21,6 +22,7 @@ from jaxstream.pipeline.layout import Census
 from jaxstream.pipeline.node import Places
 from jaxstream.pipeline.traits import OVERLAPS, Padding, Sharing, Timing, Traits
 from jaxstream.samplers.blocks import deal
+from jaxstream.storage.pool import each
 from jaxstream.tokenizing.vocabulary import Vocabulary
 
 
@@ -33,7 +35,9 @@ def windows(
     offset_seed: int | None = None,
     lanes: int | None = None,
     subwords: Vocabulary | None = None,
-) -> Rows:
+    max_segments: int | None = None,
+    shift: bool = True,
+) -> MeasuredRows:
     """Lays the documents end to end, and cuts that stream into rows of `seq_len` tokens.
 
     In an epoch, every token but the very first is a target exactly once, and only the last row has padding. A cut may
@@ -54,6 +58,10 @@ def windows(
             carries state needs. Batch such rows without a shuffle.
         subwords: The corpus's `Vocabulary`, if its words are split with `@@`. It adds the field `subword_weights`, in
             which each piece of a word of m pieces weighs 1/m.
+        max_segments: The highest segment id, for a kernel that needs a bound. The documents of a row that come after
+            so many share the last segment, and `lost` counts them. No token moves.
+        shift: If false, one field `tokens` takes the place of `inputs` and `targets`, and `weights` lines up with it.
+            The rows then hold every token once. It is for losses that shift for themselves, and for masked models.
 
     Returns:
         Rows with five fields of `seq_len` values each.
@@ -71,7 +79,8 @@ def windows(
         >>> batch["segment_ids"].tolist()
         [[1, 1, 1, 2], [1, 1, 1, 0]]
     """
-    token_fields = token_fields_for(corpus, seq_len, pad_id, subwords)
+    max_segments = None if max_segments is None else checks.integer("max_segments", max_segments, 1)
+    token_fields = token_fields_for(corpus, seq_len, pad_id, subwords, shift=shift, merge_after=max_segments)
     seq_len = checks.integer("seq_len", seq_len)
     stride = seq_len if stride is None else checks.integer("stride", stride, 1, seq_len)
     offset_seed = None if offset_seed is None else checks.random_seed(offset_seed)
@@ -82,7 +91,7 @@ def windows(
     with rules.inherited(corpus):
         epochs = 1 if offset_seed is None else EPOCHS
         check_answers_whole(layout, seq_len, epochs, "windows", "keep each document whole with js.packed or js.padded")
-        return Rows(layout)
+        return MeasuredRows(layout, {"documents": 0, "targets": 0} | merged_by_bound(layout.merged, max_segments))
 
 
 class _Lanes(Timing):
@@ -113,7 +122,7 @@ class Windows(TokenLayout):
 
     @cached_property
     def _targets(self) -> int:
-        return max(self.source.count - 1, 0)
+        return max(self.source.count - self.shift, 0)
 
     @cached_property
     def _moves(self) -> bool:
@@ -130,6 +139,7 @@ class Windows(TokenLayout):
         full = not self._moves and (self.size - 1) * self.stride + self.seq_len == self._targets
         return replace(
             super().traits,
+            lost={MERGED: self.merged} if self.merged else {},
             padding=Padding.NONE if full else Padding.LAST_ROW,
             hidden=frozenset([OVERLAPS] if self.stride < self.seq_len and self.size > 1 else []),
             timings=(_Lanes(self),) if self.lanes else (),
@@ -142,13 +152,37 @@ class Windows(TokenLayout):
         return 1 + below(keyed(self.offset_seed, "window offset", epochs), self.seq_len - 1)
 
     def _extent(self, windows: Array, epochs: Array) -> tuple[Array, Array]:
-        """Returns each window's first and last token."""
+        """Returns each window's first token, and the end of its tokens less the `shift`."""
         if not self._moves:
             return windows * self.stride, np.minimum(windows * self.stride + self.seq_len, self._targets)
         # The offset costs one more row. It is never empty: the last cut leaves it at least one target.
         start = windows * self.seq_len - self._offset(epochs)
         last = np.where(windows == self.size - 1, self._targets, np.minimum(start + self.seq_len, self._targets - 1))
         return np.clip(start, 0, self._targets - 1), last
+
+    def _slots(self, start: Array, last: Array) -> Array:
+        """Returns the slots that windows fill. If there is room, the corpus's last token is an input with no target."""
+        return np.minimum(last - start + self.shift * (last == self._targets), self.seq_len)
+
+    @cached_property
+    def merged(self) -> int:
+        """How many documents share a segment with the one before, in the first epoch. Many rows are sampled."""
+        if self.merge_after is None or not self.size:
+            return 0
+        sample = sampled_rows(self.source, self.size, self.seq_len)
+        counts = each(self._merged_in, sample, concurrent=self.source.tape.remote)
+        return -(-sum(counts) * self.size // sum(map(len, sample)))
+
+    def _merged_in(self, windows: range) -> int:
+        start, last = self._extent(np.arange(windows.start, windows.stop), np.zeros(len(windows), np.int64))
+        stop = start + self._slots(start, last)
+        if is_scanned(self.source):
+            starts = starts_in(self.source, int(start[0]), self.source.read(start[:1], stop[-1:] - start[:1]))
+        else:
+            (starts,) = indexed_starts(self.source, start[:1], stop[-1:])
+        starts = np.unique(starts)  # An empty document is no segment.
+        segments = 1 + starts.searchsorted(stop) - starts.searchsorted(start, "right")
+        return int((segments - self.merge_after).clip(0).sum())
 
     def plan(self, places: Places) -> Pieces:
         windows = deal(places.position, self.size, self.lanes) if self.lanes else places.position
@@ -158,9 +192,8 @@ class Windows(TokenLayout):
             place=np.arange(len(places)),
             epoch=places.epoch,
             start=start,
-            count=last - start + 1,
-            # Where there is room, the corpus's last token is an input with no target.
-            slots=np.minimum(last - start + (last == self._targets), self.seq_len),
+            count=last - start + self.shift,
+            slots=self._slots(start, last),
             unscored=(windows > 0) * (self.seq_len - self.stride),
         )
 
@@ -172,7 +205,7 @@ class Windows(TokenLayout):
         high = np.minimum(end // self.stride + 3, self.size)
         which, windows = spread(low, (high - low) * (end > begin))
         first, last = self._extent(windows, epochs[hits.epoch_index[which]])
-        held = (first < end[which]) & (last >= begin[which])
+        held = (first < end[which]) & (last + self.shift > begin[which])
         positions = deal(windows[held], self.size, self.lanes, inverse=True) if self.lanes else windows[held]
         return hits.where(which[held]).at(positions)
 
@@ -187,5 +220,4 @@ class Windows(TokenLayout):
         return Census("windows", self.size, self._targets, self.size * self.seq_len)
 
     def __repr__(self) -> str:
-        options = "".join(f", {name}={value}" for name, value in self._options().items() if value is not None)
-        return f"windows({self.source!r}, {self.seq_len}{options})"
+        return f"windows({self.source!r}, {self.seq_len}{as_arguments(self._options() | self.field_options)})"

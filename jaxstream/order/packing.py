@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxstream.checks import Array
-from jaxstream.order.arrays import offsets_of, spread
+from jaxstream.order.arrays import offsets_of, spread, stable_order
 from jaxstream.order.hashing import keyed
 from jaxstream.order.permutation import permute, shuffled
 
@@ -168,6 +168,25 @@ def row_patterns(lengths: Array, counts: Array, width: int, most: int | None) ->
             best = patterns
             kept = number
     return best, kept
+
+
+def bounded_rows(pieces: Array, width: int, most: int) -> list[list[int]]:
+    """Returns the indices of the pieces in each row, for a few pieces of these lengths, at most `most` to a row.
+
+    It tries one pace only, so it is quick enough to run as a corpus is read.
+    """
+    order = stable_order(pieces).tolist()
+    lengths, counts = np.unique(pieces, return_counts=True)
+    unused = offsets_of(counts).tolist()  # For each length, where its first piece with no row is in `order`.
+    rows = []
+    for pattern, repeats in _paced(lengths.tolist(), counts.tolist(), width, most, _Pace(math.ceil)):
+        for _ in range(repeats):
+            row = []
+            for kind, copies in _runs(pattern):
+                row += order[unused[kind] : unused[kind] + copies]
+                unused[kind] += copies
+            rows.append(row)
+    return rows
 
 
 class Packing:

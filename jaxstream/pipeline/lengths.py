@@ -18,6 +18,7 @@ from jaxstream.pipeline.node import Node, Places, Specs
 from jaxstream.sources.fields import Spec
 
 _AT_ONCE = 1024  # Long rows that `find` plans together.
+_UNCUT = "source_id", "documents"  # The fields that do not have a value for each slot.
 
 
 class _LengthStage(NamedTuple):
@@ -48,10 +49,10 @@ def _longest(rows: Node) -> int:
     spec = rows.specs()[0]
     if rows.traits.functions:
         raise ValueError("seq_len cannot cut the rows that a function gives; map the batches instead")
-    shapes = {each.shape for name, each in spec.items() if name != "source_id"}
-    if "inputs" not in spec or list(map(len, shapes)) != [1] or not rows.traits.all_tokens:
+    shapes = {each.shape for name, each in spec.items() if name not in _UNCUT}
+    if spec.keys().isdisjoint(("inputs", "tokens")) or list(map(len, shapes)) != [1] or not rows.traits.all_tokens:
         raise ValueError(f"seq_len is for windows, packed documents and their mixtures, not for {rows!r}")
-    return spec["inputs"].shape[0]
+    return spec["positions"].shape[0]
 
 
 def _check_stage(step: int, size: int, length: int, longest: int) -> None:
@@ -99,7 +100,8 @@ def cut(pieces: Pieces, lengths: Array) -> tuple[Pieces, Array]:
     skip = np.maximum(part * lengths - pieces.column, 0)
     column = pieces.column + skip - part * lengths
     slots = np.minimum(pieces.slots - skip, lengths - column)
-    count = np.minimum(pieces.count - skip, slots + 1)
+    shifts = np.array([1 if use.token_fields is None else use.token_fields.shift for use in pieces.uses], np.int64)
+    count = np.minimum(pieces.count - skip, slots + shifts[pieces.use])
     unscored = np.maximum(pieces.unscored - skip, 0)
     return replace(pieces, start=pieces.start + skip, count=count, column=column, slots=slots, unscored=unscored), part
 
@@ -131,7 +133,7 @@ class Shortened(Node):
         mask_field = self.long.mask_field
         forms = []
         for _, size, length in self._stages:
-            spec = {name: Spec((length,) if each.shape else (), each.dtype) for name, each in long_spec.items()}
+            spec = {name: each if name in _UNCUT else Spec((length,), each.dtype) for name, each in long_spec.items()}
             forms.append(BatchForm(size, size, with_mask(spec, mask_field), self.traits.filler, mask_field))
         return forms
 

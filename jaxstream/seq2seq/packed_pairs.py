@@ -1,7 +1,7 @@
 """Packed sentence pairs: rows with an encoder's side and a decoder's, which the same pairs share."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,13 +9,13 @@ import numpy as np
 
 from jaxstream import checks
 from jaxstream.checks import LIMIT, Array
-from jaxstream.gather.pieces import Pieces, SourceUse, TokenFields
+from jaxstream.gather.pieces import Extra, Pieces, SourceUse, TokenFields
 from jaxstream.order.arrays import offsets_of
 from jaxstream.order.packing import Packing
 from jaxstream.order.pairs import kinds_of, pair_patterns
 from jaxstream.order.regrouping import Regrouping
 from jaxstream.pipeline.hits import Hits, Query
-from jaxstream.pipeline.layout import MAX_SEQ_LEN, Census, Leaf, joint_spec, token_traits, without_none
+from jaxstream.pipeline.layout import MAX_SEQ_LEN, Census, Leaf, joint_filler, joint_spec, token_traits, without_none
 from jaxstream.pipeline.node import Places, Specs
 from jaxstream.pipeline.traits import Padding, Reshuffle, Traits
 from jaxstream.seq2seq.sentences import SentenceLoss, Sentences, Side, record_of
@@ -86,11 +86,14 @@ class PackedPairs(Leaf):
     """The number of pairs that are in a row."""
     tokens: list[int]
     """The slots that they fill on each side."""
+    documents: Extra | None = None
+    """What makes the field `documents` from the encoder's pieces, if it is wanted."""
 
     @cached_property
     def _token_fields(self) -> list[TokenFields]:
         sides = zip(self.sentences.sides, self.widths, (_ENCODER, _DECODER), strict=True)
-        return [side.token_fields(width, names) for side, width, names in sides]
+        encoder, decoder = (side.token_fields(width, names) for side, width, names in sides)
+        return [encoder if self.documents is None else replace(encoder, extras=(self.documents,)), decoder]
 
     @property
     def _lost(self) -> dict[str, int]:
@@ -136,6 +139,7 @@ class PackedPairs(Leaf):
             "seed": self.seed,
             "overlong": self.overlong if self.loss.records else None,
             "max_segments": self.max_segments,
+            "documents field": self.documents is not None or None,
         }
         return without_none(history)
 
@@ -145,6 +149,7 @@ class PackedPairs(Leaf):
             self,
             [side.source for side in self.sentences.sides],
             self._token_fields,
+            filler=joint_filler(self._token_fields) | ({} if self.documents is None else {"documents": -1}),
             lost=self._lost,
             segmented=True,
             padding=Padding.ANY if self.tokens[1] < self.size * self.widths[1] else Padding.NONE,

@@ -136,7 +136,6 @@ def test_the_plan_says_that_it_estimates(tmp_path, monkeypatch):
     [
         ({"block": 1}, "block is 1; it must be at least 2"),
         ({"block": 4, "overlong": "drop"}, "overlong='drop' needs a pass"),
-        ({"block": 4, "max_segments": 2}, "max_segments needs a pass"),
     ],
 )
 def test_what_blocks_cannot_do_is_refused(tmp_path, options, message):
