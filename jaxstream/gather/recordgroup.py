@@ -3,8 +3,6 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from jaxstream.checks import Array
 from jaxstream.gather.origins import described
 from jaxstream.gather.pieces import Pieces
@@ -29,7 +27,7 @@ class RecordGroup:
 
     def read(self, place: int, spec: dict[str, Spec]) -> Stacked:
         first = self.edges[place]
-        records = self._reading.records(np.arange(first, self.edges[place + 1]), spec)
+        records = self._reading.records(slice(first, self.edges[place + 1]), spec)
         stacked = records.stacked(self._source.spec, spec, partial(self._name, first))
         if self._in_mixture:
             stacked.arrays.pop("source_id", None)  # It is an inner mixture's, which the outer one's replaces.

@@ -122,8 +122,10 @@ def as_array(value: Any, field: str, record: Callable[[], str]) -> Array:
 
 def as_field(array: Array) -> Array:
     """Returns a source's array as a batch holds it: with text as objects, and numbers in this machine's byte order."""
-    wanted = np.dtype(object) if array.dtype.kind in "STU" else array.dtype.newbyteorder("=")
-    return array.astype(wanted, copy=False)
+    dtype = array.dtype
+    if dtype.kind in "STU":
+        return array.astype(object)
+    return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
 
 
 def holds_fields(_: str, value: Any) -> bool:

@@ -77,7 +77,7 @@ class Reading:
         """Starts on the needs [first, stop), without waiting for them."""
         self._source.prefetch(self._indices[first:stop])
 
-    def records(self, needs: Array, fields: Collection[str] | None = None) -> Loaded:
+    def records(self, needs: Array | slice, fields: Collection[str] | None = None) -> Loaded:
         return self._source.records(self._indices[needs], fields)
 
 
@@ -100,7 +100,7 @@ class BlockSource(Source):
         """
 
     def records(self, indices: Array, fields: Collection[str] | None = None) -> Loaded:
-        return self.reading(indices).records(np.arange(len(indices)), fields)
+        return self.reading(indices).records(slice(None), fields)
 
     @property
     def fetches_by_plan(self) -> bool:
@@ -120,7 +120,7 @@ class _BlockReading(Reading):
     def fetch(self, first: int, stop: int) -> None:
         self._ahead.fetch(first, stop)
 
-    def records(self, needs: Array, fields: Collection[str] | None = None) -> Loaded:
+    def records(self, needs: Array | slice, fields: Collection[str] | None = None) -> Loaded:
         records = self._source.take(self._indices[needs], self._ahead.parts(needs), fields)
         self._ahead.release(needs)
         return records

@@ -62,12 +62,12 @@ class ReadAhead(Generic[Block]):
                 self._held[number] = self._blocks.load(number) if pending is None else pending.result()
             yield self._held[number]
 
-    def parts(self, needs: Array) -> Iterator[tuple[Block, Array]]:
+    def parts(self, needs: Array | slice) -> Iterator[tuple[Block, Array]]:
         """Yields each block that these needs are for, with the places in `needs` of those that it serves."""
         served = dict(groups(self.numbers[needs]))
         yield from zip(self.blocks(list(served)), served.values(), strict=True)
 
-    def release(self, needs: Array) -> None:
+    def release(self, needs: Array | slice) -> None:
         """Says that these needs have been met, so that a block which has no others left is let go."""
         if self._blocks.cache is not None:
             return
