@@ -1,4 +1,6 @@
-"""Corpora over a column of ids."""
+"""Corpora over a column of ids, and records from tables other than Parquet."""
+
+import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -24,3 +26,27 @@ def windows_of_an_arrow_column(folder):
     with pa.ipc.new_stream(folder / "a.arrow", table().schema) as out:
         out.write_table(table(), 9)
     return js.windows(js.open_tokens(folder / "a.arrow", column="ids", labels=False), 8).shuffle(1).repeat().batch(4)
+
+
+@kind
+def padded_json_lines_column_with_its_masks(folder):
+    rows = ({"input_ids": ids, "completion_mask": [token % 3 for token in ids]} for ids in table()["ids"].to_pylist())
+    (folder / "a.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return js.padded(js.open_tokens(folder / "a.jsonl", column="input_ids"), 20).shuffle(1).batch(4)
+
+
+@kind
+def csv_records(folder):
+    """Three long rows fill a group, so the order shows where the groups are cut."""
+    (folder / "lang=en").mkdir()
+    rows = (f"{i},{i / 4},{'t' * (400_000 if i % 3 == 0 else i)}\n" for i in range(30))
+    (folder / "lang=en/a.csv").write_text("x,score,text\n" + "".join(rows))
+    return js.records(folder).shuffle_blocks(1, streams=2).repeat(2).batch(4).select("x", "score", "lang", "mask")
+
+
+@kind
+def arrow_records(folder):
+    columns = {"x": range(30), "pair": pa.array([[i, -i] for i in range(30)], pa.list_(pa.int8()))}
+    with pa.ipc.new_file(folder / "a.feather", pa.table(columns).schema) as out:
+        out.write_table(pa.table(columns), 7)
+    return js.records(folder / "a.feather").shuffle_blocks(1, streams=2).repeat(2).batch(4)

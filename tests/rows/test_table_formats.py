@@ -14,7 +14,9 @@ import pytest
 
 import jaxstream as js
 from jaxstream.sources import formats
+from jaxstream.sources.formats import parquet
 from jaxstream.sources.tables import block
+from jaxstream.storage.blocks import Cache
 from tests.storage.servers import Server
 from tests.support import column, finish, plain, restored, start_python, state_after
 from tests.text.test_prepare import texts
@@ -272,3 +274,13 @@ def test_the_types_of_a_csv_file_are_those_of_all_its_rows(tmp_path, monkeypatch
         js.records(tmp_path)[0]
     with pytest.raises(ValueError, match="give a value that it can hold"):
         js.records(tmp_path, fill_nulls={"gap": "none"})
+
+
+def test_of_many_parquet_footers_only_the_row_counts_are_held(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet._Footer, "cache", cache := Cache(1))
+    for number in range(6):
+        write(tmp_path / f"{number}.parquet", [dict.fromkeys("abcdefgh", 20 * number + i) for i in range(20)], 1)
+    batches = js.records(tmp_path, columns=["a"]).shuffle_blocks(0, streams=4).batch(8)
+    pickled = pickle.dumps(batches)
+    assert sorted(column(pickle.loads(pickled), "a")) == list(range(120)) and len(cache) == 1
+    assert len(pickled) < pq.read_metadata(tmp_path / "0.parquet").serialized_size

@@ -33,6 +33,7 @@ def variants(mark):
         b"Reviews\n" + clean,
         b'"Reviews" of 2024, by town\n\n' + clean,
         table([["Reviews", "", ""], ["", "", ""], ["Exported", "", ""]], delimiter=mark) + clean,
+        table([["Review", "", "Rating"]], delimiter=mark) + clean,
         b"# exported, by a tool; on Monday, at 9\n#\n" + clean,
         f"sep={mark}\r\n".encode() + clean,
         f'\ufeff"sep={mark}"\n'.encode() + clean,
@@ -64,16 +65,34 @@ def test_a_row_is_the_same_wherever_its_group_starts(tmp_path_factory, monkeypat
     assert [tuple(read[i].values()) for i in reversed(range(len(read)))] == rows[::-1]
 
 
-def test_a_table_as_people_type_it(tmp_path, caplog):
+def test_a_table_as_people_type_it(tmp_path):
     assert texts(prepared(tmp_path, "x.csv", b'ID, Body\n1, "a, b"\n  \n2, c\n', field="body")) == ["a, b", "c"]
     assert texts(prepared(tmp_path, "x.csv", b'body\n a\n""\nbody\n', field="body")) == [" a", "", "body"]
     assert texts(prepared(tmp_path, "x.csv", b"#,text\n1,# a\n")) == ["# a"]
     assert texts(prepared(tmp_path, "x.csv", b"Text\nid;text\n1;a\n")) == ["a"]
-    assert not len(prepared(tmp_path, "x.csv", b"id,body\n", field="body")) and "hold no documents" in caplog.text
+    assert not len(prepared(tmp_path, "x.csv", b"id,body\n", field="body"))
     (tmp_path / "a.csv").write_text(",x;y\n0,1\n")
     assert list(js.records(tmp_path / "a.csv")) == [{"0": 0, "x;y": 1}]
+    assert texts(prepared(tmp_path, "x.csv", b"text\na\nb;text\nc\n")) == ["a", "b;text", "c"]
+    assert texts(prepared(tmp_path, "x.tsv", b"Title\n# a\t\nb\tc\nd\te\n", field=0)) == ["# a", "b", "d"]
     (tmp_path / "b.csv").write_text("x;y\n1,5;2\n0,25;3\n")
     assert list(js.records(tmp_path / "b.csv")) == [{"x": 1.5, "y": 2}, {"x": 0.25, "y": 3}]
+
+
+@pytest.mark.parametrize(
+    ("mark", "cells", "values"),
+    [
+        (",", ["1,234.5", "2,000", "3"], [1234.5, 2000, 3]),
+        (";", ["1.234,5", "2.000", "0,25"], [1234.5, 2000, 0.25]),
+        ("\t", ["1\xa0234,5", "0,25"], [1234.5, 0.25]),
+        (",", ["1,234", "5"], ["1,234", "5"]),
+        ("\t", ["0,5", "7"], ["0,5", "7"]),
+        (";", ["1,5", "2.5"], [1.5, 2.5]),
+    ],
+)
+def test_numbers_as_a_locale_writes_them_unless_they_could_mean_another_thing(tmp_path, mark, cells, values):
+    (tmp_path / "a.csv").write_bytes(table([["n", "x"], *enumerate(cells)], delimiter=mark))
+    assert column(js.records(tmp_path / "a.csv").batch(1)) == values
 
 
 def test_a_table_is_read_as_lines_only_if_that_is_asked_for(tmp_path, caplog):

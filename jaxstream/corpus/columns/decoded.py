@@ -4,7 +4,6 @@ The values are, for each block, its decoded ids and its mask, each padded to 8 b
 and the last one ends; then a `BlockEntry` for each block; then a `_Trailer`.
 """
 
-import copy
 from collections.abc import Callable, Collection
 from typing import Any, BinaryIO, Literal, NamedTuple
 
@@ -105,7 +104,7 @@ class DecodedTable:
         return LabelColumns(candidates(self._column, has), named=False)
 
     def _write(self, out: BinaryIO) -> None:
-        table = copy.copy(self.table)  # What it learns in reading, such as a footer, need not go to the workers.
+        table = self.table
         labels = self._label_columns(table)
         required = (self._column, self._labels) if self._labels else (self._column,)
         starts = [np.zeros(1, np.int64)]

@@ -46,7 +46,7 @@ class IdRows(NamedTuple):
         return np.diff(np.flatnonzero(flags).searchsorted(self.edges)) > 0
 
 
-class _Comparison:
+class _LabelsOfIds:
     """A column of labels or flags, laid against the ids.
 
     Attributes:
@@ -134,7 +134,7 @@ class LabelColumns:
                     raise DataError(f"{rows.where(0)} has {lists.type} in {name!r}, not a list of integers")
                 self.ignored.add(name)
                 continue
-            compared = _Comparison(name, lists, rows)
+            compared = _LabelsOfIds(name, lists, rows)
             if compared.misfits.any():
                 if self._named or name in self.used or compared.is_meant():
                     raise compared.error("" if self._named else f". To ignore {name!r}, give labels=False")

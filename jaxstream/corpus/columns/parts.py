@@ -29,7 +29,7 @@ class DecodedColumn(BaseColumn):
             self._decoded.values[:]  # One check of them all costs less than one for each column.
             fresh = InMemory(self._read(0, self.count), math.inf)
             self.memory = self.memory or fresh  # Another thread's address may be in use already.
-        return self.memory and self.memory.values
+        return None if self.memory is None else self.memory.values
 
     def _read(self, start: int, stop: int) -> Array:
         first, skipped = divmod(start, self._per_word)

@@ -1,9 +1,8 @@
 """CSV and TSV files, as spreadsheets and people write them."""
 
-import re
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 from jaxstream import rules
 from jaxstream.sources.formats import COMPRESSION, Format
@@ -12,31 +11,8 @@ from jaxstream.sources.tables.paths import Missing, Name
 from jaxstream.sources.tables.table import FileTable
 from jaxstream.sources.text.delimited import Dialect, Row, find_dialect, line_at, place_of, reach
 from jaxstream.sources.text.lines import is_compressed, text_head
+from jaxstream.sources.text.numerals import numbers_in
 from jaxstream.storage.files import DataError, File
-
-_NULLS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None"])
-_FLAGS = {"true": True, "false": False}
-_WHOLE = "[+-]?(0|[1-9][0-9]*)"  # A leading zero marks a code, such as a postcode, and not a number.
-_INTEGER = re.compile(_WHOLE)
-_REAL = re.compile(rf"({_WHOLE}(\.[0-9]*)?|[+-]?\.[0-9]+)(e[+-]?[0-9]+)?|[+-]?(inf|infinity|nan)", re.IGNORECASE)
-
-
-def _numbers(cells: list[str], decimal_comma: bool) -> list[Any]:
-    """Returns the numbers or flags that the cells spell, with None for a null. If one is neither, returns the cells."""
-    texts = [cell.strip() for cell in cells]
-    filled = [text for text in texts if text not in _NULLS]
-    if all(map(_INTEGER.fullmatch, filled)):
-        if max(map(len, filled), default=0) > 20:
-            return cells
-        return [None if text in _NULLS else int(text) for text in texts]
-    if all(text.lower() in _FLAGS for text in filled):
-        return [_FLAGS.get(text.lower()) for text in texts]
-    if decimal_comma and any("," in text for text in filled) and not any("." in text for text in filled):
-        texts = [text.replace(",", ".") for text in texts]
-        filled = [text.replace(",", ".") for text in filled]
-    if all(map(_REAL.fullmatch, filled)):
-        return [None if text in _NULLS else float(text) for text in texts]
-    return cells
 
 
 def _repeats(cells: list[str], header: list[str]) -> bool:
@@ -54,7 +30,7 @@ class Delimited(FileTable):
     def __init__(self, file: File, format: str) -> None:
         super().__init__(file, format)
         self._allowed = rules.allowed()
-        self._dialects: dict[str | None, Dialect] = {}  # Its parts share this, and so need not find theirs again.
+        self._dialects: dict[Name | None, Dialect] = {}  # Its parts share this, and so need not find theirs again.
 
     def cut(self, size: int) -> list[Self]:
         """Gives the whole file, since only a reading from its start can tell a row's end from a quoted line break."""
@@ -62,7 +38,7 @@ class Delimited(FileTable):
         return [self]
 
     def _dialect(self, fields: Fields) -> Dialect:
-        name = next((name for name in fields.required if isinstance(name, str)), None)
+        name = next((name for name in fields.all if isinstance(name, int)), next(iter(fields.required), None))
         if name not in self._dialects:
             text_head(self.file)
             marks = ",;\t|" if self.format == "csv" else "\t,;|"
@@ -75,10 +51,10 @@ class Delimited(FileTable):
             return
         header = dialect.first.cells
         headed = not any(isinstance(name, int) and name < len(header) for name in fields.all)
-        names = self._names(header, fields) if headed else list(range(len(header)))
+        names: list[Name] = self._names(header, fields) if headed else list(range(len(header)))
         places = {name: self._place(names, name, name in fields.required) for name in fields.all}
         absent = Missing(dict.fromkeys(names))
-        parse = partial(_numbers, decimal_comma=dialect.mark == ";")
+        parse = partial(numbers_in, decimal_comma=dialect.mark == ";")
         for rows, size in batched(self._rows(dialect, dialect.first, headed)):
             columns = {name: [absent if at is None else row.cells[at] for row in rows] for name, at in places.items()}
             records = [dict(zip(names, row.cells, strict=False)) for row in rows] if fields.whole else None
@@ -95,7 +71,7 @@ class Delimited(FileTable):
         if fields.whole:
             for name in names:
                 self._place(list(names), name, required=True)
-            numbers = _numbers(names, decimal_comma=False) is not names
+            numbers = numbers_in(names) is not names
             if numbers and not fields.required and names != [str(at) for at in range(len(names))]:
                 raise DataError(
                     f"{self.name} has no header: its first row is {names!s:.200}. Name its columns by their numbers, "

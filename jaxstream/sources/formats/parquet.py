@@ -1,7 +1,7 @@
 """Parquet files, which are decoded a row group at a time."""
 
+import uuid
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any, Self
 
 from jaxstream import checks
@@ -11,6 +11,7 @@ from jaxstream.sources.source import check_kind
 from jaxstream.sources.tables.arrowtable import ArrowTable, Batch
 from jaxstream.sources.tables.arrowtypes import arrow
 from jaxstream.sources.tables.table import FileTable, Group
+from jaxstream.storage.blocks import Blocks, Cache
 from jaxstream.storage.files import DataError, File
 
 _BATCH_VALUES = 1 << 22
@@ -41,12 +42,35 @@ def _counts(footer: Any) -> list[int]:
     return [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
 
 
+class _ParsedFooter:
+    def __init__(self, metadata: Any) -> None:
+        self.metadata = metadata
+        self.nbytes = 8 * metadata.serialized_size  # Arrow does not say how much it holds, but it is about this.
+
+
+class _Footer(Blocks[_ParsedFooter]):
+    """One file's footer, as block 0. Only the latest are kept, since a thousand can take most of a gigabyte."""
+
+    cache = Cache(32 << 20)
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self.identity = uuid.uuid4().hex
+
+    def load(self, number: int) -> _ParsedFooter:
+        return _ParsedFooter(_read_footer(self._file))
+
+
 class Parquet(ArrowTable, FileTable):
     """A part's `start` and `stop` count row groups."""
 
-    @cached_property
+    def __init__(self, file: File, format: str) -> None:
+        super().__init__(file, format)
+        self._footers = _Footer(file)
+
+    @property
     def _footer(self) -> Any:
-        return _read_footer(self.file)
+        return self._footers[0].metadata
 
     @property
     def schema(self) -> Any:
@@ -56,7 +80,7 @@ class Parquet(ArrowTable, FileTable):
         return [Group(group, group + 1, count) for group, count in enumerate(_counts(self._footer)) if count]
 
     def cut(self, size: int) -> list[Self]:
-        counts = _counts(_read_footer(self.file))  # It is not kept, or every task would carry a footer.
+        counts = _counts(self._footer)
         step = max(size * len(counts) // self.size, 1)
         parts = []
         first_row = 0
@@ -85,11 +109,12 @@ class Parquet(ArrowTable, FileTable):
 
     def batches(self, paths: Sequence[Sequence[str]], progress: Progress) -> Iterator[Batch]:
         columns = self._columns(paths)
+        footer = self._footer
         for group in self._groups():
-            listed = self._footer.row_group(group).num_rows
+            listed = footer.row_group(group).num_rows
             try:
                 with self.file.open(4096) as stream:
-                    reader = _parquet().ParquetFile(stream, metadata=self._footer, **_READING)
+                    reader = _parquet().ParquetFile(stream, metadata=footer, **_READING)
                     rows = reader.read_row_group(group, columns, use_threads=False)
                 if columns and len(rows) != listed:
                     raise ValueError(f"it has {len(rows)} rows, and the footer says {listed}")
@@ -98,13 +123,14 @@ class Parquet(ArrowTable, FileTable):
             yield Batch(rows, group + 1)
 
     def even_batches(self, paths: Sequence[Sequence[str]], progress: Progress) -> Iterator[Batch]:
-        groups = [self._footer.row_group(group) for group in self._groups()]
+        footer = self._footer
+        groups = [footer.row_group(group) for group in self._groups()]
         count = sum(group.num_rows for group in groups)
         values = sum(max(group.column(i).num_values for i in range(group.num_columns)) for group in groups)
         size = max(_BATCH_VALUES * count // max(values, 1), 1)
         done = 0
         with self.reading(lambda: done), self.file.open(4096) as stream:
-            reader = _parquet().ParquetFile(stream, metadata=self._footer, buffer_size=4 << 20, **_READING)
+            reader = _parquet().ParquetFile(stream, metadata=footer, buffer_size=4 << 20, **_READING)
             for rows in reader.iter_batches(size, self._groups(), self._columns(paths), use_threads=False):
                 yield Batch(rows)
                 done += len(rows)

@@ -14,7 +14,7 @@ from jaxstream.sources.source import Options
 from jaxstream.sources.tables.arrowtable import ArrowTable
 from jaxstream.sources.tables.arrowtypes import arrow, cell_of, is_json, is_list, joined, plain, type_at
 from jaxstream.sources.tables.arrowvalues import numbers_of, typed_values, values_at
-from jaxstream.sources.tables.groups import GroupBlocks, Offer, common_columns, has_nulls, surveyed
+from jaxstream.sources.tables.groups import GroupBlocks, Offer, common_columns, group_array, has_nulls, surveyed
 from jaxstream.sources.tables.paths import Name
 from jaxstream.sources.tables.table import Group, groups_of
 from jaxstream.storage import job
@@ -142,8 +142,9 @@ class DeclaredGroups(GroupBlocks):
     def __init__(self, tables: Sequence[Any], options: Options) -> None:
         files = [table.file for table in tables]
         remote = any(file.remote for file in files)
-        read = partial(each, lambda table: table.schema, tables, concurrent=remote)
-        schemas = recorded("footers", files, options.store, lambda _: read())
+        read = partial(each, _described, tables, concurrent=remote)
+        described = recorded("footers", files, options.store, lambda _: read())
+        schemas = [schema for schema, _ in described]
         self.stored = {name for schema in schemas for name in schema.names}
         self._folder_types = _folder_types([table.folders for table in tables])
         named = []
@@ -153,9 +154,9 @@ class DeclaredGroups(GroupBlocks):
         self._fields = declared_fields(named, options.columns, options.fills)
         self.specs = {name: field.spec for name, field in self._fields.items()}
         self.nested = any(field.nested for field in self._fields.values())
-        groups = [table.listed_groups() for table in tables]
-        if None in groups:
-            groups = [[Group(*group) for group in found] for found in surveyed(tables, "", _groups, options.store)]
+        groups = [listed for _, listed in described if listed is not None]
+        if len(groups) < len(tables):
+            groups = [group_array(found) for found in surveyed(tables, "", _groups, options.store)]
         super().__init__(tables, groups, options)
 
     def decode(self, part: ArrowTable, count: int) -> dict[str, Array]:
@@ -177,6 +178,12 @@ class DeclaredGroups(GroupBlocks):
                 one = field.array(pa.chunked_array([value]), part.name)
                 arrays[name] = np.broadcast_to(one, (count, *one.shape[1:]))
         return arrays
+
+
+def _described(table: ArrowTable) -> tuple[Any, Array | None]:
+    """Returns a table's schema and the groups that it lists, which one reading of a footer tells."""
+    listed = table.listed_groups()
+    return table.schema, None if listed is None else group_array(listed)
 
 
 def _groups(table: ArrowTable, progress: Progress) -> list[Group]:

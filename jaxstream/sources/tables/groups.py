@@ -20,16 +20,23 @@ from jaxstream.sources.scanning import Progress, key_of, scan_each
 from jaxstream.sources.source import BlockSource, Options
 from jaxstream.sources.tables.partitions import with_folder_values
 from jaxstream.sources.tables.paths import Name
-from jaxstream.sources.tables.table import FileTable, Group
+from jaxstream.sources.tables.table import FileTable
 from jaxstream.storage.blocks import Blocks, Cache
 from jaxstream.storage.client import Store
 from jaxstream.storage.files import DataError
 from jaxstream.storage.indexcache import cached_bytes
 
 _VERSION = "table groups 1"
+_END = -1
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")  # pandas adds it to those files whose rows were filtered.
 
 log = logging.getLogger("jaxstream")
+
+
+def group_array(groups: Sequence[Sequence[Any]]) -> Array:
+    """Returns a table's `Group`s as the rows of an array, in which a great many take little memory."""
+    rows = [(start, _END if stop is None else stop, count) for start, stop, count in groups]
+    return np.array(rows, np.int64).reshape(-1, 3)
 
 
 class GroupBlocks(Blocks[dict[str, Array]]):
@@ -45,20 +52,20 @@ class GroupBlocks(Blocks[dict[str, Array]]):
     nested: bool
     stored: Collection[str]
 
-    def __init__(self, tables: Sequence[FileTable], groups: list[list[Group]], options: Options) -> None:
+    def __init__(self, tables: Sequence[FileTable], groups: list[Array], options: Options) -> None:
         self.tables = tables
         self.options = options
         self.cache = Cache(options.cache_bytes)
-        self._groups = [group for each in groups for group in each]
+        self._groups = np.concatenate(groups)
         self._table_numbers = np.repeat(np.arange(len(tables)), [len(each) for each in groups])
-        self.edges = offsets_of([group.rows for group in self._groups])
+        self.edges = offsets_of(self._groups[:, 2])
 
     def describe(self, number: int) -> str:
         return self.tables[self._table_numbers[number]].name
 
     def load(self, number: int) -> dict[str, Array]:
-        group = self._groups[number]
-        return self.decode(self.tables[self._table_numbers[number]].part(group.start, group.stop), group.rows)
+        start, stop, rows = self._groups[number].tolist()
+        return self.decode(self.tables[self._table_numbers[number]].part(start, None if stop == _END else stop), rows)
 
     @abstractmethod
     def decode(self, part: Any, count: int) -> dict[str, Array]:

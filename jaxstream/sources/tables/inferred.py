@@ -12,9 +12,9 @@ from jaxstream.sources.fields import Spec
 from jaxstream.sources.scanning import Progress
 from jaxstream.sources.source import Options
 from jaxstream.sources.tables.block import Fields, RecordBlock
-from jaxstream.sources.tables.groups import GroupBlocks, Offer, common_columns, has_nulls, surveyed
+from jaxstream.sources.tables.groups import GroupBlocks, Offer, common_columns, group_array, has_nulls, surveyed
 from jaxstream.sources.tables.paths import Missing, Name
-from jaxstream.sources.tables.table import FileTable, Group, Table, groups_of
+from jaxstream.sources.tables.table import FileTable, Table, groups_of
 from jaxstream.storage import job
 from jaxstream.storage.files import DataError
 
@@ -87,7 +87,7 @@ class InferredGroups(GroupBlocks):
             self._kinds[name] = _with_fill(name, _widest(kind for _, kind in found), options.fills.get(name))
         self.specs = {str(name): Spec((), _DTYPES.get(kind, np.dtype(object))) for name, kind in self._kinds.items()}
         self.nested = "nested" in self._kinds.values()
-        super().__init__(tables, [[Group(*group) for group in survey["groups"]] for survey in surveys], options)
+        super().__init__(tables, [group_array(survey["groups"]) for survey in surveys], options)
 
     def decode(self, part: Table, count: int) -> dict[str, Array]:
         pieces: dict[Name, list[Array]] = {name: [] for name in self._kinds}

@@ -20,7 +20,7 @@ def partitions(urls: Sequence[str], root: str | None, named: Collection[Name]) -
     """
     found = [_folders(url, root, named) for url in urls]
     for key in {key for values in found for key in values}:
-        texts = {values.get(key) for values in found} - {None}
+        texts = {values[key] for values in found if values.get(key) is not None}
         numeric = all(re.fullmatch(r"-?[0-9]{1,18}", text) for text in texts)
         # `01` is the month 1, unless a folder `1` shows that the zero matters.
         if numeric and len({int(text) for text in texts}) == len(texts):

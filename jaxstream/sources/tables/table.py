@@ -3,7 +3,7 @@
 import copy
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -126,7 +126,7 @@ class Table(ABC):
             done += block.size
             progress(min(done, self.size))
 
-    def no_column(self, name: Name, names: list[str]) -> DataError:
+    def no_column(self, name: Name, names: Sequence[Name]) -> DataError:
         return DataError(f"{self.name} has no column {name!r}; it has {names!s:.500}")
 
 

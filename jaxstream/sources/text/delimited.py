@@ -10,10 +10,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+from jaxstream.sources.tables.paths import Name
 from jaxstream.sources.text.lines import MAX_DOCUMENT, Lines, not_utf8, opened, too_long
 from jaxstream.storage.files import DataError, File
 
 _SAMPLED_LINES = 200
+_MOST_TITLES = 8
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)  # Excel's way to name the separator.
 
 
@@ -117,13 +119,15 @@ def reach(cells: Sequence[str]) -> int:
     return next((len(cells) - back for back, cell in enumerate(reversed(cells)) if cell.strip()), 0)
 
 
-def find_dialect(file: File, marks: str, quoted: bool, name: str | None) -> Dialect:
+def find_dialect(file: File, marks: str, quoted: bool, name: Name | None) -> Dialect:
     """Works out a file's dialect from its first lines. Its mark is one of `marks`, by default the first.
 
     The header is the row that holds the column `name`, if there is one. Otherwise it is the first row below any
-    title and comments, and the mark is the one that makes the rows most alike.
+    title and comments, and the mark is the one that makes the rows most alike. If `name` is a number, the file has
+    no header.
     """
-    in_cr = next(_lines_as_they_end(file), "").endswith("\r")
+    with opened(file, 1 << 16) as stream, io.TextIOWrapper(stream, "utf-8", "replace", "") as text:
+        in_cr = text.readline(MAX_DOCUMENT).endswith("\r")
     lines = list(itertools.islice(_lines(file, 0, in_cr, 1 << 16), _SAMPLED_LINES))
     start = 0
     stated = _SEPARATOR_LINE.fullmatch(lines[0][0]) if lines else None
@@ -131,24 +135,20 @@ def find_dialect(file: File, marks: str, quoted: bool, name: str | None) -> Dial
         marks = stated[1]
         start = lines.pop(0)[1]
     samples = [_Sample(Dialect(mark, quoted, in_cr), lines, start) for mark in marks]
-    named = [(sample, sample.header_with(name)) for sample in samples] if name is not None else []
-    named = [(sample, row) for sample, row in named if row is not None]
+    headers = [(sample, sample.header_with(name)) for sample in samples] if isinstance(name, str) else []
+    named = [(sample, row) for sample, row in headers if row is not None]
+    first: Row | None
     if named:
-        sample, first = max(named, key=lambda pair: len(pair[1].cells) if pair[1] else 0)
+        sample, first = max(named, key=lambda pair: (len(pair[1].cells) == pair[0].width, len(pair[1].cells)))
     else:
         sample = min((each for each in samples if each.width > 1), key=_Sample.misfits, default=samples[0])
-        first = sample.first_of_table()
+        first = sample.first_row() if isinstance(name, int) else sample.header()
     if first is None:
         return sample.dialect
     mark = sample.dialect.mark
     spaced = 0 < first.lines[0].count(mark) == first.lines[0].count(f"{mark} ")
     dialect = replace(sample.dialect, spaced=spaced)
     return replace(dialect, first=next(dialect.rows(file, first.start, 1 << 16), None))
-
-
-def _lines_as_they_end(file: File) -> Iterator[str]:
-    with opened(file, 1 << 16) as stream, io.TextIOWrapper(stream, "utf-8", "replace", "") as text:
-        yield text.readline(MAX_DOCUMENT)
 
 
 class _Sample:
@@ -175,26 +175,47 @@ class _Sample:
         return sum(len(row.cells) != self.width for row in self._rows)
 
     def header_with(self, name: str) -> Row | None:
-        """Returns the widest row that holds this name, of those that have only titles and comments above them."""
+        """Returns the likeliest row that holds this name, of those that have only titles and comments above them."""
         found = []
         for number, row in enumerate(self._rows):
             if place_of(row.cells, name):
-                above = self._rows[self._last_gap[number] : number]
-                if all(_is_comment(each) or reach(each.cells) < max(reach(row.cells), 2) for each in above):
+                set_apart = number <= _MOST_TITLES and not _has_number(row)
+                above = self._rows[self._last_gap[number] if set_apart else 0 : number]
+                if all(_is_comment(each) or _filled(each) < max(_filled(row), 2) for each in above):
                     found.append(row)
-        return max(found, key=lambda row: len(row.cells), default=None)
+        return max(found, key=lambda row: (len(row.cells) == self.width, len(row.cells)), default=None)
 
-    def first_of_table(self) -> Row | None:
-        """Returns the first row that is not a comment or a title."""
-        reaches = Counter(reach(row.cells) for row in self._rows)
+    def header(self) -> Row | None:
+        """Returns the first row that is not a comment, a title, or headings over groups of columns."""
+        rows = self._rows
+        reaches = Counter(reach(row.cells) for row in rows)
         usual = max(reaches, key=lambda count: (reaches[count], count), default=0)
-        for number, row in enumerate(self._rows):
+        wide = next((number for number, row in enumerate(rows) if len(row.cells) == self.width), 0)
+        for number, row in enumerate(rows):
             # A header that is one cell short, as R writes it, must not pass for a title.
-            set_apart = self._last_gap[-1] > number or len(row.cells) < self.width - 1
+            set_apart = self._last_gap[wide] > number or len(row.cells) < self.width - 1
             is_title = reach(row.cells) == 1 < usual or (len(row.cells) < self.width and set_apart)
-            if not (is_title or _is_comment(row)):
+            below = [_has_number(each) for each in rows[number + 1 : number + 3]]
+            is_headings = below == [False, True] and _filled(row) < _filled(rows[number + 1]) == self.width
+            if not (is_title or is_headings or _is_comment(row)):
                 return row
         return None
+
+    def first_row(self) -> Row | None:
+        """Returns the first row of a file with no header. A row that has all its cells is data, whatever it holds."""
+        for row in self._rows:
+            if len(row.cells) >= self.width or not (len(row.cells) == 1 or _is_comment(row)):
+                return row
+        return None
+
+
+def _filled(row: Row) -> int:
+    """Returns how many cells are not blank. The first always counts, since pandas gives its index no name."""
+    return 1 + sum(bool(cell.strip()) for cell in row.cells[1:])
+
+
+def _has_number(row: Row) -> bool:
+    return any(re.fullmatch(r"\s*[+-]?[0-9][0-9.,]*\s*", cell) for cell in row.cells)
 
 
 def _is_comment(row: Row) -> bool:

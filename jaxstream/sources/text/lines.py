@@ -14,10 +14,10 @@ from functools import partial
 from typing import Any
 
 from jaxstream import checks
-from jaxstream.storage.addresses import shown
+from jaxstream.storage.addresses import as_url, shown
 from jaxstream.storage.files import HEAD, DataError, File
 from jaxstream.storage.kinds import kind_of
-from jaxstream.storage.listing import as_url, find_file
+from jaxstream.storage.listing import find_file
 from jaxstream.storage.remote import Store
 
 MAX_DOCUMENT = 1 << 30
