@@ -14,7 +14,7 @@ from jaxstream.corpus.columns.labels import IdRows, LabelColumns, candidates, is
 from jaxstream.perprocess import PerProcess
 from jaxstream.sources.scanning import Progress, unwatched
 from jaxstream.sources.tables.arrowtypes import arrow, is_json
-from jaxstream.sources.tables.arrowvalues import edges_of, json_values, unwrapped
+from jaxstream.sources.tables.arrowvalues import edges_of, flat_numbers, json_values, unwrapped
 from jaxstream.sources.tables.block import Fields
 from jaxstream.sources.tables.paths import splits
 from jaxstream.sources.tables.table import Table
@@ -135,13 +135,13 @@ class DecodedTable:
             )
         values = lists.flatten()
         values = values.cast(pa.int32()) if values.type == pa.null() else values
-        ids = (values.fill_null(0) if values.null_count else values).to_numpy()
+        ids = flat_numbers(values)
         rows = IdRows(ids, edges_of(lists), lambda row: f"row {first + row} of {name}")
         if lists.null_count:
-            row = lists.is_null().index(True).as_py()
+            row = int(flat_numbers(lists.is_null()).argmax())
             raise DataError(f"{rows.where(row)} has a null for {self._column!r}; filter such rows out")
         if values.null_count:
-            row = rows.rows_with(values.is_null().to_numpy(zero_copy_only=False)).argmax()
+            row = rows.rows_with(flat_numbers(values.is_null())).argmax()
             raise DataError(f"{rows.where(int(row))} has a null among its {self._column!r}; filter such rows out")
         place = place_of(values.buffers()[1]) if len(ids) else None
         if place is not None:

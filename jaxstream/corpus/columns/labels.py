@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.sources.tables.arrowtypes import arrow, is_list
-from jaxstream.sources.tables.arrowvalues import edges_of
+from jaxstream.sources.tables.arrowvalues import edges_of, flat_numbers
 from jaxstream.storage.files import DataError
 
 UNTRAINED = -100
@@ -60,13 +60,14 @@ class _LabelsOfIds:
         self._lists = lists
         self._rows = rows
         self._lengths = np.diff(edges_of(lists))
-        even = (self._lengths == np.diff(rows.edges)) & lists.is_valid().to_numpy(zero_copy_only=False)
-        flat = (lists if even.all() else lists.filter(arrow().array(even))).flatten().cast(arrow().int64(), safe=False)
+        even = (self._lengths == np.diff(rows.edges)) & flat_numbers(lists.is_valid())
+        flat = lists.flatten().cast(arrow().int64(), safe=False)
+        own = slice(None) if even.all() else even.repeat(self._lengths)
         compared = slice(None) if even.all() else even.repeat(np.diff(rows.edges))
         self.values = np.full(len(rows.ids), UNTRAINED)
-        self.values[compared] = flat.fill_null(0).to_numpy()
+        self.values[compared] = flat_numbers(flat)[own]
         self._nulls = np.zeros(len(rows.ids), bool)
-        self._nulls[compared] = flat.is_null().to_numpy(zero_copy_only=False)
+        self._nulls[compared] = flat_numbers(flat.is_null())[own]
         if "mask" in name.lower() and self.values[compared].min(initial=0) >= 0:
             self.trained = self.values != 0
             self._wrong = self._nulls

@@ -16,12 +16,12 @@ from jaxstream.storage.files import DataError, File
 
 
 def _repeats(cells: list[str], header: list[str]) -> bool:
-    """Returns whether a row that ends as the header does is the header again, as where files were joined.
+    """Returns whether a row is the header again, as where files were joined.
 
     In a single column it could as well be a value, unless a byte order mark shows that a file began there.
     """
     marked = cells[0].startswith("\ufeff")
-    return cells[0].strip('\ufeff"') == header[0] and (marked or reach(header) > 1)
+    return cells[0].strip('\ufeff"') == header[0] and cells[1:] == header[1:] and (marked or reach(header) > 1)
 
 
 class Delimited(FileTable):
@@ -92,12 +92,13 @@ class Delimited(FileTable):
         """Gives each row of this part with a size, which does not depend on how the file quotes cells or ends lines."""
         width = len(first.cells)
         needed = reach(first.cells) if headed else width
+        last = first.cells[-1]
         start = self.start or (first.stop if headed else first.start)
         for row in dialect.rows(self.file, start, None if self.stop is None else 1 << 20):
             cells = row.cells
-            if headed and cells[1:] == first.cells[1:] and _repeats(cells, first.cells):
+            if headed and (width == 1 or cells[-1] == last) and _repeats(cells, first.cells):
                 continue
-            if len(cells) < needed or any(cells[width:]):
+            if len(cells) != width and (len(cells) < needed or any(cells[width:])):
                 other = "the header" if headed else "the first row"
                 raise DataError(f"{line_at(self.file, row.start)} has {len(cells)} cells, and {other} has {width}")
             if len(row.lines) > 1 and self.format == "tsv" and width > 1:

@@ -74,7 +74,8 @@ class Parquet(ArrowTable, FileTable):
 
     @property
     def schema(self) -> Any:
-        return self._footer.schema.to_arrow_schema()
+        # The footer's own `schema` would make a cycle with it, and keep it in memory after the cache has let it go.
+        return _parquet().ParquetSchema(self._footer).to_arrow_schema()
 
     def listed_groups(self) -> list[Group]:
         return [Group(group, group + 1, count) for group, count in enumerate(_counts(self._footer)) if count]

@@ -26,7 +26,7 @@ def unwrapped(values: Any) -> Any:
 
 def edges_of(lists: Any) -> Array:
     """Returns where each list starts among the flattened values, and then where the last one ends."""
-    return offsets_of(lists.value_lengths().fill_null(0).to_numpy())
+    return offsets_of(flat_numbers(lists.value_lengths()))
 
 
 def values_at(batch: Any, keys: Sequence[str]) -> Any:
@@ -51,7 +51,7 @@ def _members(values: Any, key: str) -> Any:
     if is_list(values.type):
         edges = edges_of(values)
         places = edges[:-1] + int(key)
-        return values.flatten().take(pa.array(places, mask=places >= edges[1:]))
+        return values.flatten().take(_nullable(places, places < edges[1:]))
     return values.flatten()[values.type.get_all_field_indices(key)[0]]
 
 
@@ -64,7 +64,7 @@ def numbers_of(values: Any, kind: Any) -> tuple[Array, Array | None]:
     while True:
         values = unwrapped(getattr(values, "storage", values))
         if values.null_count:
-            nulls |= values.is_null().to_numpy(zero_copy_only=False)
+            nulls |= flat_numbers(values.is_null())
         if not is_list(values.type):
             break
         size = values.type.list_size
@@ -74,24 +74,44 @@ def numbers_of(values: Any, kind: Any) -> tuple[Array, Array | None]:
         nulls = np.ones((count, *cell.shape), bool)
         flat = np.zeros(nulls.shape, cell.dtype)
     else:
-        flat = _flat(values).astype(cell.dtype, copy=False)
+        flat = flat_numbers(values).astype(cell.dtype, copy=False)
     order = getattr(kind, "permutation", None) or range(len(cell.shape))
     axes = 0, *(axis + 1 for axis in order)
     array = flat.reshape(count, *cell.shape).transpose(axes)
     return array, nulls.reshape(count, *cell.shape).transpose(axes) if nulls.any() else None
 
 
-def _flat(values: Any) -> Array:
-    """Returns the values with no copy where it can. What stands in the place of a null is arbitrary."""
+def flat_numbers(values: Any) -> Array:
+    """Returns an array of numbers, flags or times as NumPy's, with 0 for a null, and with no copy where it can.
+
+    Arrow's own `to_numpy` imports pandas, and makes floats or objects of an array that has a null.
+    """
     cell = cell_of(values.type)
     assert cell is not None
-    if cell.dtype == bool:
-        return values.fill_null(False).to_numpy(zero_copy_only=False)
     if not len(values):
         return np.empty(0, cell.dtype)
-    width = values.type.byte_width
-    stored = cell.dtype if width == cell.dtype.itemsize else np.dtype(f"i{width}")
-    return np.frombuffer(values.buffers()[1], stored, len(values), values.offset * width).astype(cell.dtype, copy=False)
+    validity, data = values.buffers()
+    if cell.dtype.kind == "b":
+        array = _bits(data, values)
+    else:
+        width = values.type.byte_width
+        stored = cell.dtype if width == cell.dtype.itemsize else np.dtype(f"i{width}")
+        array = np.frombuffer(data, stored, len(values), values.offset * width).astype(cell.dtype, copy=False)
+    return np.where(_bits(validity, values), array, np.zeros((), cell.dtype)) if values.null_count else array
+
+
+def _bits(buffer: Any, values: Any) -> Array:
+    """Returns the flag that a buffer of packed bits has for each of the values."""
+    first, skipped = divmod(values.offset, 8)
+    bits = np.unpackbits(np.frombuffer(buffer, np.uint8)[first:], count=skipped + len(values), bitorder="little")
+    return bits[skipped:].view(bool)
+
+
+def _nullable(numbers: Array, valid: Array) -> Any:
+    """Returns an Arrow array of int64 that is null where not `valid`. Arrow's own `array` imports pandas."""
+    pa = arrow()
+    buffers = [pa.py_buffer(np.packbits(valid, bitorder="little")), pa.py_buffer(np.ascontiguousarray(numbers, "i8"))]
+    return pa.Array.from_buffers(pa.int64(), len(numbers), buffers)
 
 
 def typed_values(values: Any, kind: Any) -> list[Any]:
@@ -181,7 +201,7 @@ def python_values(values: Any) -> list[Any]:
         return _lists(values, python_values(values.flatten()))
     if pa.types.is_temporal(kind) and (pa.types.is_time(kind) or not _has_pandas()):
         exact = np.datetime64 if pa.types.is_timestamp(kind) else np.timedelta64
-        counts = values.view(pa.int64()).fill_null(0).to_pylist()
+        counts = flat_numbers(values.view(pa.int64())).tolist()
         return [exact(n, "ns") if n % 1000 else value.as_py() for n, value in zip(counts, values, strict=True)]
     return values.to_pylist()
 

@@ -146,10 +146,10 @@ class DeclaredGroups(GroupBlocks):
         described = recorded("footers", files, options.store, lambda _: read())
         schemas = [schema for schema, _ in described]
         self.stored = {name for schema in schemas for name in schema.names}
-        self._folder_types = _folder_types([table.folders for table in tables])
+        folder_types = _folder_types([table.folders for table in tables])
         named = []
         for table, schema in zip(tables, schemas, strict=True):
-            added = [arrow().field(key, self._folder_types[key]) for key in table.folders if key not in schema.names]
+            added = [arrow().field(key, folder_types[key]) for key in table.folders if key not in schema.names]
             named.append((table.name, arrow().schema([*schema, *added]) if added else schema))
         self._fields = declared_fields(named, options.columns, options.fills)
         self.specs = {name: field.spec for name, field in self._fields.items()}
@@ -174,8 +174,9 @@ class DeclaredGroups(GroupBlocks):
                 # A view would keep alive all that was read with it, or lie in a file that may change.
                 arrays[name] = array if array.flags.owndata else array.copy()
             else:
-                value = pa.array([part.folders.get(name)], self._folder_types.get(name))
-                one = field.array(pa.chunked_array([value]), part.name)
+                value = part.folders.get(name)
+                null = pa.chunked_array([pa.nulls(1)])
+                one = field.array(null, part.name) if value is None else np.array([value], field.spec.dtype)
                 arrays[name] = np.broadcast_to(one, (count, *one.shape[1:]))
         return arrays
 

@@ -50,7 +50,7 @@ class Dialect:
         """Gives the rows from byte `start` on, less blank lines and the bare separators that spreadsheets add."""
         try:
             for row in self.parsed(_lines(file, start, self.in_cr, buffer), start, strict=True):
-                if not self.is_blank(row):
+                if (row.cells and row.cells[0].strip()) or not self.is_blank(row):
                     yield row
         except csv.Error as error:
             cause, byte = error.args
@@ -97,14 +97,15 @@ def _lines(file: File, start: int, in_cr: bool, buffer: int | None) -> Iterator[
         with io.TextIOWrapper(stream, "utf-8", "surrogateescape", "" if in_cr else "\n") as text:
             for line in iter(partial(text.readline, MAX_DOCUMENT), ""):
                 try:
-                    size = len(line.encode())
+                    size = len(line if line.isascii() else line.encode())
                 except UnicodeEncodeError as error:
                     raise not_utf8(line_at(file, start), ord(line[error.start]) & 0xFF) from None
                 if size >= MAX_DOCUMENT:
                     raise too_long(file, start)
-                bare = (line if start else line.removeprefix("\ufeff")).removesuffix("\n").removesuffix("\r")
+                if not start or line[-1] != "\n" or "\r" in line:
+                    line = line.removeprefix("" if start else "\ufeff").removesuffix("\n").removesuffix("\r") + "\n"
                 start += size
-                yield bare + "\n", start
+                yield line, start
 
 
 def place_of(header: Sequence[str], name: str) -> list[int]:
