@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import jaxstream as js
 from tests.fuzz import damage
 from tests.fuzz.case import REFUSED, UNREADABLE, plainly
+from tests.fuzz.texts import from_csv
 from tests.fuzz.tokens import damage_cache, placed
 
 
@@ -142,7 +143,7 @@ _JSONL = b"".join(b'{"text": "caf\xc3\xa9 %d", "meta": {"n": %d, "x": [1.5, null
 
 
 def _read_jsonl(data, chosen=lambda record: record):
-    lines = [line.removeprefix(b"\xef\xbb\xbf") for line in data.split(b"\n")]
+    lines = [line.removeprefix(b"\xef\xbb\xbf") for line in data.split(b"\n" if b"\n" in data else b"\r")]
     return [plainly(lambda line: chosen(json.loads(line.decode())), line) for line in lines if line.strip()]
 
 
@@ -174,6 +175,33 @@ def parquet(case):
     case.expect(read, [path], right, table.to_pylist())
 
 
+def arrow_records(case):
+    table = pa.table({"n": [1, 2, 3], "text": ["a", "b", "c"]})
+    new, opened = case.random.choice([(pa.ipc.new_file, pa.ipc.open_file), (pa.ipc.new_stream, pa.ipc.open_stream)])
+    with new(out := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table, 2)
+    data = case.damaged(out.getvalue(), damage.anywhere)
+    path = f"{placed(case, {'a.arrow': data})}/a.arrow"
+
+    def oracle():
+        whole = opened(data).read_all()
+        whole.validate(full=True)
+        return whole.to_pylist()
+
+    def read():
+        return [{name: np.asarray(cell).item() for name, cell in row.items()} for row in js.records(path)]
+
+    if (ours := case.attempt(read, [path])) is not REFUSED:  # Arrow itself may crash on what jaxstream refuses.
+        case.expect(lambda: ours, [], plainly(oracle), table.to_pylist())
+
+
+def csv_records(case):
+    data = case.damaged(b'id,text\n1,the caf\xc3\xa9\n22,"the ""end"",\nat last"\n3,more\n', *damage.TEXT)
+    path = f"{placed(case, {'a.csv': data})}/a.csv"
+    right = plainly(lambda: [record["text"].split() for record in from_csv(data)])
+    case.expect(lambda: [str(row["text"]).split() for row in js.records(path, columns=["text"])], [path], right)
+
+
 def record_cache(case):
     name, data, oracle = case.random.choice(
         [
@@ -188,4 +216,4 @@ def record_cache(case):
     check_records(case, case.folder / name, [], oracle(data))
 
 
-PARSERS = tar, tfrecord, jsonl, parquet, record_cache
+PARSERS = tar, tfrecord, jsonl, parquet, arrow_records, csv_records, record_cache

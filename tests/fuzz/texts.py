@@ -16,7 +16,7 @@ SPECIAL = ("<pad>", "<bos>", "<eos>", "<unk>")
 
 
 def _lines(data):
-    return [line.removesuffix("\r") for line in data.decode("utf-8-sig").split("\n")]
+    return [line.removesuffix("\r") for line in data.decode("utf-8-sig").split("\n" if b"\n" in data else "\r")]
 
 
 def _numbered(data, separator):
@@ -105,19 +105,23 @@ def alignments(case):
     case.expect(read, ["/links"], plainly(oracle, data))
 
 
+def from_csv(data):
+    """The header is the first row that has the column `text`, and may come again."""
+    rows = [row for row in csv.reader(io.StringIO(data.decode("utf-8-sig"), newline="")) if "".join(row).strip()]
+    if not rows:
+        return []
+    first = next(number for number, row in enumerate(rows) if "text" in [name.strip().lower() for name in row])
+    names = [name.strip().lower() for name in rows[first]]
+    return [dict(zip(names, row, strict=False)) for row in rows[first + 1 :] if row != rows[first]]
+
+
 def text_records(case):
     """`Vocabulary.build` reads as `prepare` does, and writes nothing."""
-
-    def from_csv(data):
-        rows = csv.DictReader(io.StringIO(data.decode("utf-8-sig"), newline="\n"))
-        header = next((row for row in rows.reader if "".join(row).strip()), [])
-        rows.fieldnames = [name.strip().lower() for name in header]
-        return [row for row in rows if any(value.strip() for value in row.values() if isinstance(value, str))]
 
     def from_json(data):
         if data.decode("utf-8-sig").lstrip().startswith("["):
             return json.loads(data.decode("utf-8-sig"))
-        return [json.loads(line) for line in _lines(data) if line.strip()]
+        return [json.loads(line) for line in (line.removeprefix("\ufeff") for line in _lines(data)) if line.strip()]
 
     def words(records):
         counts = Counter(word for record in records for word in record["text"].split())

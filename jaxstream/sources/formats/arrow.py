@@ -11,7 +11,7 @@ from jaxstream.sources.formats import Format
 from jaxstream.sources.scanning import Progress, unwatched
 from jaxstream.sources.source import check_kind
 from jaxstream.sources.tables.arrowtable import ArrowTable, Batch
-from jaxstream.sources.tables.arrowtypes import arrow
+from jaxstream.sources.tables.arrowtypes import arrow, readable
 from jaxstream.sources.tables.arrowvalues import values_at
 from jaxstream.sources.tables.table import FileTable
 from jaxstream.storage.files import File
@@ -70,7 +70,7 @@ class ArrowFile(ArrowTable, FileTable):
     @cached_property
     def schema(self) -> Any:
         with self.reading(lambda: 0):
-            return self._open(_TracedStream(self.file)).schema
+            return readable(self._open(_TracedStream(self.file)).schema)
 
     def cut(self, size: int) -> list[Self]:
         """Cuts only a local file, since finding the batches of a remote one would download it."""

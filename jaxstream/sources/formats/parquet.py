@@ -9,7 +9,7 @@ from jaxstream.sources.formats import Format
 from jaxstream.sources.scanning import Progress
 from jaxstream.sources.source import check_kind
 from jaxstream.sources.tables.arrowtable import ArrowTable, Batch
-from jaxstream.sources.tables.arrowtypes import arrow
+from jaxstream.sources.tables.arrowtypes import arrow, readable
 from jaxstream.sources.tables.table import FileTable, Group
 from jaxstream.storage.blocks import Blocks, Cache
 from jaxstream.storage.files import DataError, File
@@ -75,7 +75,9 @@ class Parquet(ArrowTable, FileTable):
     @property
     def schema(self) -> Any:
         # The footer's own `schema` would make a cycle with it, and keep it in memory after the cache has let it go.
-        return _parquet().ParquetSchema(self._footer).to_arrow_schema()
+        stored = _parquet().ParquetSchema(self._footer)
+        with self.reading(lambda: 0):
+            return readable(stored.to_arrow_schema())
 
     def listed_groups(self) -> list[Group]:
         return [Group(group, group + 1, count) for group, count in enumerate(_counts(self._footer)) if count]

@@ -13,6 +13,12 @@ def arrow() -> Any:
     return checks.extra("pyarrow", "parquet")
 
 
+def readable(schema: Any) -> Any:
+    """Returns the schema, or raises ValueError if a name in it is not UTF-8. Arrow finds that only when it is used."""
+    _ = schema.names, [str(kind) for kind in schema.types]
+    return schema
+
+
 def is_list(kind: Any) -> bool:
     types = arrow().types
     tests = types.is_list, types.is_large_list, types.is_fixed_size_list, types.is_list_view, types.is_large_list_view

@@ -1,5 +1,6 @@
 """Hugging Face data sets, as tables and as records."""
 
+import hashlib
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -7,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxstream.order.arrays import digest
+from jaxstream.perprocess import per_process
 from jaxstream.sources.objects import Objects
 from jaxstream.sources.scanning import Progress
 from jaxstream.sources.tables.arrowtable import ArrowTable, Batch
@@ -73,11 +74,11 @@ class DatasetTable(ArrowTable):
 
     def identity(self, fields: Fields) -> str:
         """Returns a hash of these fields of all the records, which takes a pass over them."""
-        state = ""
+        state = hashlib.sha256()
         for block in self.read(fields):
             for row in zip(*block.columns.values(), *filter(None, [block.records]), strict=True):
-                state = digest(state, repr(row))
-        return state
+                state.update(repr(row).encode())
+        return state.hexdigest()
 
     def __getstate__(self) -> dict[str, Any]:
         """A data set in files goes by their paths. Of one in memory, only this part's rows travel."""
@@ -99,10 +100,16 @@ class TypedDataset:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self._names = dataset.format["columns"]
-        decoded = [name for name in self._names if _is_decoded(dataset.features[name])]
-        typed = [name for name in self._names if name not in decoded]
-        self._decoded = dataset.select_columns(decoded) if decoded else None
-        self._typed = dataset.with_format("arrow").select_columns(typed) if typed else None
+
+    @per_process
+    def _decoded(self) -> Any:
+        names = [name for name in self._names if _is_decoded(self._dataset.features[name])]
+        return self._dataset.select_columns(names) if names else None
+
+    @per_process
+    def _typed(self) -> Any:
+        names = [name for name in self._names if not _is_decoded(self._dataset.features[name])]
+        return self._dataset.with_format("arrow").select_columns(names) if names else None
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -125,9 +132,10 @@ class TypedDataset:
 
 
 def with_declared_types(dataset: Any) -> Any:
-    """Returns the data set as a `TypedDataset`, unless its user has chosen a format or a transform."""
+    """Returns the data set as a `TypedDataset`, unless its user has chosen a format, a transform or a subclass."""
     format = dataset.format
-    return TypedDataset(dataset) if format["type"] is None and not format["output_all_columns"] else dataset
+    plain = format["type"] is None and not format["output_all_columns"]
+    return TypedDataset(dataset) if plain and type(dataset).__module__ == "datasets.arrow_dataset" else dataset
 
 
 def _is_decoded(feature: Any) -> bool:
