@@ -71,16 +71,19 @@ def test_a_function_gets_ragged_lists_as_arrays_of_their_widest_type(tmp_path):
 
 
 def test_times_can_be_filled_and_come_the_same_without_pandas(tmp_path):
-    path = write(tmp_path / "a.parquet", TABLE.select(["time", "floats"]).append_column("text", [["a", "b"]]))
+    path = write(tmp_path / "a.parquet", TABLE.select(["time", "bytes", "flags"]).append_column("text", [["a", "b"]]))
     assert js.records(path, fill_nulls={"time": datetime.datetime(2020, 1, 1)})[1]["time"] == DAYS[0]
     script = f"""
 import sys, numpy as np, jaxstream as js
+tried = []
 class NoPandas:
     def find_spec(name, *_):
         if name == "pandas":
+            tried.append(name)
             raise ModuleNotFoundError(name)
 sys.meta_path.insert(0, NoPandas)
 assert js.records({str(path)!r})[0]["time"] == np.datetime64(1, "ns")
+assert js.open_tokens({str(path)!r}, column="bytes")[1].tolist() == [3, 4] and not tried
 assert js.prepare({str(path)!r}, {str(tmp_path / "out")!r}, keep="time", workers=1).kept.at(0)["time"].endswith("01")
 """
     finish(start_python("-c", script))

@@ -141,8 +141,8 @@ class DecodedTable:
             row = int(flat_numbers(lists.is_null()).argmax())
             raise DataError(f"{rows.where(row)} has a null for {self._column!r}; filter such rows out")
         if values.null_count:
-            row = rows.rows_with(flat_numbers(values.is_null())).argmax()
-            raise DataError(f"{rows.where(int(row))} has a null among its {self._column!r}; filter such rows out")
+            row = int(rows.rows_with(flat_numbers(values.is_null())).argmax())
+            raise DataError(f"{rows.where(row)} has a null among its {self._column!r}; filter such rows out")
         place = place_of(values.buffers()[1]) if len(ids) else None
         if place is not None:
             return rows, place + values.offset * ids.itemsize
