@@ -6,6 +6,7 @@ import os
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAXSTREAM_TEST_PLATFORM", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads would spin at the start of every process that a test makes.
+os.environ["JAXSTREAM_KERNEL"] = "1"  # Wait for it, so that no test depends on when it becomes ready.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each of those processes would compile the package again.
 # Nothing here may look for a cloud's metadata address or a user's own credentials.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy")
@@ -16,6 +17,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import jaxstream
+from jaxstream.gather import compiling
 
 settings.register_profile(
     "quick",
@@ -51,6 +53,6 @@ def _doctest_names(request, doctest_namespace):
 
 @pytest.fixture(params=["kernel", "NumPy"])
 def either_gather(request, monkeypatch):
-    import jaxstream.gather.kernel  # noqa: F401 - without Numba, both runs would be of the NumPy gather.
-
+    compiling.settle()
+    assert compiling.kernel is not None, "without Numba, both runs would be of the NumPy gather"
     monkeypatch.setenv("JAXSTREAM_KERNEL", str(int(request.param == "kernel")))

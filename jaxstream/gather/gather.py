@@ -2,13 +2,14 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.gather.calls import made
+from jaxstream.gather.helpers import Helpers
 from jaxstream.gather.origins import described
 from jaxstream.gather.pieces import DATA, FILLER, MASKED, BatchForm, Pieces, SourceUse
 from jaxstream.gather.recordgroup import RecordGroup
@@ -41,6 +42,7 @@ class Gather:
             self._masks = {place: masks[members] for place, members in groups(masks.place)}
             pieces = pieces[read]
             lines = lines[read]
+        self._read_alone = set(self._masks)  # The places that cannot be read in one call with others.
         self._source_ids = np.full(firsts[-1], -1, np.int32)
         if any(use.source_id >= 0 for use in pieces.uses):
             self._source_ids[lines] = np.array([use.source_id for use in pieces.uses])[pieces.use]
@@ -52,24 +54,50 @@ class Gather:
             if group.edges[first] < group.edges[stop]:
                 group.fetch(first, stop)
 
-    def batch(self, place: int) -> dict[str, Array]:
-        """Returns new arrays of a step's chosen rows."""
-        form = self.pieces.forms[place]
-        return self.rows(place, form.spec, form.mask)[0]
+    def begin(self, place: int, helpers: Helpers) -> None:
+        """Has the helpers start on a step's rows of tokens."""
+        for group in self._groups:
+            if group.begin(place, self.pieces.forms[place].spec, helpers):
+                self._read_alone.add(place)
 
-    def rows(self, place: int, spec: dict[str, Spec], mask: str | None = None) -> tuple[dict[str, Array], Array]:
-        """Returns those fields of a step's chosen rows, and which rows are real. The field `mask` says that too."""
+    def readable_together(self, place: int, most: int) -> int:
+        """Returns how many steps from this one on, up to `most`, can be read in one call of `batch`.
+
+        They have one form, and run no function, so reading them again after an error does no harm.
+        """
+        if self._runs_functions or place in self._read_alone:
+            return 1
+        forms = self.pieces.forms
+        stop = min(place + most, len(forms))
+        others = (at for at in range(place + 1, stop) if forms[at] is not forms[place] or at in self._read_alone)
+        return next(others, stop) - place
+
+    @cached_property
+    def _runs_functions(self) -> bool:
+        return any(use.source.runs_code or use.inner is not None for use in self.pieces.uses)
+
+    def batch(self, place: int, steps: int = 1) -> dict[str, Array]:
+        """Returns new arrays of a step's chosen rows, or of those of several steps, end to end."""
         form = self.pieces.forms[place]
+        return self.rows(place, form.spec, form.mask, steps)[0]
+
+    def rows(
+        self, place: int, spec: dict[str, Spec], mask: str | None = None, steps: int = 1
+    ) -> tuple[dict[str, Array], Array]:
+        """Returns those fields of the steps' chosen rows, and which rows are real. The field `mask` says that too."""
+        form = self.pieces.forms[place]
+        if steps > 1:
+            form = replace(form, count=form.count * steps)
         first = self._firsts[place]
         real = self._real[first : first + form.count].copy()
         source_ids = self._source_ids[first : first + form.count]
         out: dict[str, Array] = {}
         for group in self._groups:
             low = group.edges[place]
-            high = group.edges[place + 1]
+            high = group.edges[place + steps]
             if low == high:
                 continue
-            arrays, status = group.read(place, spec)
+            arrays, status = group.read(place, place + steps, spec)
             if status is not None:  # Only reading has shown that some of these rows are not real.
                 _fill_rows(arrays, status == FILLER, form)
                 real[group.lines[low:high][status != DATA] - first] = False

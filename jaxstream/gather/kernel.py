@@ -1,6 +1,5 @@
-"""`plain.fill`, compiled by Numba: one pass over the pieces, without the GIL, reading tokens where they are mapped."""
+"""`plain.fill` for Numba to compile: one pass over the pieces, without the GIL, reading tokens where they lie."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -9,13 +8,6 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from jaxstream.checks import Array
-
-
-def _compiled(function: Callable[..., Any]) -> Any:
-    try:
-        return numba.njit(function, nogil=True, cache=True)
-    except RuntimeError:  # There is no folder in which to keep it, so each process compiles it.
-        return numba.njit(function, nogil=True)
 
 
 def _as_pointer(context: Any, address: Any) -> Any:
@@ -121,7 +113,6 @@ def _next(values: Array, wanted: int) -> int:
     return at
 
 
-@_compiled
 def fill(
     matrix: Array,
     cuts: Array,

@@ -1,5 +1,6 @@
 """The table that a definition makes of some steps: what goes where. It holds integers, and no data."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Protocol, cast
@@ -114,6 +115,11 @@ class BatchForm:
     filler: Mapping[str, Any]
     mask: str = "mask"
     """The field that marks the real rows."""
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the chosen rows' arrays."""
+        return self.count * sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.spec.values())
 
 
 @dataclass(frozen=True, eq=False)

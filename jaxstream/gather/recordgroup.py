@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from jaxstream.checks import Array
+from jaxstream.gather.helpers import Helpers
 from jaxstream.gather.origins import described
 from jaxstream.gather.pieces import Pieces
 from jaxstream.sources.fields import Spec, leaves_like
@@ -25,10 +26,14 @@ class RecordGroup:
     def fetch(self, first: int, stop: int) -> None:
         self._reading.fetch(self.edges[first], self.edges[stop])
 
-    def read(self, place: int, spec: dict[str, Spec]) -> Stacked:
-        first = self.edges[place]
-        records = self._reading.records(slice(first, self.edges[place + 1]), spec)
-        stacked = records.stacked(self._source.spec, spec, partial(self._name, first))
+    def begin(self, place: int, spec: dict[str, Spec], helpers: Helpers) -> bool:
+        """Returns false, because a source of records is only ever read on one thread."""
+        return False
+
+    def read(self, first: int, stop: int, spec: dict[str, Spec]) -> Stacked:
+        """Returns the rows of the places [first, stop)."""
+        records = self._reading.records(slice(self.edges[first], self.edges[stop]), spec)
+        stacked = records.stacked(self._source.spec, spec, partial(self._name, self.edges[first]))
         if self._in_mixture:
             stacked.arrays.pop("source_id", None)  # It is an inner mixture's, which the outer one's replaces.
         return stacked

@@ -1,16 +1,18 @@
 """Pieces of tokens that give the same fields: where their tokens lie in the files, and where they go."""
 
-import functools
 import os
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jaxstream.checks import MAX_ID, Array
 from jaxstream.corpus.tokens import Tokens
-from jaxstream.gather import plain
+from jaxstream.gather import compiling, plain
+from jaxstream.gather.helpers import Helpers
 from jaxstream.gather.pieces import ROLES, Extra, Pieces, TokenFields
 from jaxstream.order.arrays import groups, offsets_of, stable_order
 from jaxstream.sources.fields import Spec
@@ -22,16 +24,10 @@ from jaxstream.storage.reads import Reads
 
 _UNWANTED = {role: np.empty((0, 0), dtype) for role, dtype in ROLES.items()}
 _NOTHING: tuple[Array, list[Array]] = np.empty((0, 3), np.int64), []
+_WORTH_A_THREAD = 1 << 15  # Fewer slots than this are filled in less time than it takes to hand them over.
+_WORTH_A_KERNEL = 0.02  # A process in which NumPy has worked for fewer seconds than this does not even import Numba.
 
-
-@functools.cache
-def _kernel() -> Any:
-    """Returns the compiled twin of `plain.fill`, if the extra `fast` is installed."""
-    try:
-        from jaxstream.gather.kernel import fill
-    except ImportError:
-        return None
-    return fill
+_numpy_seconds = 0.0
 
 
 def _in_order(found: list[Any], width: int) -> list[Array]:
@@ -78,6 +74,13 @@ class _Wanted(NamedTuple):
         return _Wanted(spec, width, names, roles, [role for role, _ in names if role not in ROLES], extras)
 
 
+class _Filling(NamedTuple):
+    """An array for each role, and the call that fills them and says whether every id fits. Any thread may make it."""
+
+    arrays: dict[str, Array]
+    fill: Callable[[], bool]
+
+
 class TokenGroup:
     """Pieces of tokens with one `TokenFields`, in the order of their `lines`. `edges[place]` is a place's first row."""
 
@@ -86,7 +89,8 @@ class TokenGroup:
         assert token_fields is not None
         self._token_fields = token_fields
         self._pieces = pieces
-        self._compiled = os.environ.get("JAXSTREAM_KERNEL") != "0"
+        self._kernel_setting = os.environ.get("JAXSTREAM_KERNEL")
+        self._begun: dict[int, _Filling] = {}  # By place.
         self._wanted: dict[int, _Wanted] = {}
         self._ids = (
             token_fields.pad_id,
@@ -135,6 +139,7 @@ class TokenGroup:
         table.runs[:] = np.bincount(run_pieces, minlength=len(pieces))
         self._tokens = Reads(tokens, *runs)
         self._masks = Reads(masks, *runs) if masks else None
+        self._is_remote = any(column.remote for column in tokens)
         self._dtypes = {column.kind: column.dtype for column in tokens}.values()
 
     def _find_segments(self, table: plain.PieceColumns) -> None:
@@ -163,10 +168,23 @@ class TokenGroup:
         if self._masks is not None:
             self._masks.fetch(*runs)
 
-    def read(self, place: int, spec: dict[str, Spec]) -> Stacked:
+    def begin(self, place: int, spec: dict[str, Spec], helpers: Helpers) -> bool:
+        """Hands a place's rows to the helpers, unless they are few or in a store. Returns whether it has."""
+        wanted = self._wanted_for(spec)
+        slots = (self.edges[place + 1] - self.edges[place]) * wanted.width
+        if slots >= _WORTH_A_THREAD and not self._is_remote:
+            arrays, fill = self._filling(place, place + 1, wanted)
+            self._begun[place] = _Filling(arrays, helpers.submit(fill))
+        return place in self._begun
+
+    def read(self, first: int, stop: int, spec: dict[str, Spec]) -> Stacked:
+        """Returns the rows of the places [first, stop). A place that has been begun is to be read alone."""
+        return Stacked(self._read(first, stop, self._wanted_for(spec)))
+
+    def _wanted_for(self, spec: dict[str, Spec]) -> _Wanted:
         if id(spec) not in self._wanted:  # What is kept for it keeps the spec alive.
             self._wanted[id(spec)] = _Wanted.of(self._token_fields, spec)
-        return Stacked(self._read(place, place + 1, self._wanted[id(spec)]))
+        return self._wanted[id(spec)]
 
     def calls(self, rows: Array) -> list[Call]:
         assert self._token_fields.width is not None
@@ -181,12 +199,9 @@ class TokenGroup:
     def _read(self, first: int, stop: int, wanted: _Wanted) -> dict[str, Array]:
         low = self._before[first]
         high = self._before[stop]
-        shape = high.rows - low.rows, wanted.width
-        arrays = dict(_UNWANTED)
-        for role, dtype in wanted.roles:
-            arrays[role] = new_array(shape, dtype)
-        if wanted.roles:
-            self._fill(low, high, wanted.width, *arrays.values())
+        arrays, fill = self._begun.pop(first, None) or self._filling(first, stop, wanted)
+        if not fill():
+            self._refuse(low.runs, high.runs)
         for role in wanted.scalars:
             arrays[role] = self._scalars[role][low.rows : high.rows].copy()
         out = {name: arrays[role] for role, name in wanted.names}
@@ -196,27 +211,47 @@ class TokenGroup:
             out.update((name, array) for name, array in extra(pieces, arrays).items() if name in wanted.spec)
         return out
 
-    def _fill(self, low: _Edge, high: _Edge, width: int, *arrays: Array) -> None:
-        inputs, targets, weights, segment_ids, positions = arrays
+    def _filling(self, first: int, stop: int, wanted: _Wanted) -> _Filling:
+        """Does all that has to be done on the reading thread to fill the places [first, stop)."""
+        low = self._before[first]
+        high = self._before[stop]
+        arrays = dict(_UNWANTED)
+        if not wanted.roles:
+            return _Filling(arrays, lambda: True)
+        shape = (high.rows - low.rows, wanted.width)
+        for role, dtype in wanted.roles:
+            arrays[role] = new_array(shape, dtype)
+        inputs, targets, weights, segment_ids, positions = arrays.values()
         with_tokens = inputs.size or targets.size or (self._delimited and (segment_ids.size or positions.size))
         tokens = self._tokens if with_tokens else None
         masks = self._masks if weights.size else None
-        table = self._table[low.pieces : high.pieces]
-        cuts = self._cuts[low.cuts : high.cuts]
-        runs = low.runs, high.runs
-        rest: tuple[Any, ...] = (*self._ids, width, *arrays)
-        kernel = _kernel() if self._compiled else None
-        if kernel is not None:
-            # The addresses are good for as long as what comes with them is held.
-            ids = tokens.addresses(*runs) if tokens else _NOTHING
-            flags = masks.addresses(*runs) if masks else _NOTHING
-            in_range = kernel(table, cuts, ids[0], flags[0], *rest, np.empty(2 * width + 4, np.int32))
-        else:
-            values = _joined(tokens.arrays(*runs) if tokens else [], self._dtypes)
-            marks = _joined(masks.arrays(*runs) if masks else [], {np.dtype(np.uint8)})
-            in_range = plain.fill(table, cuts, values, marks, *rest)
-        if not in_range:
-            self._refuse(*runs)
+        pieces = (self._table[low.pieces : high.pieces], self._cuts[low.cuts : high.cuts])
+        rest = (*self._ids, wanted.width, inputs, targets, weights, segment_ids, positions)
+        if self._kernel_setting == "1" and compiling.kernel is None:
+            compiling.settle()
+        if self._kernel_setting == "0" or compiling.kernel is None:
+            ids = tokens.arrays(low.runs, high.runs) if tokens else []
+            flags = masks.arrays(low.runs, high.runs) if masks else []
+            return _Filling(arrays, partial(self._fill_by_numpy, pieces, ids, flags, rest))
+        id_runs = tokens.addresses(low.runs, high.runs) if tokens else _NOTHING
+        flag_runs = masks.addresses(low.runs, high.runs) if masks else _NOTHING
+        scratch = np.empty(2 * wanted.width + 4, np.int32)
+        return _Filling(arrays, partial(self._fill_by_kernel, pieces, id_runs, flag_runs, (*rest, scratch)))
+
+    def _fill_by_kernel(self, pieces: tuple[Array, Array], ids: Any, flags: Any, rest: tuple[Any, ...]) -> bool:
+        """The addresses are good for as long as this group, and what came with them, is held."""
+        assert compiling.kernel is not None
+        return compiling.kernel(*pieces, ids[0], flags[0], *rest)
+
+    def _fill_by_numpy(self, pieces: tuple[Array, Array], ids: Any, flags: Any, rest: tuple[Any, ...]) -> bool:
+        global _numpy_seconds
+        began = time.perf_counter()
+        fits = plain.fill(*pieces, _joined(ids, self._dtypes), _joined(flags, {np.dtype(np.uint8)}), *rest)
+        if self._kernel_setting != "0":
+            _numpy_seconds += time.perf_counter() - began
+            if _numpy_seconds > _WORTH_A_KERNEL:
+                compiling.start()
+        return fits
 
     def _refuse(self, first: int, stop: int) -> None:
         """Raises the error for an id that does not fit, with its file. `fill` says only that there is one."""
