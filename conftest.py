@@ -56,3 +56,12 @@ def either_gather(request, monkeypatch):
     compiling.settle()
     assert compiling.kernel is not None, "without Numba, both runs would be of the NumPy gather"
     monkeypatch.setenv("JAXSTREAM_KERNEL", str(int(request.param == "kernel")))
+
+
+@pytest.fixture(scope="session")
+def version_1():
+    """A folder that holds tokenizers 1.0, which cannot be installed beside transformers. `make test` provides it."""
+    folder = os.environ.get("JAXSTREAM_TOKENIZERS_1")
+    if not folder:
+        pytest.skip("JAXSTREAM_TOKENIZERS_1 names no folder with tokenizers 1.0")
+    return os.path.abspath(folder)

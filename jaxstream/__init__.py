@@ -32,6 +32,7 @@ from jaxstream.samplers.weighted import WeightedRandomSampler
 from jaxstream.sources.filelist import FileList
 from jaxstream.storage.files import DataError
 from jaxstream.storage.remote import Store
+from jaxstream.streams.stream import stream
 from jaxstream.tokenizing.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -68,6 +69,7 @@ __all__ = [
     "records",
     "segment_offsets",
     "sequences",
+    "stream",
     "windows",
     "write_tokens",
 ]

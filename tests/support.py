@@ -51,7 +51,12 @@ def assert_same(one, other):
 
 def state_after(batches, steps):
     with js.Loader(batches, one_device(), start_step=steps) as loader:
-        return json.loads(json.dumps(loader.get_state()))
+        return without_bookmarks(json.loads(json.dumps(loader.get_state())))
+
+
+def without_bookmarks(state):
+    """Those of a stream go by what the process has read, and the rest of a state by its step alone."""
+    return {key: value for key, value in state.items() if key != "bookmarks"}
 
 
 def restored(batches, state):

@@ -16,8 +16,13 @@ STEPS = 24
 
 
 @pytest.fixture(scope="module", params=KINDS)
-def batches(request, tmp_path_factory):
-    return KINDS[request.param](tmp_path_factory.mktemp(request.param))
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def batches(kind, tmp_path_factory):
+    return KINDS[kind](tmp_path_factory.mktemp(kind))
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +92,12 @@ def test_steps_do_not_wrap(batches):
             batches[step]
 
 
-def test_find_is_the_inverse_of_explain(batches, run):
+def test_find_is_the_inverse_of_explain(kind, batches, run):
+    if kind.startswith("streamed"):
+        row = next(row for row in batches.explain(0) if row.source in (None, "raw"))
+        with pytest.raises(ValueError, match=r"find cannot work on a stream.*js\.prepare"):
+            batches.find(row.documents[0], range(3), source=row.source)
+        return
     seen = defaultdict(list)
     for step, batch in enumerate(run):
         rows = batches.explain(step)
@@ -120,6 +130,8 @@ def test_explain_gives_the_tokens_that_the_row_holds(batches, run):
                 assert [s.tokens().tolist() for s in row.spans[: len(row.documents)]] == [s.tolist() for s in sources]
             elif "record" in batch:
                 assert row.documents == np.ravel(batch["record"][row.row] % 100).tolist()
+            elif "line" in batch:
+                assert row.spans[0].where().endswith(f"line {batch['line'][row.row]}")
             elif "index" in batch:
                 length = batch["encoder_lengths"][row.row]
                 assert row.documents == [batch["index"][row.row]]

@@ -37,8 +37,9 @@ def first_indices(sampler):
     return [sampler.at(range(5), epoch).tolist() for epoch in (0, 1, 2**40)]
 
 
-def content_hash(batches):
-    far = [batches[10**12]] if batches.num_steps is None else []
+def content_hash(batches, kind=""):
+    """A stream has to be counted up to its far step, which so lies only a few blocks in."""
+    far = [batches[700 if kind.startswith("streamed") else 10**12]] if batches.num_steps is None else []
     return hashlib.sha256(
         json.dumps([plain(b) for b in [*islice(batches, 20), *far]], sort_keys=True).encode()
     ).hexdigest()[:16]
@@ -69,7 +70,7 @@ def test_samplers(name):
 def test_batches_and_saved_states(kind, tmp_path):
     (saved,) = (entries[kind] for path in GOLDEN.glob("order*.json") if kind in (entries := stored(path.name)))
     batches = KINDS[kind](tmp_path)
-    assert content_hash(batches) == saved["batches"]
+    assert content_hash(batches, kind) == saved["batches"]
     if "state" in saved:  # Parquet and ArrayRecord have none: their bytes depend on the writer's version.
         assert restored(batches, saved["state"]).step == 3 and state_after(batches, 3) == saved["state"]
 

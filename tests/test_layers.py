@@ -9,9 +9,9 @@ import tomllib
 from tests.support import ROOT, finish, start_python
 
 LAYERS = [
-    *("checks", "perprocess", "rules", "stored", "processes", "order", "saved", "samplers", "storage", "sources"),
-    *("corpus", "tokenizing", "preparing", "gather", "pipeline", "inspecting", "definitions", "seq2seq", "layouts"),
-    *("loader", "__init__", "cli", "__main__"),
+    *("checks", "perprocess", "rules", "processes", "order", "saved", "samplers", "storage", "sources"),
+    *("corpus", "tokenizing", "preparing", "gather", "pipeline", "inspecting", "definitions", "streams", "seq2seq"),
+    *("layouts", "loader", "__init__", "cli", "__main__"),
 ]
 PRIVATE_JAX = ["jaxstream.loader.coordination"]  # JAX has no public way to its key-value store.
 MODULES = {

@@ -165,5 +165,6 @@ def concatenated(corpora: Sequence[Corpus]) -> Corpus:
 def tokens_of(corpus: Any, name: str = "corpus") -> Tokens:
     """Returns the source behind a corpus. `name` is the argument that should have been one."""
     if not isinstance(corpus, Corpus):
-        raise TypeError(f"{name} must be a corpus from open_tokens or write_tokens, not {type(corpus).__name__}")
+        given = type(corpus).__name__
+        raise TypeError(f"{name} must be a corpus from js.prepare, open_tokens or write_tokens, not {given}")
     return corpus._tokens

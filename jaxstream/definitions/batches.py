@@ -19,7 +19,7 @@ from jaxstream.perprocess import per_process
 from jaxstream.pipeline.batchmap import batch_mapped
 from jaxstream.pipeline.edits import Edited
 from jaxstream.pipeline.hits import Query
-from jaxstream.pipeline.node import Places, leaves
+from jaxstream.pipeline.node import Places, leaves, refuse_streams
 from jaxstream.pipeline.reader import Reader
 from jaxstream.pipeline.selected import Selected
 from jaxstream.pipeline.stages import Chained
@@ -274,6 +274,7 @@ class Batches(Definition):
             [Occurrence(step=1, row=1), Occurrence(step=2, row=3)]
         """
         if steps is None and self._node.size is None:
+            refuse_streams(self._node, "find")
             raise ValueError("these batches are endless; say where to look, as in steps=range(100_000)")
         if not isinstance(steps, range | None) or (steps and (steps.step != 1 or steps.start < 0)):
             raise ValueError(f"steps must be a range of consecutive steps, not {steps!r}")
@@ -309,7 +310,7 @@ class Batches(Definition):
         for layout in self._node.traits.layouts[source]:
             for traits in (leaf.traits for leaf in leaves(layout)):
                 numbered = [corpus.whole if corpus.renumbered else corpus for corpus in traits.corpora]
-                counts += map(len, numbered or traits.sources)
+                counts += [LIMIT] if traits.raw else map(len, numbered or traits.sources)
         return checks.indices("documents", documents, max(counts))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxstream import checks, rules
 from jaxstream.inspecting.shares import check_repeat_reads_all
 from jaxstream.order.shares import exact_weight
-from jaxstream.pipeline.node import Node, walk
+from jaxstream.pipeline.node import Node, refuse_streams, walk
 from jaxstream.pipeline.repeat import Repeated
 
 MAX_DEPTH = 256
@@ -57,6 +57,7 @@ class Definition(ABC):
 
     def __len__(self) -> int:
         if self._size is None:
+            refuse_streams(self._node, "len", TypeError)
             raise TypeError("this repeats without end, so it has no length")
         return self._size
 

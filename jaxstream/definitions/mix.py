@@ -55,7 +55,7 @@ def mix(
         streams: For endless rows that are read in blocks: the `streams` of their `shuffle_blocks`, which is best the
             batch size. Each row of a batch then follows one stream of each source, so a host reads only its own blocks.
             Each stream keeps within 4 of the shares, `seed` decides where they round, and a stage must begin at a
-            multiple of this many rows.
+            multiple of this many rows. If a source reads a `stream`, the default is that stream's.
 
     Returns:
         Rows or batches, as the sources are, with one more field. `source_id` is the place of each row's source in
@@ -97,6 +97,8 @@ def mix(
         for name, node in nodes.items():
             if any("source_id" in spec for spec in node.specs()) and "source_id" not in node.traits.filler:
                 raise ValueError(f"source {name!r} has a field 'source_id', the name that mix gives its own; rename it")
+        if streams is None and kind is Rows:
+            streams = next((node.traits.streams for node in nodes.values() if node.traits.raw), None)
         if streams is not None:
             streams = checks.integer("streams", streams, 1, MAX_STREAMS_TIMES_SOURCES // len(nodes))
             _check_streams(nodes, streams)

@@ -16,7 +16,7 @@ from jaxstream.order.shares import split_ranges
 from jaxstream.pipeline.batch import Batched
 from jaxstream.pipeline.lengths import shortened
 from jaxstream.pipeline.map import mapped
-from jaxstream.pipeline.node import Places
+from jaxstream.pipeline.node import Places, refuse_streams
 from jaxstream.pipeline.sample import Sampled
 from jaxstream.pipeline.split import Split
 from jaxstream.samplers.blocks import BlockShuffle, GroupShuffle, WholeBlockShuffle
@@ -44,6 +44,7 @@ class Rows(Definition):
 
     def _epoch_size(self, action: str) -> int:
         if self._node.size is None:
+            refuse_streams(self._node, action)
             raise ValueError(f"cannot {action} endless rows; {action} them before repeat()")
         return self._node.size
 

@@ -37,7 +37,7 @@ class Origins:
     @property
     def number(self) -> Array:
         """The documents as users know them, which in a view is as the whole corpus does."""
-        return self.document if self.corpus is None else self.corpus.numbered(self.document)
+        return self.source.numbered(self.document)
 
 
 def origins_of(pieces: Pieces, names: Container[str] | None = None, outer: str = "") -> Iterator[Origins]:

@@ -85,6 +85,12 @@ def refuse_cut(source: Tokens, documents: Array, cause: str, remedy: str) -> Non
         rules.refuse("cut-answers", reason)
 
 
+def refuse_prompts(source: Tokens, cause: str, remedy: str) -> None:
+    """Refuses a source with prompts, where `cause` is sure to cut some of them sooner or later."""
+    if rules.applies("cut-answers") and hides_tokens(source, first_tokens=False):
+        rules.refuse("cut-answers", f"{cause} would cut some answers of {source!r} from their prompts; {remedy}")
+
+
 def _masked_corpus(leaf: Node) -> Tokens | None:
     source = leaf.traits.corpora[0]
     return source if source.loss_mask is not None and rules.applies("cut-answers") else None
@@ -131,11 +137,13 @@ def check_answers_whole(leaf: Node, width: int, epochs: int, cause: str, remedy:
 def check_answers_fit(rows: Node, width: int, lengths: Sequence[int]) -> None:
     """Refuses to cut rows of `width` slots into ones of these `lengths`, if that parts an answer from its prompt."""
     shorter = sorted(set(lengths) - {width})
+    remedy = "pack the conversations at each length, and bring them in with then()"
     for leaf in leaves(rows) if shorter else ():
         source = _masked_corpus(leaf)
-        if source is not None:
+        if source is not None and leaf.traits.raw:
+            refuse_prompts(source, f"seq_len={shorter[0]}", remedy)
+        elif source is not None:
             for pieces in _sample(leaf, width, EPOCHS):
                 for length in shorter:
                     parts, _ = cut(pieces, np.full(len(pieces), length))
-                    remedy = "pack the conversations at each length, and bring them in with then()"
                     _check_pieces(source, parts, width, f"seq_len={length}", remedy)

@@ -1,7 +1,9 @@
 """The answers that `explain` and `find` give."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +34,11 @@ class Span:
     corpus: Tokens | None = field(default=None, repr=False, compare=False)
     first: int = field(default=0, repr=False, compare=False)
     """Where the span starts among the corpus's tokens."""
+    locate: Callable[[], str] = field(default=str, repr=False, compare=False)
+
+    def where(self) -> str:
+        """Says in words where the record is. For a stream it gives the file and the line or row, which it looks up."""
+        return self.locate()
 
     def tokens(self) -> Array:
         """Reads the span's token ids from the corpus, and returns them as an array. A record raises `TypeError`."""
@@ -101,12 +108,14 @@ def by_row(pieces: Pieces) -> list[RowOrigin]:
         rows = pieces.row[origins.piece].tolist()
         firsts = [] if corpus is None else corpus.documents.starts(origins.document).tolist()
         for i, (row, document) in enumerate(zip(rows, origins.number.tolist(), strict=True)):
+            index = origins.document.item(i)
+            where = partial(origins.source.where, index)
             if corpus is not None and origins.tokens is not None:
                 start, stop = (int(edge[i]) for edge in origins.tokens)
                 files = tuple(corpus.files_between(firsts[i] + start, firsts[i] + stop))
-                span = Span(document, start, stop, files, (row, document) in masked, corpus, firsts[i] + start)
+                span = Span(document, start, stop, files, (row, document) in masked, corpus, firsts[i] + start, where)
             else:
-                files = tuple(filter(None, [origins.source.file_of(document)]))
-                span = Span(document, None, None, files, (row, document) in masked)
+                files = tuple(filter(None, [origins.source.file_of(index)]))
+                span = Span(document, None, None, files, (row, document) in masked, locate=where)
             spans[row, origins.name or None, int(origins.epoch[i])].append(span)
     return [RowOrigin(*key, tuple(spans[key])) for key in sorted(spans, key=lambda key: key[0])]

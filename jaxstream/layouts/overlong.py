@@ -41,7 +41,7 @@ def unshifted(shift: int) -> str:
 
 def lost_to_length(overlong: Overlong, sources: Sequence[Tokens], fits: int, shift: int) -> dict[str, int]:
     """Logs the loss, for rows that hold `fits` tokens of a document, and returns it as `MeasuredRows.lost` gives it."""
-    if overlong.documents:
+    if overlong.documents and not sources[0].transient:
         emptied = sum(_emptied(source, fits, shift) for source in sources) if overlong.choice == "truncate" else 0
         log.warning(
             "overlong=%r affects %d documents and loses %d targets%s; to keep them, raise the length",

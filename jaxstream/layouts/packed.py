@@ -16,6 +16,7 @@ from jaxstream.layouts.base import MeasuredRows, TokenLayout, as_arguments, toke
 from jaxstream.layouts.overlong import Overlong, check_overlong_answers, lost_to_length, unshifted
 from jaxstream.layouts.packed_blocks import packed_blocks
 from jaxstream.layouts.segments import SegmentDocuments, merged_by_bound
+from jaxstream.layouts.streamed import streamed_tokens
 from jaxstream.order.arrays import spread
 from jaxstream.order.packing import Packing, row_patterns
 from jaxstream.pipeline.hits import Hits, Query
@@ -25,11 +26,12 @@ from jaxstream.pipeline.traits import Padding, Reshuffle, Sharing, Traits
 from jaxstream.seq2seq.packed_pairs import packed_pairs
 from jaxstream.seq2seq.sentences import sides_of
 from jaxstream.storage.indexcache import SortedIndex
+from jaxstream.streams.stream import Stream
 from jaxstream.tokenizing.vocabulary import Vocabulary
 
 
 def packed(
-    corpus: Corpus,
+    corpus: Corpus | Stream,
     seq_len: int,
     *,
     seed: int = 0,
@@ -92,6 +94,11 @@ def packed(
         >>> rows.fill
         0.75
     """
+    if isinstance(corpus, Stream):
+        options: dict[str, Any] = {"seed": seed, "overlong": overlong, "pad_id": pad_id, "max_segments": max_segments}
+        options |= {"subwords": subwords, "block": block, "documents": documents, "shift": shift}
+        options |= {"target": target, "target_len": target_len, "bos_id": bos_id, "eos_id": eos_id}
+        return streamed_tokens(corpus, packed, seq_len, options)
     checks.choice("overlong", overlong, ("split", "truncate", "drop", "error"))
     seed = checks.random_seed(seed)
     max_segments = None if max_segments is None else checks.integer("max_segments", max_segments, 1)
@@ -120,7 +127,9 @@ def packed(
         )
         if block is not None:
             blocks = packed_blocks(tokens_of(corpus), token_fields, seed, block)
-            return MeasuredRows(blocks, {"documents": 0, "targets": 0} | merged_by_bound(blocks.merged, merge_after))
+            return MeasuredRows(
+                blocks, {"documents": 0, "targets": 0} | merged_by_bound(blocks.source, blocks.merged, merge_after)
+            )
         layout = Packed(tokens_of(corpus), token_fields, seed, overlong, max_segments)
         fits = layout.seq_len + layout.shift
         return MeasuredRows(layout, lost_to_length(layout.loss, [layout.source], fits, layout.shift))

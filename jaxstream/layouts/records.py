@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxstream import checks
+from jaxstream import checks, rules
 from jaxstream.definitions.rows import Rows
 from jaxstream.layouts.recordrows import Records
+from jaxstream.layouts.streamed import streamed_records
 from jaxstream.sources.dispatch import open_source
 from jaxstream.sources.source import Options
 from jaxstream.storage.remote import Store
+from jaxstream.streams.stream import Stream
 
 
 def records(
@@ -38,6 +40,7 @@ def records(
               of such files;
             - a `FileList` of other files, or one with labels, whose records hold each file's `path`, and its
               `label` if it has one;
+            - a `stream` with no tokenizer, whose records come shuffled and without end, with no first pass;
             - any object with `__len__` and `__getitem__`. If it has a string attribute `fingerprint`, that is checked
               when a saved state is restored. If it has a method `prefetch(indices)`, that is told this host's coming
               records before they are read.
@@ -64,5 +67,10 @@ def records(
         raise TypeError(f"columns must be a list of names, such as [{columns!r}]")
     if not isinstance(fill_nulls, Mapping | None):
         raise TypeError(f"fill_nulls must give a value for each column, such as {{'score': {fill_nulls!r}}}")
+    if isinstance(source, Stream):
+        if format is not None or read or store is not None:
+            raise ValueError("a stream has been told how to read its files; leave out format, read and store here")
+        with rules.inherited(source):
+            return Rows(streamed_records(source, columns, dict(fill_nulls or {})))
     options = Options(columns, dict(fill_nulls or {}), checks.integer("cache_bytes", cache_bytes), store or Store())
     return Rows(Records(open_source(source, options, format, checks.flag("read", read))))

@@ -53,9 +53,9 @@ def segment_offsets(segment_ids: Any, max_segments: int) -> tuple[Any, Any]:
     return xp.where(used, lengths, -1), xp.where(offset_used, offsets, -1)
 
 
-def merged_by_bound(merged: int, max_segments: int | None) -> dict[str, int]:
+def merged_by_bound(source: Tokens, merged: int, max_segments: int | None) -> dict[str, int]:
     """Logs the documents of an epoch that share a segment, and returns them as `MeasuredRows.lost` gives them."""
-    if merged:
+    if merged and not source.transient:
         log.warning(
             "max_segments=%d merges about %d documents an epoch into their rows' last segments, where they attend to "
             "their neighbours; to keep them apart, raise it",

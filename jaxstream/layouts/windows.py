@@ -14,6 +14,7 @@ from jaxstream.gather.pieces import Pieces, SourceUse
 from jaxstream.inspecting.answers import EPOCHS, check_answers_whole, sampled_rows
 from jaxstream.layouts.base import MeasuredRows, TokenLayout, as_arguments, token_fields_for
 from jaxstream.layouts.segments import MERGED, merged_by_bound
+from jaxstream.layouts.streamed import streamed_tokens
 from jaxstream.order.arrays import spread
 from jaxstream.order.hashing import below, keyed
 from jaxstream.order.ramp import Ramp
@@ -23,11 +24,12 @@ from jaxstream.pipeline.node import Places
 from jaxstream.pipeline.traits import OVERLAPS, Padding, Sharing, Timing, Traits
 from jaxstream.samplers.blocks import deal
 from jaxstream.storage.pool import each
+from jaxstream.streams.stream import Stream
 from jaxstream.tokenizing.vocabulary import Vocabulary
 
 
 def windows(
-    corpus: Corpus,
+    corpus: Corpus | Stream,
     seq_len: int,
     *,
     pad_id: int | None = 0,
@@ -46,7 +48,8 @@ def windows(
     would part the two; use `packed` or `padded` for that.
 
     Args:
-        corpus: The documents, from `prepare`, `write_tokens` or `open_tokens`.
+        corpus: The documents, from `prepare`, `write_tokens` or `open_tokens`, or a `stream` that has a tokenizer.
+            The rows of a stream come shuffled and without end, and the last of each of its blocks has padding.
         seq_len: The length of each row.
         pad_id: The id that fills the unused slots. `None` takes the corpus's own.
         stride: How many tokens apart the rows start, by default `seq_len`. With a smaller one the rows overlap, and
@@ -79,6 +82,10 @@ def windows(
         >>> batch["segment_ids"].tolist()
         [[1, 1, 1, 2], [1, 1, 1, 0]]
     """
+    if isinstance(corpus, Stream):
+        options: dict[str, Any] = {"pad_id": pad_id, "max_segments": max_segments, "shift": shift}
+        options |= {"stride": stride, "offset_seed": offset_seed, "lanes": lanes, "subwords": subwords}
+        return streamed_tokens(corpus, windows, seq_len, options)
     max_segments = None if max_segments is None else checks.integer("max_segments", max_segments, 1)
     token_fields = token_fields_for(corpus, seq_len, pad_id, subwords, shift=shift, merge_after=max_segments)
     seq_len = checks.integer("seq_len", seq_len)
@@ -91,7 +98,9 @@ def windows(
     with rules.inherited(corpus):
         epochs = 1 if offset_seed is None else EPOCHS
         check_answers_whole(layout, seq_len, epochs, "windows", "keep each document whole with js.packed or js.padded")
-        return MeasuredRows(layout, {"documents": 0, "targets": 0} | merged_by_bound(layout.merged, max_segments))
+        return MeasuredRows(
+            layout, {"documents": 0, "targets": 0} | merged_by_bound(layout.source, layout.merged, max_segments)
+        )
 
 
 class _Lanes(Timing):

@@ -30,12 +30,12 @@ _starts: Counter[str] = Counter()  # How often loaders have begun to read, by se
 
 def check_for(batches: Node, hosts: set[int]) -> "HostCheck | None":
     """Returns the check, if one is needed, for a loader being made now whose arrays lie on these hosts' devices."""
-    if coordination.is_available() and jax.process_index() in hosts:
-        if len(hosts) > 1 and rules.applies("hosts-differ"):
-            return _SharedMeshCheck(batches, hosts)
-        if len(hosts) == 1 and rules.applies("same-rows"):
-            return _OwnMeshCheck(batches, set(range(jax.process_count())))
-    return None
+    if not coordination.is_available():
+        return None
+    holds_some = jax.process_index() in hosts
+    if len(hosts) > 1:
+        return _SharedMeshCheck(batches, hosts) if holds_some and rules.applies("hosts-differ") else None
+    return _OwnMeshCheck(batches, holds_some) if rules.applies("same-rows") else None
 
 
 class HostCheck:
@@ -117,6 +117,12 @@ class _OwnMeshCheck(_MeetingCheck):
     """
 
     _objection: str | None = None
+
+    def __init__(self, batches: Node, holds_some: bool) -> None:
+        super().__init__(batches, set(range(jax.process_count())))
+        if not holds_some:  # The mesh is another host's, so this one gets no rows at all.
+            self._voted = True
+            self._meeting.vote(None)
 
     def after_reading(self, batch: dict[str, Any]) -> None:
         if not self._voted and self._process is perprocess.current:

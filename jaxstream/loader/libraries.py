@@ -19,17 +19,33 @@ class Checkpointable(ABC):
     @abstractmethod
     def set_state(self, saved: Mapping[str, Any]) -> None: ...
 
+    @abstractmethod
+    def _host_files(self) -> dict[str, str]:
+        """Returns, by name, the texts that this host saves beside the state."""
+
+    @abstractmethod
+    def _read_host_files(self, directory: Any) -> None:
+        """Reads those of all the hosts that saved a checkpoint."""
+
     async def save(self, directory: Any) -> Awaitable[None]:
         """Lets Orbax save the loader as a part of a checkpoint. Orbax calls this; you do not need to.
 
         The state is taken at once, and is written in the background by Orbax's primary host, or by each host if it
-        has none.
+        has none. Each host also writes its own bookmarks of any `stream`.
 
         Args:
             directory: The folder that Orbax is creating for the loader.
         """
         orbax = checks.extra("orbax.checkpoint.experimental.v1", "examples")
-        return await orbax.handlers.JsonHandler(FILE).save(directory, self.get_state())
+        writing_state = await orbax.handlers.JsonHandler(FILE).save(directory, self.get_state())
+        files = self._host_files()
+
+        async def write() -> None:
+            await writing_state
+            for name, text in files.items():
+                (await directory.await_creation() / name).write_text(text)
+
+        return write()
 
     async def load(self, directory: Any) -> Awaitable[None]:
         """Lets Orbax restore the loader from a checkpoint, on any number of hosts. Orbax calls this too.
@@ -40,6 +56,7 @@ class Checkpointable(ABC):
 
         async def read() -> None:
             self.set_state(schemas.parse(str(directory / FILE), (directory / FILE).read_bytes()))
+            self._read_host_files(directory)
 
         return read()
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import json
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -14,13 +15,16 @@ import jax
 from jaxstream import checks, perprocess, rules
 from jaxstream.definitions.batches import Batches
 from jaxstream.definitions.definition import node_of
-from jaxstream.loader import hosts, state
+from jaxstream.loader import hosts, state, streams
 from jaxstream.loader.cursor import Cursor
 from jaxstream.loader.feed import Feed, FeedOptions, Stats
 from jaxstream.loader.libraries import Checkpointable, grain_dataset
 from jaxstream.loader.schedule import Schedule
 from jaxstream.loader.shardings import Shardings
+from jaxstream.pipeline.node import refuse_streams
+from jaxstream.saved import bookmarks
 from jaxstream.storage import job
+from jaxstream.storage.pool import each
 
 _LONGEST_WAIT = 1e8  # Seconds. A queue refuses an endless timeout.
 
@@ -112,6 +116,7 @@ class Loader(Checkpointable):
         last = self._end // 2 if self._batches.size is None else self._end - 1
         self._schedule.check(min(self.step or last, self._end - 1))
         self._host_check = self._new_host_check()
+        self._count_ahead = self._new_count_ahead()
         self._stats = Stats()
         self._closed = False
         self._warned: set[str] = set()
@@ -127,6 +132,9 @@ class Loader(Checkpointable):
                 "drop the distributed sampler and use shuffle(seed), the same on every host"
             )
         return hosts.check_for(self._batches, holders)
+
+    def _new_count_ahead(self) -> streams.CountAhead | None:
+        return streams.CountAhead(self._batches, self._schedule) if self._batches.traits.raw else None
 
     @property
     def step(self) -> int:
@@ -150,6 +158,7 @@ class Loader(Checkpointable):
     def __len__(self) -> int:
         """The number of steps in a whole pass, wherever the loader is in it. Endless batches raise `TypeError`."""
         if self._batches.size is None:
+            refuse_streams(self._batches, "len", TypeError)
             raise TypeError("these batches repeat without end, so the loader has no length")
         return self._batches.size
 
@@ -209,6 +218,8 @@ class Loader(Checkpointable):
             shaped = batch if self._into is None else self._into(batch)
         except StopIteration as error:  # From a user's function. It would end the loop as if the data had run out.
             raise RuntimeError(f"reading step {cursor.step} raised StopIteration") from error
+        if self._count_ahead is not None:
+            self._count_ahead.reached(cursor.step)
         cursor.step += 1
         return shaped, failed
 
@@ -253,6 +264,7 @@ class Loader(Checkpointable):
     def _copy(self) -> "Loader":
         loader = copy.copy(self)
         loader._cursor = Cursor(self.step)
+        loader._count_ahead = self._new_count_ahead()
         loader._copies = weakref.WeakSet()
         self._copies.add(loader)
         return loader
@@ -262,9 +274,26 @@ class Loader(Checkpointable):
 
         The state is a small, new dict of plain JSON values. It holds the step, a description of what decided the
         steps before it, and the data's fingerprint. It is equal on every host, so one host can save it for all. The
-        first call may read samples of files that have no manifest, to fingerprint them.
+        first call may read samples of files that have no manifest, to fingerprint them. If the job has one host, and
+        that reads a `stream`, the state also holds the stream's bookmarks.
         """
-        return state.state_at(self._batches, self.step)
+        step = self.step
+        saved = state.state_at(self._batches, step)
+        streams.flush_bookmarks(self._batches)
+        if self._batches.traits.raw and jax.process_count() == 1:
+            saved[bookmarks.IN_STATE] = streams.bookmarks_at(self._batches, step)
+        return saved
+
+    def _host_files(self) -> dict[str, str]:
+        if not self._batches.traits.raw or jax.process_count() == 1:
+            return {}
+        own = streams.bookmarks_at(self._batches, self.step)
+        return {bookmarks.HOST_FILE.format(jax.process_index()): json.dumps(own)}
+
+    def _read_host_files(self, directory: Any) -> None:
+        files = list(directory.glob(bookmarks.HOST_FILE.format("*"))) if self._batches.traits.raw else []
+        for text in each(lambda file: file.read_bytes(), files, concurrent=True):
+            streams.restore_bookmarks(self._batches, text)
 
     def set_state(self, saved: Mapping[str, Any]) -> None:
         """Moves to the step of a saved state, without reading the steps before it.
@@ -282,6 +311,7 @@ class Loader(Checkpointable):
         """
         step = state.step_from(self._batches, saved)
         self._schedule.check(step)
+        streams.restore_bookmarks(self._batches, saved.get(bookmarks.IN_STATE))
         self._move(Cursor(step))
 
     def check_hosts(self) -> None:
@@ -299,6 +329,9 @@ class Loader(Checkpointable):
         """Ends the loader's threads and processes. `step`, `stats` and `get_state` still work afterwards."""
         self._closed = True
         self._cursor.end()
+        if self._count_ahead is not None:
+            self._count_ahead.close()
+            streams.flush_bookmarks(self._batches)
         for loader in list(self._copies):
             loader.close()
 

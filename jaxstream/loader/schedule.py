@@ -28,6 +28,10 @@ class Schedule:
         self.fixed = first if len(counts) == 1 and not first.refusals else None
         """The placement of every step, if one serves them all and can place each of their shapes."""
 
+    @property
+    def first_steps(self) -> list[int]:
+        return [steps.start for steps, _ in self._stages]
+
     def at(self, step: int) -> tuple[range, Placement]:
         """Returns the steps from this one on that are placed alike, and their placement."""
         return next((range(step, steps.stop), placement) for steps, placement in self._stages if step < steps.stop)

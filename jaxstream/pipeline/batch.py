@@ -164,6 +164,8 @@ class Batched(Node):
     @cached_property
     def traits(self) -> Traits:
         rows = replace(self.parent.traits, batched=True, mask_field=self.mask_field, timings=())
+        if rows.raw:
+            rows = replace(rows, jumps=tuple(self.sizes.first_steps[1:].tolist()))
         if self._slots > self._rows:
             return replace(rows, hidden=rows.hidden | {FILLER_ROWS})
         if self._slots < self._rows and self.size is not None:

@@ -137,6 +137,9 @@ class Edited(Node):
     @cached_property
     def traits(self) -> Traits:
         below = self.parent.traits
+        if below.raw:
+            jumps, _ = self.gaps.remaining(np.union1d(self.gaps.runs[:, 0], np.array(below.jumps, np.int64)))
+            below = replace(below, jumps=tuple(np.unique(jumps).tolist()))
         if not any(isinstance(edit, Mask) and len(edit.documents) for edit in self.edits):
             return below
         return replace(

@@ -72,6 +72,8 @@ class Query:
 
     def in_own_numbers(self, leaf: Traits, find: Callable[["Query"], Hits]) -> Hits:
         """Asks a leaf for the documents that it has. Users know a view's by their numbers in the whole corpus."""
+        if leaf.raw:
+            return find(self)
         if not any(corpus.renumbered for corpus in leaf.corpora):
             return find(replace(self, documents=self.documents[self.documents < len(leaf.sources[0])]))
         pairs = []

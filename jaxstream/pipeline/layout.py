@@ -16,7 +16,7 @@ from jaxstream.corpus.tokens import Tokens
 from jaxstream.gather.origins import origins_of
 from jaxstream.gather.pieces import Pieces, TokenFields
 from jaxstream.pipeline.hits import Hits, Query
-from jaxstream.pipeline.node import Node, Places
+from jaxstream.pipeline.node import Node, Places, refuse_streams
 from jaxstream.pipeline.traits import Traits
 from jaxstream.sources.fields import Spec
 
@@ -130,6 +130,7 @@ class Derived(Layout):
 
 def finite(rows: Node, layout: str) -> Node:
     if rows.size is None:
+        refuse_streams(rows, layout)
         raise ValueError(f"{layout} takes finite rows; give them without repeat(), and repeat the result")
     return rows
 

@@ -77,7 +77,8 @@ def _retimed(rows: Node, sizes: Ramp, taken: Ramp) -> Node:
     """Returns these rows for batches of `sizes` that each use up only `taken` of them. Schedules keep their steps."""
     if not rows.traits.timings:
         return rows
-    changes: dict[str, Any] = {"parents": tuple(_retimed(parent, sizes, taken) for parent in rows.parents)}
+    parents = tuple(_retimed(parent, sizes, taken) for parent in rows.parents)
+    changes: dict[str, Any] = {"parents": parents} if parents else {}
     for timing in rows.traits.timings:
         if timing.owner is rows:
             changes |= timing.under_seq_len(sizes, taken)

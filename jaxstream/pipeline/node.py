@@ -11,7 +11,7 @@ import numpy as np
 from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import Pieces
 from jaxstream.pipeline.hits import Hits, Query
-from jaxstream.pipeline.traits import Traits
+from jaxstream.pipeline.traits import Traits, not_for_streams
 from jaxstream.sources.fields import Spec
 
 RowChoice = Callable[[int], Array]
@@ -171,6 +171,12 @@ def walk(top: Node) -> Iterator[Node]:
 def leaves(top: Node) -> Iterator[Node]:
     """Yields the nodes that read a source themselves."""
     return (node for node in walk(top) if not node.parents)
+
+
+def refuse_streams(top: Node, what: str, error: type[Exception] = ValueError) -> None:
+    """Raises if the tree reads a stream of raw data."""
+    if top.traits.raw:
+        raise error(not_for_streams(what))
 
 
 def distinct(specs: Iterable[dict[str, Spec]]) -> Specs:

@@ -14,6 +14,7 @@ from jaxstream.pipeline.node import Node, Places, RowChoice
 
 _ROWS_AHEAD = 256  # About how many rows are requested before they are needed.
 _MOST_THREADS = 8  # Each holds a batch, and by this many the reading thread is what limits the rate.
+_STREAMED_SPAN = 8  # To plan a stream's rows is to read them, so its steps are not planned far ahead.
 
 
 class Steps(NamedTuple):
@@ -38,6 +39,7 @@ class Reader:
         self._choice = choice
         self._ahead = ahead
         self._stride = stride
+        self._reads_to_plan = bool(batches.traits.raw)
         self._planned: deque[tuple[Gather, int]] = deque()
         self._next = -1  # The step that is expected.
         self._span = 1  # How many steps to plan at once.
@@ -59,13 +61,16 @@ class Reader:
             # At least 64 steps, so that a block shuffle's requests merge, but never very many rows.
             self._span = min(count * 8, max(wanted // rows, 64), 256, max(2**19 // form.size, 1))
             self._depth = min(max(_ROWS_AHEAD // rows, 2), 7)
+            if self._reads_to_plan:
+                self._span = min(count * 2, self._span, _STREAMED_SPAN)
+                self._depth = min(self._depth, count - 1)
 
     def _find(self, step: int) -> tuple[Gather, int]:
         """Returns the gather that has this step, and the step's place in it. The step stays first in the plan."""
         if step != self._next:
             self._planned.clear()
             self._next = step
-            self._span = 8 if self._ahead else 1
+            self._span = 8 if self._ahead and not self._reads_to_plan else 1
             self._fetched = 0
             self._begun = 0
         if not self._planned:

@@ -12,7 +12,7 @@ from jaxstream import checks
 from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import Pieces
 from jaxstream.pipeline.hits import Hits, Query
-from jaxstream.pipeline.node import Node, ParentSpan, Places
+from jaxstream.pipeline.node import Node, ParentSpan, Places, refuse_streams
 from jaxstream.pipeline.traits import Sharing, Traits
 
 
@@ -24,6 +24,7 @@ class Repeated(Node):
 
     def __post_init__(self) -> None:
         if self.parent.size is None:
+            refuse_streams(self.parent, "repeat")
             raise ValueError("this is endless already; repeat it once only")
         if self.epochs is not None:
             checks.integer("epochs", math.ceil(self.epochs), 0, LIMIT // max(self._each, 1))

@@ -1,6 +1,6 @@
 """`then`: batches after batches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -78,7 +78,9 @@ class Chained(Node):
     def traits(self) -> Traits:
         parts = [stage.traits for stage in self.parents]
         used = [span.parent.traits for span in self.spans(0, self.end) if span.start < span.stop]
-        return joined(parts, used, ["", ""])
+        first, later = parts
+        jumps = [*(step for step in first.jumps if step < self.at), *(step + self.at for step in later.jumps)]
+        return replace(joined(parts, used, ["", ""]), jumps=tuple(jumps))
 
     def __repr__(self) -> str:
         first, later = self.parents

@@ -21,6 +21,14 @@ MASKED_SLOTS = "masked documents"
 OVERLAPS = "the targets that overlapping windows repeat"
 
 
+def not_for_streams(what: str) -> str:
+    """Returns the reason to refuse something that a stream of raw data cannot do."""
+    return (
+        f"{what} cannot work on a stream, which is shuffled, has no end and counts nothing beforehand; where you need "
+        "it, make a corpus with js.prepare, or open the files with js.records"
+    )
+
+
 class Sharing(enum.IntEnum):
     """Which rows may hold the same document or record."""
 
@@ -81,6 +89,10 @@ class Traits:
     """Whether every layout below reads tokens."""
     source_ids: frozenset[tuple[int, str]] = frozenset()
     """Each value of the field `source_id`, with the name of the source that it stands for."""
+    raw: tuple[Any, ...] = ()
+    """The `StreamRows` below, if streams of raw data are read."""
+    jumps: tuple[int, ...] = ()
+    """If there are such streams, the steps at which a row of the batch may go on in another place of them."""
     one_hosts: bool = False
     """Whether the rows are one host's share of a larger order."""
     lost: Mapping[str, int] = field(default_factory=dict)
@@ -163,6 +175,7 @@ def joined(parts: Sequence[Traits], used: Sequence[Traits], names: Sequence[str]
         layouts={name: list(dict.fromkeys(found)) for name, found in layouts.items()},
         all_tokens=all(part.all_tokens for part in parts),
         source_ids=frozenset().union(*(part.source_ids for part in used)),
+        raw=tuple(dict.fromkeys(rows for part in parts for rows in part.raw)),
         one_hosts=any(part.one_hosts for part in parts),
         lost=lost,
         never_read=max(part.never_read for part in used),

@@ -14,7 +14,7 @@ from jaxstream.corpus.shardwriter import Chunk
 from jaxstream.order.arrays import offsets_of
 from jaxstream.preparing.recipe import Recipe, RecordFunction
 from jaxstream.preparing.specials import Spelled, spelled_in_conversations, spelled_in_texts
-from jaxstream.sources.tables.block import RecordBlock
+from jaxstream.sources.tables.block import TEXT, Fields, RecordBlock
 from jaxstream.sources.tables.extents import SKIP_MISSING, with_text
 from jaxstream.sources.tables.paths import Missing
 from jaxstream.storage.files import DataError
@@ -42,7 +42,7 @@ def tokenized(recipe: Recipe, block: RecordBlock) -> Tokenized:
     """Filters, maps and tokenizes records that were read with `recipe.fields_to_read`."""
     records = _Remaining(block)
     if recipe.where is not None:
-        passes = _results(recipe.where, "where", records.block)
+        passes = results_of(recipe.where, "where", records.block)
         records.take([number for number, result in enumerate(passes) if result], "filtered_out")
     if recipe.map is not None:
         records.block = _mapped(recipe, recipe.map, records.block)
@@ -71,7 +71,7 @@ class _Remaining:
             self.numbers = self.numbers[kept]
 
 
-def _results(function: RecordFunction, name: str, block: RecordBlock) -> list[Any]:
+def results_of(function: RecordFunction, name: str, block: RecordBlock) -> list[Any]:
     results = []
     for number, record in enumerate(block.records or ()):
         try:
@@ -82,18 +82,22 @@ def _results(function: RecordFunction, name: str, block: RecordBlock) -> list[An
     return results
 
 
-def _mapped(recipe: Recipe, function: RecordFunction, block: RecordBlock) -> RecordBlock:
-    """Returns the block of the function's results. A kept field that a result lacks is taken from its record."""
-    results = _results(function, "map", block)
+def mapped_block(function: RecordFunction, name: str, block: RecordBlock, fields: Fields) -> RecordBlock:
+    """Returns the block of the results of the function that the user knows by this `name`."""
+    results = results_of(function, name, block)
     for number, result in enumerate(results):
         if not isinstance(result, Mapping):
             raise TypeError(
-                f"map gives {result!r:.60} for {block.where(number).removesuffix(',')}; it must return a record, "
-                f"such as {{{recipe.field!r}: ...}}. To leave records out, use where"
+                f"{name} gives {result!r:.60} for {block.where(number).removesuffix(',')}; it must return a record, "
+                f"such as {{{(*fields.required, TEXT)[0]!r}: ...}}. To leave records out, use where"
             )
-    mapped = RecordBlock.of(
-        list(map(dict, results)), recipe.fields, lambda number: f"what map gives for {block.where(number)}", block.size
-    )
+    where = block.where
+    return RecordBlock.of(list(map(dict, results)), fields, lambda i: f"what {name} gives for {where(i)}", block.size)
+
+
+def _mapped(recipe: Recipe, function: RecordFunction, block: RecordBlock) -> RecordBlock:
+    """A kept field that a result lacks is taken from its record."""
+    mapped = mapped_block(function, "map", block, recipe.fields)
     for name in recipe.keep:
         pairs = zip(mapped.columns[name], block.columns[name], strict=True)
         mapped.columns[name] = [old if isinstance(new, Missing) else new for new, old in pairs]

@@ -68,6 +68,19 @@ class Recipe:
             return Fields((), self.keep, whole=True)
         return Fields(self.fields.required, self.fields.optional, whole=self.where is not None)
 
+    def tokenizer_details(self) -> dict[str, Any]:
+        """Returns what a manifest says of the tokenizer."""
+        tokenizer = self.tokenizer
+        largest_added = max(tokenizer.eos_id or 0, tokenizer.bos_id or 0)
+        return {
+            "eos_id": tokenizer.eos_id,
+            "bos_id": tokenizer.bos_id,
+            "pad_id": tokenizer.pad_id,
+            "tokenizer": tokenizer.name,
+            "tokenizer_file": tokenizer.saved and tokenizer.saved[0],
+            "vocab_size": tokenizer.vocab_size and max(tokenizer.vocab_size, largest_added + 1),
+        }
+
     def function_identities(self) -> list[str | None]:
         """Returns a hash of `where` and one of `map`, or nothing if there is neither."""
         if self.where is None and self.map is None:

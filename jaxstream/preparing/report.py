@@ -68,16 +68,9 @@ class Report:
     def details(self, inputs: Inputs, max_lines: int | None, made_from: dict[str, str | None]) -> dict[str, Any]:
         """Returns what the manifest says beside the shards."""
         recipe = self._recipe
-        tokenizer = recipe.tokenizer
-        largest_added = max(tokenizer.eos_id or 0, tokenizer.bos_id or 0)
         empty = "skipped_empty" if recipe.skip_empty else "kept_empty"
         details: dict[str, Any] = {
-            "eos_id": tokenizer.eos_id,
-            "bos_id": tokenizer.bos_id,
-            "pad_id": tokenizer.pad_id,
-            "tokenizer": tokenizer.name,
-            "tokenizer_file": tokenizer.saved and tokenizer.saved[0],
-            "vocab_size": tokenizer.vocab_size and max(tokenizer.vocab_size, largest_added + 1),
+            **recipe.tokenizer_details(),
             "prepared": {"files": len(inputs.given_places), empty: 0, **self._counts},
             "starts_with_bos": bool(recipe.prefix),
             "trained_tokens": sum(receipt["trained_tokens"] for receipt in self._receipts),

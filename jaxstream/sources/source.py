@@ -25,6 +25,8 @@ class Source(ABC):
     """Where the groups of records that are decoded together start, if there are such groups."""
     runs_code = False
     """Whether a record is made by code that may fail on it alone: a user's, or a decoder. A masked one is not read."""
+    transient = False
+    """Whether it holds one block of a stream, which reports once for all of its blocks."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -60,6 +62,15 @@ class Source(ABC):
     def stretches(self, length: int) -> "Source | None":
         """Returns a source whose record i is the records from i to i + length, if one copy can read such a record."""
         return None
+
+    def numbered(self, documents: Array) -> Array:
+        """Returns the numbers by which users know these records."""
+        return documents
+
+    def where(self, index: int) -> str:
+        """Returns where a record is, in words. It may read the record's file."""
+        file = self.file_of(index)
+        return f"record {self.numbered(np.array([index])).item()}" + (f" (in {file})" if file else "")
 
     def file_of(self, index: int) -> str | None:
         """Returns the name of the file that holds a record, if there is one."""

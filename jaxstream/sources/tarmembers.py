@@ -90,6 +90,8 @@ def members_of_archive(read: Callable[[int, int], bytes], total: int, whole: boo
     extra: dict[bytes, bytes] = {}
     while at < total:
         header = read(at, _BLOCK)
+        if not header:  # A compressed archive's `total` is not known.
+            break
         if not header.strip(b"\0") and (len(header) == _BLOCK or zeros):
             if extra:
                 raise TarFault(start, _NO_MEMBER)

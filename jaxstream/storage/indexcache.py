@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import functools
+import io
 import logging
 import os
 import tempfile
@@ -33,8 +34,11 @@ log = logging.getLogger("jaxstream")
 
 Builder = Callable[[BinaryIO], None]
 
+UNKEPT = Store(index_dir=os.devnull)
+"""The store of data that is soon gone, such as a block of a stream. Its indexes are built in memory."""
 
-def _folders(store: Store | None) -> tuple[Path, str | None]:
+
+def cache_folders(store: Store | None) -> tuple[Path, str | None]:
     """Returns the folder on a disk that holds indexes, and the one in a bucket, if there is one."""
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxstream")
     named = [as_url(path) for path in (store and store.index_dir, os.environ.get("JAXSTREAM_CACHE"), default) if path]
@@ -52,6 +56,10 @@ def _sweep(folder: Path) -> None:
 
 def cached_integers(key: str, build: Builder, store: Store | None = None) -> Array:
     """Returns all the values of an `Integers`, checked at once."""
+    if store == UNKEPT:
+        out = io.BytesIO()
+        build(out)
+        return np.frombuffer(out.getvalue(), "<i8")
     return Integers(key, build, store, _ALL)[_ALL]
 
 
@@ -73,7 +81,7 @@ class Integers:
     """
 
     def __init__(self, key: str, build: Builder, store: Store | None = None, places: slice = _NONE) -> None:
-        folder, bucket = _folders(store)
+        folder, bucket = cache_folders(store)
         self._key = key
         self._build = build
         self._path = folder / f"{digest(_VERSION, key)}.index"
@@ -179,7 +187,7 @@ class Integers:
 class _Tail:
     """The values of an `Integers` from `first` on."""
 
-    def __init__(self, whole: Integers, first: int) -> None:
+    def __init__(self, whole: Integers | Array, first: int) -> None:
         self._whole = whole
         self._first = first
 
@@ -216,7 +224,9 @@ class SortedIndex:
         self.starts = offsets_of(self.counts)
 
     @per_process
-    def _stored(self) -> Integers:
+    def _stored(self) -> Integers | Array:
+        if self._store == UNKEPT:
+            return cached_integers(self._key, self._write, UNKEPT)
         return Integers(self._key, self._write, self._store, slice(2))
 
     @property

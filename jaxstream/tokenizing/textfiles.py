@@ -2,6 +2,7 @@
 
 import logging
 
+from jaxstream.sources.formats import Format
 from jaxstream.storage.addresses import Paths, name_order
 from jaxstream.storage.client import Store
 from jaxstream.storage.files import File
@@ -11,12 +12,15 @@ from jaxstream.storage.remote import address_of
 log = logging.getLogger("jaxstream")
 
 
-def text_files(paths: Paths, store: Store, sort: bool, output: str = "") -> dict[File, int]:
+def text_files(
+    paths: Paths, store: Store, sort: bool, output: str = "", wanted: Format | None = None
+) -> dict[File, int]:
     """Returns the files in the order to read them, each once, with its place among them as they were given.
 
-    Those in the folder `output` are left out.
+    Those in the folder `output` are left out. If a format is `wanted`, a folder or a glob stands for its files alone.
     """
-    found = Finder(paths, store, outside=output).files()
+    finder = Finder(paths, store, outside=output)
+    found = finder.files() if wanted is None else finder.files(wanted.matches, f".{wanted.name}")
     files = list({file.url: file for file in found}.values())
     if len(files) < len(found):
         log.info("%d files that the inputs name again are read once", len(found) - len(files))

@@ -34,6 +34,12 @@ def write_data(folder):
     for number in range(21):
         (own / f"{number:02}.txt").write_text(f"<{number}>")
 
+    own = made("raw")
+    for part in range(4):
+        records = [{"text": " ".join(map(str, ids)), "score": len(ids) % 5} for ids in web[part::4]]
+        (own / f"{part}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+        pq.write_table(pa.Table.from_pylist(records), own / f"{part}.parquet", row_group_size=10)
+
     ids = pa.table({"ids": chat, "labels": [[token if token % 3 else -100 for token in row] for row in chat]})
     pq.write_table(ids, folder / "ids.parquet", row_group_size=64)
     with pa.ipc.new_stream(folder / "ids.arrow", ids.schema) as out:

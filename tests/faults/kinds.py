@@ -49,6 +49,9 @@ class Data:
     def records(self, name, **options):
         return js.records(f"{self.root}/{name}", store=self.store, **options)
 
+    def stream(self, name, **options):
+        return js.stream(f"{self.root}/{name}", store=self.store, seed=0, **options)
+
     def pairs(self):
         return self.tokens("web"), self.tokens("chat")
 
@@ -417,3 +420,30 @@ def length_schedule(data):
 def edited(data):
     batches = mixture(data).skip([1, range(4, 7), 40]).mask_documents(range(0, 300, 25), from_step=2, source="web")
     return batches.select("inputs", "weights", "source_id", "mask")
+
+
+def scores_well(record):
+    return record["score"] > 0
+
+
+def turned(record, rng):
+    cut = rng.integers(len(record["text"]) + 1)
+    return {"text": record["text"][cut:] + record["text"][:cut]}
+
+
+@kind()
+def streamed_ramp(data):
+    text = data.stream("raw/*.parquet", tokenizer="bytes", streams=16, where=scores_well, random_map=turned)
+    return js.packed(text, 32, max_segments=3).batch({0: 8, 5: 16, 25: 32}).skip([2, range(8, 30)])
+
+
+@kind()
+def streamed_mixture(data):
+    raw = js.windows(data.stream("raw/*.jsonl", tokenizer="bytes", streams=8), 16)
+    sources = {"raw": raw, "web": js.windows(data.tokens("web"), 16).shuffle(0).repeat()}
+    return js.mix(sources, {"raw": 2, "web": 1}, schedule={7: {"raw": 1, "web": 3}}, batch_size=8).batch(8)
+
+
+@kind()
+def streamed_records(data):
+    return js.records(data.stream("tar", streams=2)).map(number_of).batch(8)

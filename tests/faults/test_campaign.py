@@ -21,7 +21,7 @@ from tests.faults.data import write_data
 from tests.faults.job import checksum
 from tests.faults.kinds import KINDS, Data
 from tests.faults.lives import Job
-from tests.support import RELEASES, ROOT, finish, release, restored, start_python, state_after
+from tests.support import RELEASES, ROOT, finish, release, restored, start_python, state_after, without_bookmarks
 
 KILLS = int(os.environ.get("JAXSTREAM_KILLS", "4"))
 SEED = int(os.environ.get("JAXSTREAM_SEED", "0"))
@@ -109,7 +109,7 @@ class Campaign:
                     unbroken.check(entry, read["options"]["microbatches"])
                 self.checked[kind] += len(entries)
             if saved := job.saved(kind):
-                assert saved == state_after(unbroken.batches, saved["step"]), kind
+                assert without_bookmarks(saved) == state_after(unbroken.batches, saved["step"]), kind
             if len(own[0]) > 1:
                 assert first < saved["step"] <= first + len(own[0]), kind
             if all(own):

@@ -1,17 +1,7 @@
 import multiprocessing
-import os
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
-
-
-@pytest.fixture(scope="session")
-def version_1():
-    """A folder that holds tokenizers 1.0, which cannot be installed beside transformers. `make test` provides it."""
-    folder = os.environ.get("JAXSTREAM_TOKENIZERS_1")
-    if not folder:
-        pytest.skip("JAXSTREAM_TOKENIZERS_1 names no folder with tokenizers 1.0")
-    return os.path.abspath(folder)
 
 
 @pytest.fixture(scope="session", params=["tokenizers 0.2x", "tokenizers 1.0"])

@@ -27,6 +27,7 @@ class Format:
         table: Reads one file's records in order.
         open_records: Makes the source for `records`. A format needs it only if it has no `table`, since its records
             are bare bytes, or if it can read a single record more cheaply than a group of them.
+        in_order: Reads one file's records in order for a stream, if they hold bare bytes and so have no `table`.
         companion: Whether such files often lie beside data of another format, as labels and notes do. They are then
             not taken for the data.
         one_record: Whether such a file is most often a single record, so that a list of them is a list of paths.
@@ -38,14 +39,16 @@ class Format:
     open_records: Callable[[list[File], Options], Source] | None = None
     companion: bool = False
     one_record: bool = False
+    in_order: type[FileTable] | None = None
 
     def matches(self, url: str) -> bool:
         name = split_query(url)[0].rpartition("/")[2]
         return self.pattern is not None and re.search(self.pattern, name, re.IGNORECASE) is not None
 
     def open_table(self, file: File) -> FileTable:
-        assert self.table is not None
-        return self.table(file, self.name)
+        table = self.table or self.in_order
+        assert table is not None
+        return table(file, self.name)
 
 
 @functools.cache
@@ -64,6 +67,11 @@ def record_formats() -> dict[str, Format]:
 def table_formats() -> dict[str, Format]:
     """Returns the formats that have a `table`, by their names."""
     return {name: format for name, format in record_formats().items() if format.table is not None}
+
+
+def stream_formats() -> dict[str, Format]:
+    """Returns the formats that can be read in order, by their names."""
+    return {name: format for name, format in record_formats().items() if format.table or format.in_order}
 
 
 def format_by_name(url: str, formats: dict[str, Format]) -> Format | None:

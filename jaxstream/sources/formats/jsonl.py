@@ -14,14 +14,13 @@ import numpy as np
 import orjson
 
 from jaxstream.checks import Array
-from jaxstream.sources.fields import detached
 from jaxstream.sources.formats import COMPRESSION, Format
 from jaxstream.sources.scanning import Progress
 from jaxstream.sources.source import Options
 from jaxstream.sources.spans import Spans
 from jaxstream.sources.tables.block import Fields, RecordBlock, batched, numbered
+from jaxstream.sources.tables.choosing import chosen_of
 from jaxstream.sources.tables.partitions import partitions, with_folder_values
-from jaxstream.sources.tables.paths import Missing, value_at
 from jaxstream.sources.tables.table import FileTable, with_folders
 from jaxstream.sources.text.jsonarray import array_items
 from jaxstream.sources.text.lines import (
@@ -66,8 +65,14 @@ class JsonTable(FileTable):
     def cut(self, size: int) -> list[Self]:
         return [self] if self._is_array else [self.part(*each) for each in byte_ranges(self.file, size)]
 
+    @property
+    def is_divisible(self) -> bool:
+        return self.format == "jsonl" and not is_compressed(self.file)
+
     def read(self, fields: Fields) -> Iterator[RecordBlock]:
         if self._is_array:
+            if self.start:  # The part that starts the file has all of its records.
+                return
             first = 0
             for records, size in batched(array_items(self.file)):
                 yield _encodable(RecordBlock.of(records, fields, numbered(self.name, "item", first), size))
@@ -164,22 +169,7 @@ class JsonLines(Spans):
         record = _record(bytes(data).partition(b"\n")[0])
         if self._has_folders:
             record = with_folders(record, self._folders[self.number_of(index)])
-        columns = self.options.columns
-        fills = self.options.fills
-        if not (columns or fills):
-            return record
-        chosen = {} if columns or not isinstance(record, dict) else record
-        for name in columns or fills:
-            value = value_at(record, name)
-            if name in fills and isinstance(value, Missing | None):
-                value = detached(fills[name])
-            elif isinstance(value, Missing):
-                raise DataError(
-                    f"{self.describe(index)} lacks the key {name!r}; it has {value}. Say what stands in, as in "
-                    f"fill_nulls={{{name!r}: 0}}"
-                )
-            chosen[name] = value
-        return chosen
+        return chosen_of(record, self.options.columns, self.options.fills, partial(self.describe, index))
 
     @cached_property
     def _has_folders(self) -> bool:

@@ -1,5 +1,7 @@
 """Parquet files, which are decoded a row group at a time."""
 
+import bisect
+import itertools
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
@@ -10,11 +12,13 @@ from jaxstream.sources.scanning import Progress
 from jaxstream.sources.source import check_kind
 from jaxstream.sources.tables.arrowtable import ArrowTable, Batch
 from jaxstream.sources.tables.arrowtypes import arrow, readable
+from jaxstream.sources.tables.block import BATCH
 from jaxstream.sources.tables.table import FileTable, Group
 from jaxstream.storage.blocks import Blocks, Cache
 from jaxstream.storage.files import DataError, File
 
 _BATCH_VALUES = 1 << 22
+_GRADUAL_BUFFER = 2 << 20
 _READING = {"pre_buffer": False, "page_checksum_verification": True}
 
 
@@ -66,6 +70,7 @@ class Parquet(ArrowTable, FileTable):
 
     def __init__(self, file: File, format: str) -> None:
         super().__init__(file, format)
+        self._is_read_gradually = False
         self._footers = _Footer(file)
 
     @property
@@ -94,6 +99,28 @@ class Parquet(ArrowTable, FileTable):
             first_row += sum(counts[start:stop])
         return parts
 
+    @property
+    def is_divisible(self) -> bool:
+        return True
+
+    def _starts(self) -> list[int]:
+        """Returns the byte at which each row group starts."""
+        footer = self._footer
+        columns = (footer.row_group(group).column(0) for group in range(footer.num_row_groups))
+        starts = (column.dictionary_page_offset or column.data_page_offset for column in columns)
+        # Some writers give an empty group no place. Whatever a footer says, each group must fall in one range.
+        return [min(start, self.size - 1) for start in itertools.accumulate(starts, max)]
+
+    def within(self, start: int, stop: int) -> Self:
+        starts = self._starts()
+        part = self.part(bisect.bisect_left(starts, start), bisect.bisect_left(starts, stop), stop - start)
+        part.first_row = sum(_counts(self._footer)[: part.start])
+        part._is_read_gradually = True
+        return part
+
+    def count_ranges(self, size: int) -> int:
+        return len({start // size for start, count in zip(self._starts(), _counts(self._footer), strict=True) if count})
+
     def _groups(self) -> range:
         return range(self.start, self._footer.num_row_groups if self.stop is None else self.stop)
 
@@ -114,6 +141,9 @@ class Parquet(ArrowTable, FileTable):
         columns = self._columns(paths)
         footer = self._footer
         for group in self._groups():
+            if self._is_read_gradually:
+                yield from self._gradually(group, columns)
+                continue
             listed = footer.row_group(group).num_rows
             try:
                 with self.file.open(4096) as stream:
@@ -124,6 +154,20 @@ class Parquet(ArrowTable, FileTable):
             except (ValueError, OSError) as error:
                 raise DataError(f"cannot read row group {group} of {self.name}: {error}") from error
             yield Batch(rows, group + 1)
+
+    def _gradually(self, group: int, columns: list[str]) -> Iterator[Batch]:
+        """Gives a row group in batches of about a megabyte, so that its size does not decide the memory."""
+        footer = self._footer
+        listed = footer.row_group(group)
+        size = max(BATCH * listed.num_rows // max(listed.total_byte_size, 1), 1)
+        done = 0
+        with self.reading(lambda: sum(_counts(footer)[:group]) + done), self.file.open(4096) as stream:
+            reader = _parquet().ParquetFile(stream, metadata=footer, buffer_size=_GRADUAL_BUFFER, **_READING)
+            for rows in reader.iter_batches(size, [group], columns, use_threads=False):
+                yield Batch(rows)
+                done += len(rows)
+            if columns and done != listed.num_rows:
+                raise ValueError(f"row group {group} has {done} rows, and the footer says {listed.num_rows}")
 
     def even_batches(self, paths: Sequence[Sequence[str]], progress: Progress) -> Iterator[Batch]:
         footer = self._footer

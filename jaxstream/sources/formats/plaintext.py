@@ -32,6 +32,13 @@ class PlainText(FileTable):
         ranges = byte_ranges(self.file, size) if self.format == "lines" else [(0, None, self.size)]
         return [self.part(*each) for each in ranges]
 
+    @property
+    def is_divisible(self) -> bool:
+        return self.format == "lines" and not is_compressed(self.file)
+
+    def check_kind(self) -> None:
+        text_head(self.file)
+
     def read(self, fields: Fields) -> Iterator[RecordBlock]:
         if self.format == "files":
             text = read_whole(self.file)

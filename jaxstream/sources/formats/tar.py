@@ -12,6 +12,7 @@ from jaxstream.sources.formats import Format
 from jaxstream.sources.scanning import Progress
 from jaxstream.sources.source import Options
 from jaxstream.sources.spans import Spans, buffer_for
+from jaxstream.sources.tarinorder import TarInOrder
 from jaxstream.sources.tarmembers import KEY, Member, TarFault, is_hidden, members_in, members_of_archive
 from jaxstream.storage.files import DataError, File
 from jaxstream.storage.kinds import clutter_among
@@ -184,4 +185,4 @@ class Tar(Spans):
         return record
 
 
-FORMATS = [Format("tar", r"\.(tar(\.(gz|bz2|xz|zstd?|lz4))?|tgz)$", open_records=Tar)]
+FORMATS = [Format("tar", r"\.(tar(\.(gz|bz2|xz|zstd?|lz4))?|tgz)$", open_records=Tar, in_order=TarInOrder)]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxstream.sources.scanning import Progress, unwatched
 from jaxstream.sources.tables.arrowtypes import arrow, type_at
-from jaxstream.sources.tables.arrowvalues import json_values, values_at
+from jaxstream.sources.tables.arrowvalues import json_values, typed_values, values_at
 from jaxstream.sources.tables.block import BATCH, Fields, RecordBlock, numbered
 from jaxstream.sources.tables.paths import Missing, Name, column_of, splits
 from jaxstream.sources.tables.table import ArrowBlock, Group, Table
@@ -92,7 +92,7 @@ class ArrowTable(Table):
 
     def _block(self, rows: Any, needed: list[str], fields: Fields, first: int, size: int) -> RecordBlock:
         with self.reading(lambda: first):
-            lists = {name: _listed(values_at(rows, [name])) for name in needed}
+            lists = {name: _listed(values_at(rows, [name]), fields.typed) for name in needed}
         records: list[Any] = []
         if fields.whole or any(_holders(str(name), needed) not in ([], [name]) for name in fields.all):
             records = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
@@ -111,5 +111,6 @@ def _holders(name: str, columns: list[str]) -> list[str]:
     return [name] if name in columns else [key for key, _ in splits(name) if key in columns]
 
 
-def _listed(column: Any) -> list[Any]:
-    return [value for chunk in column.chunks for value in json_values(chunk)]
+def _listed(column: Any, typed: bool) -> list[Any]:
+    chunks = (typed_values(chunk, chunk.type) if typed else json_values(chunk) for chunk in column.chunks)
+    return [value for chunk in chunks for value in chunk]

@@ -21,12 +21,14 @@ Item = TypeVar("Item")
 class Fields:
     """What to read of each record. A table must have the `required` columns, and may lack the `optional` ones.
 
-    If `whole` is true, the blocks also hold their records whole.
+    If `whole` is true, the blocks also hold their records whole. If `typed` is, a table that declares its types gives
+    its numbers in NumPy's.
     """
 
     required: tuple[Name, ...]
     optional: tuple[Name, ...] = ()
     whole: bool = False
+    typed: bool = False
 
     @property
     def all(self) -> tuple[Name, ...]:

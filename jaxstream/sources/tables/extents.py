@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxstream import checks
-from jaxstream.sources.formats import format_by_name, table_formats
+from jaxstream.sources.formats import Format, format_by_name, table_formats
 from jaxstream.sources.tables.block import BATCH, TEXT, Fields, RecordBlock
 from jaxstream.sources.tables.partitions import partitions
 from jaxstream.sources.tables.paths import Missing, Name
@@ -19,9 +19,11 @@ __all__ = ["SKIP_MISSING", "TEXT", "cut", "open_tables", "read_records", "table_
 SKIP_MISSING = "to skip and count such records, give skip_missing=True (--skip-missing)"
 
 
-def open_tables(files: list[File], format: str | None, fields: Fields) -> list[FileTable]:
+def open_tables(
+    files: list[File], format: str | None, fields: Fields, formats: dict[str, Format] | None = None
+) -> list[FileTable]:
     """Returns a table for each file, and reads nothing. With no `format`, a file of an unknown ending is lines."""
-    formats = table_formats()
+    formats = formats or table_formats()
     named = None if format is None else formats[checks.choice("format", format, formats)]
     folders = partitions([file.url for file in files], "" if fields.whole else None, fields.all)
     tables = []

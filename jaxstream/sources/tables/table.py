@@ -94,7 +94,7 @@ class Table(ABC):
     def stored(self, fields: Fields) -> Fields:
         """Returns the fields as `read` is asked for them: the file need not have those that its folders give."""
         required = tuple(name for name in fields.required if name not in self.folders)
-        return Fields(required, tuple(name for name in fields.all if name not in required), fields.whole)
+        return replace(fields, required=required, optional=tuple(name for name in fields.all if name not in required))
 
     def blocks(self, fields: Fields) -> Iterator[RecordBlock]:
         """Gives the blocks of `read`, with the fields of the table's folders."""
@@ -137,6 +137,22 @@ class FileTable(Table):
         super().__init__(file.url, file.size)
         self.file = file
         self.format = format
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether `within` can give the records of any range of the file's bytes. The file is not read to tell."""
+        return False
+
+    def check_kind(self) -> None:
+        """Refuses a file that is plainly of another kind, if reading it would not."""
+
+    def within(self, start: int, stop: int) -> Self:
+        """Returns the records that start in these bytes, as a part that is read in little memory, however large."""
+        return self.part(start, stop, min(stop, self.size) - start)
+
+    def count_ranges(self, size: int) -> int:
+        """Returns in how many of the file's ranges of so many bytes a record may start."""
+        return -(-self.size // size) if self.is_divisible else 1
 
 
 def with_folders(record: Any, folders: Mapping[str, Any]) -> Any:

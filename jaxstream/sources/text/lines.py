@@ -55,7 +55,7 @@ def byte_ranges(file: File, size: int) -> list[tuple[int, int | None, int]]:
 def opened(file: File, buffer: int | None = None) -> Iterator[Any]:
     """Gives a stream of the file's bytes, unpacked if its name says so."""
     suffix = ending(file).rpartition(".")[2]
-    unpack: Any = {"gz": gzip.open, "xz": lzma.open, "bz2": bz2.open}.get(suffix)
+    unpack: Any = {"gz": gzip.open, "tgz": gzip.open, "gzip": gzip.open, "xz": lzma.open, "bz2": bz2.open}.get(suffix)
     damage: tuple[type[Exception], ...] = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError)
     if suffix in ("zst", "zstd"):
         zstd = checks.extra("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", "zstd")
@@ -146,7 +146,8 @@ def _decoded(file: File, offset: int, data: bytes) -> str:
 
 def read_blocks(file: File, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, bytes]]:
     """Gives the lines that begin in bytes [start, stop), about a megabyte at a time, and where each block starts."""
-    with opened(file) as stream:
+    buffer = min(stop - start + (1 << 16), 4 * _BLOCK) if stop and file.remote else None
+    with opened(file, buffer) as stream:
         offset = start
         if start:
             stream.seek(start - 1)
