@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint docs benchmark faults fuzz differential frameworks
+.PHONY: demo test lint docs benchmark faults fuzz differential frameworks lowest
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples $(VENV)/.has-fast
@@ -27,6 +27,10 @@ benchmark: $(VENV)/.has-benchmark $(VENV)/tokenizers-1
 frameworks:
 	$(MAKE) VENV=$(VENV)-frameworks $(VENV)-frameworks/.has-frameworks
 	$(VENV)-frameworks/bin/python -m pytest tests/frameworks $(ARGS)
+
+# The lowest versions that pyproject.toml allows have an environment of their own too. ARGS may name some extras.
+lowest: $(VENV)/.has-lowest
+	$(BIN)/python .ci/lowest.py $(VENV)-lowest $(ARGS)
 
 KILLS ?= 100
 faults: $(VENV)/.has-test

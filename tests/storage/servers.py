@@ -98,6 +98,12 @@ def query_of(request):
     return dict(parse_qsl(urlsplit(request.path).query))
 
 
+def _described(path, files):
+    data = files.get(path, b"")
+    kind = "file" if path in files else "directory"
+    return {"path": path, "type": kind, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+
+
 class Hub:
     """The dataset `org/data`, with the calls of the Hugging Face Hub that its client makes for files."""
 
@@ -110,7 +116,7 @@ class Hub:
 
     def reply(self, request):
         path = unquote(urlsplit(request.path).path)
-        call = re.fullmatch(r"(?:/api)?/datasets/org/data(?:/(\w+)/([^/]+)/?(.*))?", path)
+        call = re.fullmatch(r"(?:/api)?/datasets/org/data(?:/([\w-]+)/([^/]+)/?(.*))?", path)
         if not call or (self.token and request.headers.get("Authorization") != f"Bearer {self.token}"):
             return answer(401, X_Error_Code="RepoNotFound")
         kind, commit, name = call[1] or "revision", call[2] or "main", call[3]
@@ -123,7 +129,10 @@ class Hub:
         if kind == "tree":
             return self.tree(request, files, name and f"{name}/")
         about = {"id": "org/data", "sha": commit}
-        if kind == "preupload":
+        if kind == "paths-info":  # Older clients ask this for each file.
+            paths = [path for key, path in parse_qsl(request.body.decode()) if key == "paths"]
+            about = [_described(path, files) for path in paths if any(f"{n}/".startswith(f"{path}/") for n in files)]
+        elif kind == "preupload":
             offered = json.loads(request.body)["files"]
             about = {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in offered]}
         elif kind == "commit":
@@ -138,8 +147,7 @@ class Hub:
             parts = name[len(prefix) :].split("/")
             for depth in range(1, 1 + (len(parts) if query["recursive"].lower() == "true" else 1)):
                 path = prefix + "/".join(parts[:depth])
-                data, kind = files.get(path, b""), "file" if path in files else "directory"
-                entries[path] = {"path": path, "type": kind, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+                entries[path] = _described(path, files)
         if prefix and not entries:
             return answer(404, X_Error_Code="EntryNotFound")
         first = int(query.get("cursor", 0))
