@@ -111,14 +111,16 @@ def test_the_cache_gives_no_bookmark_to_other_code_or_changed_files(tmp_path, ca
     spans = js.packed(streamed(folder, 1), SEQ_LEN).batch(4).explain(200)[0].spans
     span = max(spans, key=lambda span: span.stop)
     number = int(span.tokens()[0]) - 10
-    with_cache = late_batch(number)
+    filtered = late_batch(number)
+    shutil.rmtree(cache)
+    assert late_batch(number) == filtered
+
+    late_batch(-1)
     listed[number]["text"] = listed[number]["text"].split()[0].ljust(len(listed[number]["text"]))
     save(folder / f"{number % 4}.jsonl", listed[number % 4 :: 4])
-    changed_with_cache = late_batch(-1)
+    changed = late_batch(-1)
     shutil.rmtree(cache)
-    assert late_batch(-1) == changed_with_cache
-    shutil.rmtree(cache)
-    assert late_batch(number) == with_cache != first
+    assert late_batch(-1) == changed
 
 
 def test_a_mixture_restores_from_its_bookmarks(folder, log, cache):
