@@ -74,6 +74,7 @@ nav:
       - loss-spike.md
   - By topic:
       - preparing.md
+      - streams.md
       - formats.md
       - token-columns.md
       - records.md

@@ -8,7 +8,7 @@ import warnings
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import devices, images, latency, prepare, ragged, remote, scale, streaming, throughput, views
+from benchmarks import devices, images, latency, prepare, ragged, raw, remote, scale, streaming, throughput, views
 from benchmarks.harness import Result
 
 # PyTorch forks its workers, so the workloads that start JAX's threads come after those that use it.
@@ -20,7 +20,7 @@ WORKLOADS = {
         *(views.selection, views.views, ragged.pairs, ragged.widths, ragged.sequences),
         *(latency.share, latency.stall, latency.restart, latency.cold, latency.edits),
         *(remote.remote, remote.quality, streaming.shards, streaming.shared, streaming.litdata, images.remote_images),
-        *(prepare.prepare, prepare.conversations, scale.scale),
+        *(prepare.prepare, prepare.conversations, raw.raw, raw.raw_starts, scale.scale),
     )
 }
 

@@ -53,6 +53,18 @@ def _first_on_path(folder: str | None) -> None:
     sys.path[:0] = [os.path.abspath(folder)] if folder else []
 
 
+def in_new_process(*call: Any, library: str | None = None) -> Any:
+    """Calls a function in a process that imports tokenizers from the folder `library`, if there is one."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _first_on_path, (library,)) as process:
+        return process.submit(*call).result()
+
+
+def versions_at_hand() -> dict[str, str | None]:
+    """Returns each version of tokenizers with its `library`."""
+    libraries = dict.fromkeys([None, os.environ.get("JAXSTREAM_TOKENIZERS_1")])
+    return {in_new_process(_version, library=library): library for library in libraries}
+
+
 def _each_version() -> Iterator[tuple[str, Callable[..., Any]]]:
     """Gives each version of tokenizers at hand, and a way to call a function where that one is imported."""
     for folder in dict.fromkeys([None, os.environ.get("JAXSTREAM_TOKENIZERS_1")]):
@@ -136,11 +148,6 @@ def _mapped(path: Path, model: Path, processes: int | None) -> float:
     return time
 
 
-def _in_new_process(*call: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(*call).result()
-
-
 def conversations(folder: Path, rounds: int) -> Iterator[Result]:
     from huggingface_hub import hf_hub_download
 
@@ -151,9 +158,7 @@ def conversations(folder: Path, rounds: int) -> Iterator[Result]:
     path = folder / "conversations.jsonl"
     _write(path, _talks())
     settings = {"threads": None, f"{os.cpu_count()} processes": os.cpu_count()}
-    peers = {
-        f"datasets.map ({name})": partial(_in_new_process, _mapped, path, model, n) for name, n in settings.items()
-    }
+    peers = {f"datasets.map ({name})": partial(in_new_process, _mapped, path, model, n) for name, n in settings.items()}
     peer = min(peers, key=lambda name: peers[name]())
     for version, call in _each_version():
         runs = {

@@ -5,6 +5,7 @@ import logging.handlers
 import math
 import os
 import re
+import shutil
 import signal
 import subprocess
 
@@ -176,3 +177,12 @@ def test_the_forecast_beats_the_last_value_and_crosses_no_gap():
     error, naive = (float(found(rf"{name}: mean error (\S+)", result.stdout)) for name in ("model", "last value"))
     assert error < naive / 3
     assert found(r"longest step inside a row: (.*)", result.stdout) == "1 hours"
+
+
+def test_training_from_raw_parquet_learns_and_resumes_exactly(tmp_path):
+    whole = run("train_from_raw", "--steps", 40, "--workdir", tmp_path / "whole").stdout
+    assert losses(whole)[40] < math.log(257) - 2 and re.search(r"began with .*\d\.parquet, row \d+", whole)
+    for step in (tmp_path / "whole/checkpoints").glob("40"):
+        shutil.rmtree(step)
+    resumed = run("train_from_raw", "--steps", 40, "--workdir", tmp_path / "whole").stdout
+    assert "resuming from step 20" in resumed and losses(resumed) == {40: losses(whole)[40]}

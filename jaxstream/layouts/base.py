@@ -33,7 +33,8 @@ class MeasuredRows(Rows):
         lost: What `overlong` took away. `"documents"` counts those that were truncated or dropped, and `"targets"` the
             targets that went with them. Sentence pairs also have `"source tokens"`. Windows and blocks with
             `max_segments` also have `"documents merged"`: how many in an epoch share a segment with the one before.
-            For a large corpus, that is an estimate from 16 stretches of it.
+            For a large corpus, that is an estimate from 16 stretches of it. For a stream it is empty, and the first
+            loss is logged.
     """
 
     def __init__(self, layout: Leaf, lost: dict[str, int]) -> None:
@@ -46,7 +47,7 @@ class MeasuredRows(Rows):
         """The share of the rows' slots that are neither padding nor an overlap, from 0 to 1.
 
         With `packed(block=)` it is worked out on first use, and is an estimate from a sample of 17 blocks if there are
-        more than that.
+        more than that. For a stream it is that of one block.
         """
         return self._layout.census().fill
 

@@ -59,7 +59,7 @@ def packed(
     - With `target`, rows hold sentence pairs for an encoder and a decoder. The first call caches 8 bytes a pair.
 
     Args:
-        corpus: The documents. With `target`, these are the source sentences.
+        corpus: The documents, or a `stream` that has a tokenizer. With `target`, these are the source sentences.
         seq_len: The length of each row. With `target`, it is the length of the encoder's side.
         seed: Decides the order of the rows, and which documents share one.
         overlong: What happens to a document that needs more than a row. `"split"` cuts it into several rows,

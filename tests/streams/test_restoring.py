@@ -107,7 +107,7 @@ def test_the_cache_gives_no_bookmark_to_other_code_or_changed_files(tmp_path, ca
         with js.Loader(js.windows(text, SEQ_LEN).batch(4), one_device(), start_step=300, prefetch=0) as loader:
             return plain(next(loader)), loader.get_state()["bookmarks"]
 
-    first = late_batch(-1)
+    late_batch(-1)
     spans = js.packed(streamed(folder, 1), SEQ_LEN).batch(4).explain(200)[0].spans
     span = max(spans, key=lambda span: span.stop)
     number = int(span.tokens()[0]) - 10
