@@ -5,7 +5,6 @@ import json
 import os
 import re
 import socket
-import stat
 import subprocess
 import sys
 import urllib.request
@@ -34,7 +33,7 @@ class SlowStore:
         self.url = f"http://127.0.0.1:{int(self._server.stdout.readline())}"
 
     def options(self, place: str) -> dict[str, Any]:
-        """The `Store` options that reach this server, for a place's protocol."""
+        """Returns the `Store` options that reach this server, for a place's protocol."""
         s3 = {
             "endpoint_url": self.url,
             "key": "dummy",
@@ -44,7 +43,7 @@ class SlowStore:
         return {"s3": s3, "gs": {"endpoint_url": self.url, "token": "anon"}}.get(place.partition(":")[0], {})
 
     def counts(self) -> dict[str, int]:
-        """The `requests` answered so far, and their `bytes`."""
+        """Returns the `requests` answered so far, and their `bytes`."""
         with urllib.request.urlopen(f"{self.url}/counts") as reply:
             return json.load(reply)
 
@@ -61,8 +60,9 @@ class SlowStore:
 
 
 def _listing(bucket: Path, request: web.Request) -> web.Response:
-    """S3's ListObjectsV2, for one folder."""
-    prefix, first = request.query.get("prefix", ""), int(request.query.get("continuation-token", 0))
+    """Answers S3's ListObjectsV2, for one folder."""
+    prefix = request.query.get("prefix", "")
+    first = int(request.query.get("continuation-token", 0))
     folder, _, stem = prefix.rpartition("/")
     names = (
         sorted(name for name in os.listdir(bucket / folder) if name.startswith(stem))
@@ -71,7 +71,8 @@ def _listing(bucket: Path, request: web.Request) -> web.Response:
     )
     items = []
     for name in names[first : first + PAGE]:
-        status, key = (bucket / folder / name).stat(), escape(f"{folder}/{name}".lstrip("/"))
+        status = (bucket / folder / name).stat()
+        key = escape(f"{folder}/{name}".lstrip("/"))
         items.append(
             f'<Contents><Key>{key}</Key><Size>{status.st_size}</Size><ETag>"{status.st_mtime_ns}"</ETag></Contents>'
         )
@@ -90,9 +91,11 @@ async def _answer(folder: Path, request: web.Request) -> web.Response:
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         os.makedirs(os.path.dirname(path), exist_ok=True)
         Path(path).write_bytes(await request.content.read())
-    if not os.path.exists(path) or not stat.S_ISREG((status := os.stat(path)).st_mode):
+    if not os.path.isfile(path):
         return web.Response(status=404)
-    size, version = status.st_size, str(status.st_mtime_ns)
+    status = os.stat(path)
+    size = status.st_size
+    version = str(status.st_mtime_ns)
     if gcs and not gcs[1]:
         return web.json_response({"size": size, "generation": version})
     headers = {

@@ -36,9 +36,6 @@ _BACKENDS: dict[str, type[Backend]] = {
     "hf": HubBackend,
 }
 
-PATIENCE = 600.0
-"""How many seconds a request waits for an outage to end, unless the store's `attempts` is set."""
-
 _ATTEMPTS = 6  # For a failure that is no outage.
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 5.0
@@ -143,7 +140,6 @@ class Client:
         """
         store = self._store
         began = time.monotonic()
-        deadline = began + (PATIENCE if store.attempts is None else store.timeout * store.attempts)
         left = store.attempts or _ATTEMPTS
         longest = _FIRST_PAUSE
         attempts = 0
@@ -159,9 +155,10 @@ class Client:
             refusal = failure.refusal(attempts)
             if refusal is not None:
                 raise refusal
-            is_patient = store.attempts is None and failure.is_outage(answered=_host(address) in self._answered)
-            if not is_patient:
+            patience = 0 if store.attempts else failure.patience(answered=_host(address) in self._answered)
+            if not patience:
                 left -= 1
+            deadline = began + (patience or store.timeout * (attempts + left))
             now = time.monotonic()
             if not left or now >= deadline:
                 raise failure.last(attempts)
@@ -169,12 +166,12 @@ class Client:
             longest = min(2 * longest, _LONGEST_PAUSE)
             caller = job.current.get()
             caller.check()
-            if is_patient and now + pause > began + _WARN_AFTER:
-                self._warn_once(address, failure, now + pause)
+            if patience and now + pause > began + _WARN_AFTER:
+                self._warn_once(address, failure, patience, now + pause)
             caller.cancelled.wait(pause)
             caller.check()
 
-    def _warn_once(self, address: str, failure: Failure, until: float) -> None:
+    def _warn_once(self, address: str, failure: Failure, patience: float, until: float) -> None:
         """Tells of an outage once, however many requests wait for it, and through however many equal stores."""
         name = f"{_host(address)} {self._store.options}"
         lock, waits = _last_waits.get(lambda: (threading.Lock(), {}))
@@ -182,7 +179,7 @@ class Client:
             is_new = name not in waits or time.monotonic() > waits[name] + self._store.timeout + _CALM
             waits[name] = max(waits.get(name, until), until)
         if is_new:
-            log.warning("%s is failing (%s); waiting up to %.0f minutes for it", _host(address), failure, PATIENCE / 60)
+            log.warning("%s is failing (%s); waiting up to %.0f s for it", _host(address), failure, patience)
 
     def fetch(self, address: str, attempt: Callable[[Backend], T]) -> T:
         """Makes a request that the store itself must answer. After that, a failure to reach it is an outage."""

@@ -7,6 +7,9 @@ from typing import Any
 
 from jaxstream.storage.addresses import scrubbed, shown
 
+_PATIENCE = 600.0
+_FIRST_PATIENCE = 20.0  # A port that speaks another protocol drops connections too.
+
 # Each client has its own classes of errors, and most clients are not installed, so these are known by name.
 _DROPPED = {
     *("ConnectionResetError", "BrokenPipeError"),
@@ -59,16 +62,20 @@ class Failure:
         """Returns the error to raise when no attempt is left."""
         return OSError(f"a request for {self._url} failed ({attempts} attempts): {self._type.__name__}: {self._reason}")
 
-    def is_outage(self, *, answered: bool) -> bool:
-        """Returns whether the store is busy or down, so that waiting may help.
+    def patience(self, *, answered: bool) -> float:
+        """Returns how many seconds the store is worth waiting for, which is 0 unless it is busy or down.
 
         Unless the host has `answered` before, failing to reach it more likely means that the address is wrong.
         """
-        if self._status in (429, 503) or self._was_reset or self._kinds & _DROPPED:
-            return True
+        if self._status in (429, 503):
+            return _PATIENCE
+        if self._was_reset or self._kinds & _DROPPED:
+            return _PATIENCE if answered else _FIRST_PATIENCE
         if self._status is None or self._status < 400:
-            return answered and bool(self._kinds & _UNREACHABLE)
-        return answered and (self._status == 408 or (self._status >= 500 and self._status not in (501, 505)))
+            is_down = bool(self._kinds & _UNREACHABLE)
+        else:
+            is_down = self._status == 408 or (self._status >= 500 and self._status not in (501, 505))
+        return _PATIENCE if is_down and answered else 0
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

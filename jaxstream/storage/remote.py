@@ -55,7 +55,7 @@ class RemoteFile(File):
         super()._compare(size, version)
 
     def open(self, buffer: int = 1 << 16) -> BinaryIO:
-        return io.BufferedReader(_Stream(self), buffer)
+        return io.BufferedReader(_RemoteReader(self), buffer)
 
     def prefetch(self, start: int, stop: int, read: Callable[[], T]) -> Pending[T]:
         """Begins the read in the background, and beside it the file's first check, if that is still to come."""
@@ -169,7 +169,7 @@ def address_of(file: File) -> str:
     return file.address
 
 
-class _Stream(io.RawIOBase):
+class _RemoteReader(io.RawIOBase):
     """A remote file as a stream, so that readers of streams get the same retries and cache."""
 
     def __init__(self, file: File) -> None:

@@ -32,8 +32,10 @@ class Handler(BaseHTTPRequestHandler):
         return self.part_of(path.read_bytes(), ETag=f'"{path.stat().st_mtime_ns}"')
 
     def part_of(self, data, **headers):
-        if (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))) and self.server.ranges:
-            first, last = int(asked[1]), min(int(asked[2]), len(data) - 1)
+        asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if asked and self.server.ranges:
+            first = int(asked[1])
+            last = min(int(asked[2]), len(data) - 1)
             if first > last:
                 return answer(416)
             return answer(206, data[first : last + 1], Content_Range=f"bytes {first}-{last}/{len(data)}", **headers)
@@ -71,12 +73,15 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             return
         if isinstance(fault, int):
-            status, headers, data = fault, {"Content-Length": 0}, b""
+            status = fault
+            headers = {"Content-Length": 0}
+            data = b""
         elif fault == "short":
             data = data[: len(data) // 2]
             headers = {"Content-Length": len(data)}
         elif fault == "cut":
-            data, self.close_connection = data[: len(data) // 2], True
+            data = data[: len(data) // 2]
+            self.close_connection = True
         self.send(status, headers, data)
 
     def send(self, status, headers, data):
@@ -108,7 +113,9 @@ class Hub:
     """The dataset `org/data`, with the calls of the Hugging Face Hub that its client makes for files."""
 
     def __init__(self):
-        self.commits, self.token, self.page = {"0" * 40: {}}, None, 1000
+        self.commits = {"0" * 40: {}}
+        self.token = None
+        self.page = 1000
 
     def push(self, changes):
         files = {**self.commits[max(self.commits)], **changes}
@@ -119,7 +126,9 @@ class Hub:
         call = re.fullmatch(r"(?:/api)?/datasets/org/data(?:/([\w-]+)/([^/]+)/?(.*))?", path)
         if not call or (self.token and request.headers.get("Authorization") != f"Bearer {self.token}"):
             return answer(401, X_Error_Code="RepoNotFound")
-        kind, commit, name = call[1] or "revision", call[2] or "main", call[3]
+        kind = call[1] or "revision"
+        commit = call[2] or "main"
+        name = call[3]
         commit = max(self.commits) if commit == "main" else commit
         if commit not in self.commits:
             return answer(404, X_Error_Code="RevisionNotFound")
@@ -142,7 +151,8 @@ class Hub:
         return answer(200, json.dumps(about).encode())
 
     def tree(self, request, files, prefix):
-        query, entries = query_of(request), {}
+        query = query_of(request)
+        entries = {}
         for name in (name for name in sorted(files) if name.startswith(prefix)):
             parts = name[len(prefix) :].split("/")
             for depth in range(1, 1 + (len(parts) if query["recursive"].lower() == "true" else 1)):
@@ -171,10 +181,17 @@ class Server(ThreadingHTTPServer):
 
     def __init__(self, source, port=0):
         super().__init__(("127.0.0.1", port), Handler)
-        self.source, self.url = source, f"http://127.0.0.1:{self.server_port}"
-        self.lock, self.stopping = threading.Lock(), threading.Event()
-        self.delay, self.fault, self.ranges, self.absent = 0, lambda path: None, True, 404
-        self.log, self.edit, self.around = [], lambda *_: None, lambda request, serve: serve()
+        self.source = source
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.lock = threading.Lock()
+        self.stopping = threading.Event()
+        self.delay = 0
+        self.fault = lambda path: None
+        self.ranges = True
+        self.absent = 404
+        self.log = []
+        self.edit = lambda *_: None
+        self.around = lambda request, serve: serve()
         self.requests = self.sent = self.busy = self.most_busy = 0
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 

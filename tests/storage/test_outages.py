@@ -48,7 +48,7 @@ def test_an_outage_is_waited_out_with_one_warning(place, clock, caplog, fault):
     place.server.fault = lambda path: fault if clock.now < 15 else None
     assert is_right(rows, 7) and 15 < clock.now < 21
     [warning] = warnings(caplog)
-    assert "waiting up to 10 minutes" in warning
+    assert "waiting up to 600 s" in warning
 
 
 @pytest.mark.parametrize("fault", [503, "reset"])
@@ -64,6 +64,16 @@ def test_a_store_that_is_busy_from_the_first_request_is_waited_for(place, clock,
 
     place.server.around = busy
     assert is_right(rows_at(url, place.store()), 7)
+
+
+def test_a_port_that_has_only_ever_hung_up_is_not_waited_for_long(web, clock):
+    def hang_up(request, serve):
+        raise ConnectionResetError
+
+    web.around = hang_up
+    with pytest.raises(OSError, match=r"a\.bin.* failed"):
+        rows_at(f"{web.url}/a.bin")
+    assert clock.now == pytest.approx(20)
 
 
 def test_a_lasting_outage_is_an_error_after_ten_minutes(tmp_path, web, clock, caplog):

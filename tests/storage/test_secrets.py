@@ -2,6 +2,7 @@ import base64
 import json
 import logging
 import traceback
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
@@ -139,6 +140,28 @@ def test_the_environments_credentials_are_used_when_no_others_are_given(bucket, 
     assert is_right(rows_at(f"{url}/a.bin", js.Store(options={"endpoint_url": server.url})), 7)
     by_s3fs, signer, token = senders(server)[-1]
     assert not by_s3fs and f"Credential={SECRET}/" in signer and token == SECRET
+
+
+def test_obstore_takes_up_renewed_credentials(tmp_path, bucket, s3_proxy, monkeypatch):
+    url, _, client = bucket
+    server, _ = s3_proxy
+    client.pipe(f"{url}/a.bin", TOKENS.tobytes())
+    keys = tmp_path / "keys.json"
+
+    def issue(token):  # They run out soon, so botocore asks for new ones each time.
+        end = (datetime.now(UTC) + timedelta(minutes=5)).isoformat()
+        issued = {"AccessKeyId": "own", "SecretAccessKey": "own", "SessionToken": token, "Expiration": end}
+        keys.write_text(json.dumps({"Version": 1, **issued}))
+
+    (tmp_path / "config").write_text(f"[profile renewed]\ncredential_process = cat {keys}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setattr("jaxstream.storage.backends.shortcut._CREDENTIALS_LIFE", timedelta(0))
+    issue("first")
+    rows = rows_at(f"{url}/a.bin", js.Store(options={"endpoint_url": server.url, "profile": "renewed"}))
+    issue("second")
+    assert is_right(rows, 7)
+    by_s3fs, _, token = senders(server)[-1]
+    assert not by_s3fs and token == "second"
 
 
 @pytest.mark.parametrize("setting", ["key for encryption", "endpoint and payer"])
