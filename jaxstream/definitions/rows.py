@@ -78,8 +78,8 @@ class Rows(Definition):
             seed: Decides the order.
             streams: How many blocks are being read at any time. If it is the global batch size, each row of a batch
                 nearly always comes from another block, so that a host fetches little but its own blocks.
-            block: The number of neighbouring rows in a block. By default a block is a row group of a Parquet file
-                (which is then shuffled inside too), a block of `packed(block=)`, or otherwise 256 rows.
+            block: The number of neighbouring rows in a block. By default a block is a row group of a Parquet file or a
+                chunk of an array (which is then shuffled inside too), a block of `packed(block=)`, or else 256 rows.
 
         Examples:
             >>> list(js.records(range(8)).shuffle_blocks(seed=0, streams=2, block=4))

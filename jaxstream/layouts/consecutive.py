@@ -97,7 +97,9 @@ class Consecutive(Computed):
         return _Distinct(Gather(batch, 1), which)
 
     def prefetch(self, indices: Array) -> None:
-        if self._views is None and self.fetches_ahead:
+        if self._views is not None:
+            self._views.prefetch(self.firsts[indices])
+        elif self.fetches_ahead:
             distinct = self._fetched[indices.tobytes()] = self._distinct(indices)  # Its loads last as long as it does.
             if len(self._fetched) > _FETCHED_STEPS:
                 del self._fetched[next(iter(self._fetched))]

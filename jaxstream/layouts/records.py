@@ -36,6 +36,8 @@ def records(
         source: Any of these:
 
             - a dict of arrays of one length, a DataFrame, an Arrow table, an h5py group or a `datasets` data set;
+            - an array of Zarr, xarray, Dask or TensorStore, a dict of those, a Zarr group or an xarray dataset. They
+              stay in their store, and a chunk is read when one of its rows is needed;
             - a path, glob or URL of Parquet, Arrow, CSV, TSV, JSON Lines, tar, TFRecord or ArrayRecord files, or a list
               of such files;
             - a `FileList` of other files, or one with labels, whose records hold each file's `path`, and its
@@ -54,7 +56,7 @@ def records(
             each path is a record.
         read: Whether to make a record of each whole file, with its bytes in the field `data`.
         store: How to reach remote files.
-        cache_bytes: The most memory that the decoded groups of a table's rows may take.
+        cache_bytes: The most memory that the decoded groups of a table's rows, or the chunks of arrays, may take.
 
     Returns:
         Rows in the source's order.

@@ -10,10 +10,10 @@ from jaxstream.loader import version1
 from jaxstream.loader.description import describe, differences
 from jaxstream.order import ORDER_VERSION
 from jaxstream.order.arrays import digest
-from jaxstream.pipeline.node import Node
+from jaxstream.pipeline.node import Node, leaves
 from jaxstream.pipeline.visits import first_free_step
 from jaxstream.saved import schemas
-from jaxstream.saved.states import FORMAT, VERSION, comparable
+from jaxstream.saved.states import FEW_ROWS, FORMAT, VERSION, comparable
 
 
 def state_at(batches: Node, step: int) -> dict[str, Any]:
@@ -42,6 +42,8 @@ def step_from(batches: Node, state: Mapping[str, Any]) -> int:
     taken = min(batches.end, step)
     counted = version1.description(batches, taken, quick=False) if state["version"] == 1 else None
     now = comparable(counted or describe(batches, taken), state["definition"])
+    if FEW_ROWS in json.dumps(now) and FEW_ROWS not in json.dumps(state["definition"]):
+        now = _with_former_fingerprints(batches, now)
     changes = [f"these batches end at step {batches.size}"] if taken < step else []
     if now != state["definition"]:
         changes.append(differences(state["definition"], now, "was", "is"))
@@ -53,6 +55,14 @@ def step_from(batches: Node, state: Mapping[str, Any]) -> int:
             f"Make the change begin at step {free} or later{skipped}, or to go on all the same, pass start_step={step}"
         )
     return step
+
+
+def _with_former_fingerprints(batches: Node, definition: Any) -> Any:
+    text = json.dumps(definition)
+    for source in (source for leaf in leaves(batches) for source in leaf.traits.sources):
+        if source.fingerprint.endswith(FEW_ROWS) and source.fingerprint in text:
+            text = text.replace(source.fingerprint, source.former_fingerprint)
+    return json.loads(text)
 
 
 def _checksum(step: int, definition: Any) -> str:

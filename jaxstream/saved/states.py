@@ -14,6 +14,9 @@ FILE = "state.json"
 FOLDERS = " folders "
 """In the fingerprint of records that get fields from their folders' names, a hash of those names comes after this."""
 
+FEW_ROWS = " by few rows"
+"""The end of the fingerprint of arrays that stay in their store, of which only a few rows are hashed."""
+
 
 def comparable(now: Any, saved: Any) -> Any:
     """Returns today's description without what the saved one could not have held: release 0.2.0 hashed no folders."""

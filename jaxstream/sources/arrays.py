@@ -1,4 +1,4 @@
-"""Records from arrays in memory, from memmaps, and from a list of files."""
+"""Records from arrays in memory, from memmaps, from lazy arrays, and from a list of files."""
 
 from collections.abc import Collection, Mapping
 from functools import cached_property
@@ -9,12 +9,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
+from jaxstream.saved.states import FEW_ROWS
 from jaxstream.sources.fields import Spec, as_field, has_masked_values
 from jaxstream.sources.filelist import FileList
 from jaxstream.sources.hashing import HASHED_RECORDS, content_of, evenly
-from jaxstream.sources.hdf5 import Hdf5Dataset
+from jaxstream.sources.lazy import LazyArray, SlidingArray
 from jaxstream.sources.loaded import Columns, Loaded
 from jaxstream.sources.memmaps import Memmap, memmap_of
+from jaxstream.sources.objects import fingerprint_by_rows
 from jaxstream.sources.source import Source
 from jaxstream.storage import job
 from jaxstream.storage.addresses import shown
@@ -24,12 +26,12 @@ _HASHED_BYTES = 64 << 20
 
 
 class Arrays(Source):
-    """Arrays, memmaps or HDF5 datasets with a record in each row. A lone array is the field `data`.
+    """Arrays, memmaps or lazy arrays with a record in each row. A lone array is the field `data`.
 
     In a batch, an array of a compound type gives a field for each member.
     """
 
-    def __init__(self, arrays: Mapping[str, Any] | Array) -> None:
+    def __init__(self, arrays: Mapping[str, Any] | Array | LazyArray) -> None:
         self._lone = not isinstance(arrays, Mapping)
         given = arrays if isinstance(arrays, Mapping) else {"data": arrays}
         self._held = {name: _as_column(name, value) for name, value in given.items()}
@@ -37,6 +39,9 @@ class Arrays(Source):
         if len(set(lengths.values())) != 1:
             raise ValueError(f"records need one or more fields, all of one length, but the lengths are {lengths}")
         self._length = next(iter(lengths.values()))
+        self._lazy = {name: held for name, held in sorted(self._held.items()) if isinstance(held, LazyArray)}
+        if self._lazy:  # Where the chunks differ, those of the largest array cost most to read twice.
+            self.group_edges = max(self._lazy.values(), key=lambda array: array.nbytes).group_edges
 
     def __len__(self) -> int:
         return self._length
@@ -57,9 +62,11 @@ class Arrays(Source):
     def _may_be_compound(self, name: str, fields: Collection[str]) -> bool:
         return self._lone or any(field.startswith(f"{name}/") for field in fields)
 
-    def stretches(self, length: int) -> "Arrays | None":
-        if any(isinstance(held, Hdf5Dataset) for held in self._held.values()):
-            return None  # HDF5 has no views.
+    def prefetch(self, indices: Array) -> None:
+        for array in self._lazy.values():
+            array.prefetch(indices)
+
+    def stretches(self, length: int) -> "Arrays":
         views = Arrays({name: _sliding(held, length) for name, held in self._held.items()})
         views._lone = self._lone
         return views
@@ -74,12 +81,28 @@ class Arrays(Source):
 
     @cached_property
     def fingerprint(self) -> str:
+        samples = {name: array.sample() for name, array in self._lazy.items()}
+        return self._hashed(samples) + FEW_ROWS * any(sample is not None for sample in samples.values())
+
+    @property
+    def former_fingerprint(self) -> str:
+        if not self.fingerprint.endswith(FEW_ROWS):
+            return self.fingerprint
+        return fingerprint_by_rows(self._held["data"]) if self._lone else self._hashed({})
+
+    def _hashed(self, samples: Mapping[str, Array | None]) -> str:
+        """Returns a hash of each array's sample, or if it has none, of as many of its rows as are quick to hash."""
         parts: list[Array | bytes | str] = []
         for name, array in sorted(self._arrays().items()):
-            small = array.nbytes <= _HASHED_BYTES
-            rows = min(HASHED_RECORDS, max(2, _HASHED_BYTES * len(array) // max(array.nbytes, 1)))
-            parts += [name, str(array.shape), *content_of(array if small else array[evenly(len(array), rows)])]
+            sample = samples.get(name)
+            parts += [name, str(array.shape), *content_of(_many_rows(array) if sample is None else sample)]
         return digest(*parts)
+
+
+def _many_rows(array: Any) -> Array:
+    if array.nbytes <= _HASHED_BYTES:
+        return array if hasattr(array, "__array__") else array[np.arange(len(array))]
+    return array[evenly(len(array), min(HASHED_RECORDS, max(2, _HASHED_BYTES * len(array) // array.nbytes)))]
 
 
 def _checked(held: Any) -> Any:
@@ -102,13 +125,15 @@ def _rows(array: Any, indices: Array) -> Array:
 
 def _sliding(held: Any, length: int) -> Any:
     """Returns a view in which row i is the rows from i to i + length."""
+    if isinstance(held, LazyArray):
+        return SlidingArray(held, length)
     view = np.moveaxis(sliding_window_view(_checked(held), length, 0), -1, 1)
     return held.viewed_as(view) if isinstance(held, Memmap) else view
 
 
 def _as_column(name: str, value: Any) -> Any:
-    """Returns an array, a `Memmap` or an `Hdf5Dataset`."""
-    if isinstance(value, Hdf5Dataset | Memmap):
+    """Returns an array, a `Memmap` or a `LazyArray`."""
+    if isinstance(value, LazyArray | Memmap):
         return value
     if isinstance(value, list | tuple) and value and isinstance(value[0], str | bytes):
         return np.fromiter(value, object, len(value))

@@ -1,7 +1,6 @@
 """From whatever a user gives `records` to a source."""
 
 import os
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.sources import hdf5
 from jaxstream.sources.arrays import Arrays, Files
+from jaxstream.sources.arraystores import arrays_of, chunked_array, is_a, is_loaded, variables_of
 from jaxstream.sources.contents import WholeFiles
 from jaxstream.sources.fields import leaves_of
 from jaxstream.sources.filelist import FileList
@@ -24,6 +24,7 @@ from jaxstream.sources.tables.groups import TableRecords
 from jaxstream.sources.tables.inferred import InferredGroups
 from jaxstream.sources.tables.partitions import partitions
 from jaxstream.storage.addresses import as_urls, shared_folder, shown, split_query
+from jaxstream.storage.blocks import Cache
 from jaxstream.storage.finder import Finder, check_found
 from jaxstream.storage.kinds import kind_of
 
@@ -67,39 +68,53 @@ def _lists_record_files(source: Any, options: Options) -> bool:
 
 
 def _open_object(source: Any, options: Options) -> Source:
-    if _is_a(source, "pandas", "DataFrame"):
+    if is_a(source, "pandas", "DataFrame"):
         return frames.from_pandas(source, options)
-    if _is_a(source, "pyarrow", "Table") or _is_a(source, "pyarrow", "RecordBatch"):
+    if is_a(source, "pyarrow", "Table") or is_a(source, "pyarrow", "RecordBatch"):
         return frames.from_arrow(source, options)
-    if _is_a(source, "h5py", "Group") and not options.fills:
-        leaves = leaves_of(source)
-        source = {name: leaves[name] for name in options.chosen(list(leaves), "the group")}
-    else:
-        options.refuse_columns()
+    source = _with_chosen_columns(source, options)
+    cache = Cache(options.cache_bytes)
     if is_dataset(source):
         return Objects(with_declared_types(source))
     if isinstance(source, FileList):
         return Files(source)
     if isinstance(source, Mapping):
-        return Arrays({name: _readable(value) for name, value in leaves_of(source).items()})
+        return Arrays({name: _readable(value, name, cache) for name, value in leaves_of(source).items()})
     if isinstance(source, np.ndarray):
         return Arrays(source)
+    chunked = chunked_array(source, "data", cache)
+    if chunked is not None:
+        return Arrays(chunked)
+    if is_a(source, "h5py", "Dataset") and source.shape:
+        dataset = hdf5.in_place(source, cache)
+        return Objects(dataset, getattr(dataset, "group_edges", None))
     if _looks_like_fields(source):
         raise TypeError(f'this tuple would be {len(source)} records; give fields as a dict, such as {{"x": x, "y": y}}')
     if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
         raise TypeError(f"records need __len__ and __getitem__, which {type(source).__name__} lacks")
     if len(source) > checks.LIMIT:
         raise ValueError("the source is endless; give it without its repeat, and repeat the rows")
-    return Objects(source.reset_index(drop=True) if _is_a(source, "pandas", "Series") else _readable(source))
+    return Objects(source.reset_index(drop=True) if is_a(source, "pandas", "Series") else source)
 
 
-def _is_a(value: Any, library: str, name: str) -> bool:
-    """Imports nothing, since whoever has such a value has imported its library."""
-    return isinstance(value, getattr(sys.modules.get(library), name, ()))
+def _with_chosen_columns(source: Any, options: Options) -> Any:
+    """Returns a group of arrays as a dict of those that are to be read, and any other source as it is."""
+    if not options.fills:
+        if is_a(source, "xarray", "Dataset"):
+            return variables_of(source, options)
+        if is_a(source, "h5py", "Group") or is_a(source, "zarr", "Group"):
+            arrays = leaves_of(source) if is_a(source, "h5py", "Group") else arrays_of(source)
+            return {name: arrays[name] for name in options.chosen(list(arrays), "the group")}
+    options.refuse_columns()
+    return source
 
 
-def _readable(value: Any) -> Any:
-    return hdf5.in_place(value) if _is_a(value, "h5py", "Dataset") else value
+def _readable(value: Any, field: str, cache: Cache) -> Any:
+    """Returns a field's value, as a lazy array if it lies in a store."""
+    if is_a(value, "h5py", "Dataset"):
+        return hdf5.in_place(value, cache)
+    chunked = None if is_loaded(value) else chunked_array(value, field, cache)
+    return value if chunked is None else chunked
 
 
 def _looks_like_fields(source: Any) -> bool:

@@ -9,31 +9,45 @@ from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.perprocess import PerProcess, per_process
 from jaxstream.sources.changes import FileWatch
+from jaxstream.sources.lazy import ChunkedArray, LazyArray, regular_edges
+from jaxstream.storage.blocks import Cache
 from jaxstream.storage.files import DataError
 
 _UNPACKED_ONCE = 64 << 20
 _SELECTED = 64  # Rows in one selection, whose cost in HDF5 grows faster than its length.
 
 
-def in_place(dataset: Any) -> Any:
+def in_place(dataset: Any, cache: Cache) -> Any:
     """Returns an `Hdf5Dataset`. One that no path leads back to, as in a file object, is read into an array."""
     lasting = dataset.file.driver in ("sec2", "stdio", "direct") and os.path.isfile(dataset.file.filename)
-    return Hdf5Dataset(dataset) if lasting and dataset.name and dataset.shape and dataset.size else np.asarray(dataset)
+    if lasting and dataset.name and dataset.shape and dataset.size:
+        return Hdf5Dataset(dataset, cache)
+    return np.asarray(dataset)
 
 
-class Hdf5Dataset:
-    """Is indexed by an integer or an array of them. It outlives the user's handle, and is pickled by its path."""
+class Hdf5Dataset(LazyArray):
+    """A dataset that outlives the user's handle, and is pickled by its path."""
 
-    def __init__(self, dataset: Any) -> None:
-        self.shape = dataset.shape
-        self.dtype = dataset.dtype
-        self.nbytes = dataset.nbytes
+    def __init__(self, dataset: Any, cache: Cache) -> None:
+        super().__init__(dataset.shape, dataset.dtype)
         self._path = os.path.abspath(dataset.file.filename)
         self._name = dataset.name
         self._handle = PerProcess[Any]()
         self._handle.value = dataset
         writable = dataset.file.mode != "r" or dataset.file.swmr_mode
         self._watch = FileWatch(self._path, f"{self._name} in {self._path}", dataset, writable)
+        self._by_chunks: ChunkedArray | None = None
+        # h5py names only its own filters, so those of plugins, such as Blosc, are counted.
+        filtered = dataset.chunks and dataset.id.get_create_plist().get_nfilters()
+        if filtered and dataset.chunks[0] > 1 and self.nbytes > _UNPACKED_ONCE and not dataset.dtype.subdtype:
+            edges = regular_edges(len(self), dataset.chunks[0])
+            name = f"{self._name} in {self._path}"
+            # h5py reads under one lock, so threads would gain nothing.
+            self._by_chunks = ChunkedArray(name, self.shape, self.dtype, self._slice, edges, cache, concurrent=False)
+            self.group_edges = self._by_chunks.group_edges
+
+    def _slice(self, start: int, stop: int) -> Array:
+        return self._open()[start:stop]
 
     def _open(self) -> Any:
         """Returns an open handle, after making sure that the file has not changed."""
@@ -64,15 +78,12 @@ class Hdf5Dataset:
         dataset = self._open()
         return dataset[...] if dataset.compression and self.nbytes <= _UNPACKED_ONCE else None
 
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, indices: Any) -> Any:
+    def rows(self, indices: Array) -> Array:
         dataset = self._open()
         if self._unpacked is not None:
             return self._unpacked[indices]
-        if np.ndim(indices) == 0:
-            return dataset[indices]
+        if self._by_chunks is not None:
+            return self._by_chunks.rows(indices)
         rows, which = np.unique(indices, return_inverse=True)  # HDF5 wants a selection in order.
         parts = [dataset[:0]]
         for first in range(0, len(rows), _SELECTED):

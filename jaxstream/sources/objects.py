@@ -19,7 +19,8 @@ class Objects(Source):
 
     runs_code = True
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, group_edges: Array | None = None) -> None:
+        self.group_edges = group_edges
         self._source = source
         self._length = len(source)
         self._draws = DrawWatch(f"the source {type(source).__name__}", [source, source.__getitem__])
@@ -75,6 +76,11 @@ class Objects(Source):
             return digest(*content_of(table.to_pylist()))
         if isinstance(source, list | tuple | range):
             return digest(*content_of([source[i] for i in evenly(len(self), 16 * HASHED_RECORDS).tolist()]))
-        if hasattr(source, "__array__"):  # JAX, PyTorch, HDF5 and Zarr arrays.
-            return digest(*(digest(*content_of(source[i])) for i in evenly(len(self), HASHED_RECORDS).tolist()))
+        if hasattr(source, "__array__"):  # JAX, PyTorch and HDF5 arrays.
+            return fingerprint_by_rows(source)
         return "unknown"
+
+
+def fingerprint_by_rows(array: Any) -> str:
+    """Returns a hash of evenly spaced rows, which are read one by one."""
+    return digest(*(digest(*content_of(array[i])) for i in evenly(len(array), HASHED_RECORDS).tolist()))

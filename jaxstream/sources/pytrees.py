@@ -18,7 +18,7 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
     if trees is not None and trees.is_tree_node(type(value)):
         children, _ = trees.tree_flatten_with_path(value, lambda node: node is not value)
         named = {trees.keystr(path, simple=True): child for path, child in children}
-    elif dataclasses.is_dataclass(type(value)):
+    elif dataclasses.is_dataclass(type(value)) and not type(value).__module__.startswith("zarr."):  # Its array is one.
         named = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     else:
         return None

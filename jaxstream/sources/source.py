@@ -36,6 +36,11 @@ class Source(ABC):
     def fingerprint(self) -> str:
         """A hash of the content that stays the same when the files move. Saved states hold it."""
 
+    @property
+    def former_fingerprint(self) -> str:
+        """The fingerprint in the states of release 0.2.0, which read the arrays of Zarr and the like whole."""
+        return self.fingerprint
+
     @abstractmethod
     def records(self, indices: Array, fields: Collection[str] | None = None) -> Loaded:
         """Reads these records. Only those `fields` are needed, or with None all, but it may give others too."""

@@ -4,6 +4,7 @@ import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import zarr
 from array_record.python.array_record_module import ArrayRecordWriter
 
 import jaxstream as js
@@ -45,6 +46,9 @@ def write_data(folder):
     with pa.ipc.new_stream(folder / "ids.arrow", ids.schema) as out:
         out.write_table(ids, 64)
     pq.write_table(pa.table(series()), folder / "series.parquet", row_group_size=32)
+    store = zarr.create_group(folder / "series.zarr")
+    for name, values in series().items():
+        store.create_array(name, data=values, chunks=(16,))
     lines = (json.dumps({"record": i, "frames": i * i % 23, "letters": i * 5 % 9}) for i in range(100))
     (folder / "clips.jsonl").write_text("\n".join(lines))
     writer = ArrayRecordWriter(str(folder / "a.array_record"), "group_size:1")

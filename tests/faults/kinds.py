@@ -447,3 +447,11 @@ def streamed_mixture(data):
 @kind()
 def streamed_records(data):
     return js.records(data.stream("tar", streams=2)).map(number_of).batch(8)
+
+
+@kind(remote=False)
+def chunked_windows(data):
+    import zarr
+
+    rows = js.sequences(zarr.open_group(f"{data.root}/series.zarr", mode="r"), 4, group="sensor")
+    return rows.shuffle_blocks(0, streams=2).repeat().batch(8)
