@@ -179,7 +179,8 @@ class Client:
             is_new = name not in waits or time.monotonic() > waits[name] + self._store.timeout + _CALM
             waits[name] = max(waits.get(name, until), until)
         if is_new:
-            log.warning("%s is failing (%s); waiting up to %.0f s for it", _host(address), failure, patience)
+            message = "%s is failing (%s); waiting up to %.0f s for it"
+            log.warning(message, _host(address), failure, patience, extra={"once": True})
 
     def fetch(self, address: str, attempt: Callable[[Backend], T]) -> T:
         """Makes a request that the store itself must answer. After that, a failure to reach it is an outage."""

@@ -70,4 +70,5 @@ class PageCache:
             with contextlib.suppress(OSError):
                 path.unlink()
             if self._unwarned.acquire(blocking=False):
-                log.warning("cannot write to the cache in %s (%s); reading on without adding to it", self._root, error)
+                message = "cannot write to the cache in %s (%s); reading on without adding to it"
+                log.warning(message, self._root, error.strerror, extra={"once": True})
