@@ -70,6 +70,7 @@ nav:
       - translation-and-speech.md
       - images.md
       - time-series.md
+      - robot-episodes.md
       - gridded-data.md
       - many-hosts.md
       - loss-spike.md

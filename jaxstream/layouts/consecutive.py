@@ -1,6 +1,6 @@
 """The source behind `sequences`, each of whose records is some consecutive rows of another definition."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from jaxstream.gather.masking import Computed
 from jaxstream.gather.pieces import DATA, FILLER, BatchForm, Pieces
 from jaxstream.order.arrays import spread
 from jaxstream.pipeline.layout import pinned
-from jaxstream.pipeline.node import Node
+from jaxstream.pipeline.node import Node, Places
 from jaxstream.sources.fields import Spec, stack
 from jaxstream.sources.loaded import Call, Columns, Loaded, Namer, Stacked
 from jaxstream.sources.source import Source
@@ -22,7 +22,7 @@ from jaxstream.sources.source import Source
 AT_ONCE = 1 << 18
 """How many records are listed, or read as columns, at a time."""
 
-_FETCHED_STEPS = 16  # More than a reader fetches ahead.
+_FETCHED_BATCHES = 32  # More than a reader fetches ahead, with a few for each step.
 
 
 def plain_source(rows: Node) -> Source | None:
@@ -30,11 +30,41 @@ def plain_source(rows: Node) -> Source | None:
     return None if rows.parents or rows.traits.corpora else rows.traits.sources[0]
 
 
-class _Distinct(NamedTuple):
+class Distinct(NamedTuple):
     """The distinct records of some rows, which may overlap, as one batch. `which[row, time]` is a row of that."""
 
     gather: Gather
     which: Array
+
+    def read(self, spec: dict[str, Spec]) -> tuple[dict[str, Array], Array]:
+        """Returns those fields of the records, and which records were made with no failure."""
+        batch, real = self.gather.rows(0, spec)
+        pieces = self.gather.pieces
+        real[pieces.row[pieces.status == FILLER]] = True  # A record with no document is only padding.
+        return batch, real
+
+
+def as_one_batch(rows: Node, places: Places, spec: dict[str, Spec]) -> Gather:
+    """Returns what reads these places as one step, so that users' functions run on threads if there are any."""
+    pieces = rows.plan(places)
+    form = BatchForm(len(places), len(places), spec, rows.traits.filler)
+    return Gather(replace(pieces, forms=[form], place=np.zeros_like(pieces.place), row=pieces.place), 1)
+
+
+class Fetched:
+    """The records of the latest steps that were fetched ahead. Their loads last as long as they are held here."""
+
+    def __init__(self) -> None:
+        self._held: dict[Hashable, Distinct] = {}
+
+    def start(self, key: Hashable, distinct: Distinct) -> None:
+        self._held[key] = distinct
+        if len(self._held) > _FETCHED_BATCHES:
+            del self._held[next(iter(self._held))]
+        distinct.gather.fetch(0, 1)
+
+    def take(self, key: Hashable) -> Distinct | None:
+        return self._held.pop(key, None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +79,7 @@ class Consecutive(Computed):
     firsts: Array
     epochs: Array
     fetches_ahead: bool
-    _fetched: dict[bytes, _Distinct] = field(default_factory=dict)
+    _fetched: Fetched = field(default_factory=Fetched)
 
     runs_code = True
 
@@ -82,7 +112,7 @@ class Consecutive(Computed):
             pieces = self._listed(some)
             yield replace(pieces, place=some[pieces.place // self.length])
 
-    def _distinct(self, indices: Array) -> _Distinct:
+    def _distinct(self, indices: Array) -> Distinct:
         order = np.lexsort((self.firsts[indices], self.epochs[indices]))
         firsts = self.firsts[indices[order]]
         epochs = self.epochs[indices[order]]
@@ -91,19 +121,13 @@ class Consecutive(Computed):
         row_of, positions = spread(firsts + self.length - new, new)
         which = np.empty((len(order), self.length), np.int64)
         which[order] = np.cumsum(new)[:, None] - self.length + np.arange(self.length)
-        pieces = self.below.plan(pinned(positions, epochs[row_of]))
-        form = BatchForm(len(positions), len(positions), self._record_spec, self.below.traits.filler)
-        batch = replace(pieces, forms=[form], place=np.zeros_like(pieces.place), row=pieces.place)
-        return _Distinct(Gather(batch, 1), which)
+        return Distinct(as_one_batch(self.below, pinned(positions, epochs[row_of]), self._record_spec), which)
 
     def prefetch(self, indices: Array) -> None:
         if self._views is not None:
             self._views.prefetch(self.firsts[indices])
         elif self.fetches_ahead:
-            distinct = self._fetched[indices.tobytes()] = self._distinct(indices)  # Its loads last as long as it does.
-            if len(self._fetched) > _FETCHED_STEPS:
-                del self._fetched[next(iter(self._fetched))]
-            distinct.gather.fetch(0, 1)
+            self._fetched.start(indices.tobytes(), self._distinct(indices))
 
     def records(self, indices: Array, fields: Collection[str] | None = None) -> Loaded:
         wanted = self.spec if fields is None else fields
@@ -112,15 +136,14 @@ class Consecutive(Computed):
             return Columns(views.stacked(self.spec, wanted, str).arrays)
         if plain_source(self.below) is not None:
             return Columns(self._stacked(indices, wanted).arrays)
-        return _Either(partial(self._stacked, indices), partial(self._calls, indices))
+        return EitherWay(partial(self._stacked, indices), partial(self._calls, indices))
 
     def _stacked(self, indices: Array, fields: Collection[str]) -> Stacked:
         """Reads the records as one batch, so that each is decoded once, on threads if there are any."""
-        fetched = self._fetched.pop(indices.tobytes(), None)
-        gather, which = self._distinct(indices) if fetched is None else fetched
-        batch, real = gather.rows(0, {name: spec for name, spec in self._record_spec.items() if name in fields})
+        distinct = self._fetched.take(indices.tobytes()) or self._distinct(indices)
+        which = distinct.which
+        batch, real = distinct.read({name: spec for name, spec in self._record_spec.items() if name in fields})
         arrays = {name: array[which] for name, array in batch.items()}
-        real[gather.pieces.row[gather.pieces.status == FILLER]] = True  # A record with no document is only padding.
         if real.all():
             return Stacked(arrays)
         return Stacked(arrays, np.where(real[which].all(axis=1), DATA, FILLER))  # One that fails takes its rows along.
@@ -137,7 +160,7 @@ class Consecutive(Computed):
         return [partial(row, first) for first in range(0, count, self.length)]
 
 
-class _Either(Loaded):
+class EitherWay(Loaded):
     """Rows that are read in one way for a batch, and in another for a function, once it is known which."""
 
     def __init__(self, stacked: Callable[[Collection[str]], Stacked], calls: Callable[[], list[Call]]) -> None:

@@ -1,9 +1,7 @@
-"""`sequences`: rows of consecutive records."""
+"""`sequences`: rows of consecutive records, or of the records at some offsets."""
 
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -14,33 +12,47 @@ from jaxstream.checks import Array
 from jaxstream.definitions.definition import node_of
 from jaxstream.definitions.rows import Rows
 from jaxstream.gather.gather import Gather
-from jaxstream.gather.pieces import Pieces, SourceUse
-from jaxstream.layouts.consecutive import AT_ONCE, Consecutive, plain_source
+from jaxstream.layouts.atoffsets import OffsetFields, mask_of
+from jaxstream.layouts.consecutive import AT_ONCE, plain_source
 from jaxstream.layouts.records import records
+from jaxstream.layouts.sequencerows import OffsetSequences, Sequences
 from jaxstream.layouts.timeline import breaks, gap_of
+from jaxstream.order.offsetrows import OffsetRows
 from jaxstream.order.runs import Runs
-from jaxstream.pipeline.hits import Hits, Query
-from jaxstream.pipeline.layout import MAX_SEQ_LEN, Census, Derived, finite
-from jaxstream.pipeline.node import Node, ParentSpan, Places, Specs, leaves
-from jaxstream.pipeline.traits import Sharing, Traits
-from jaxstream.sources.fields import Spec, stack
+from jaxstream.pipeline.layout import MAX_SEQ_LEN, finite
+from jaxstream.pipeline.node import Node, Places
+from jaxstream.sources.fields import stack
 
+_FARTHEST = 2**40
 _ONE_BY_ONE = 64  # Records that are read at a time where each is decoded whole.
 
 log = logging.getLogger("jaxstream")
 
 
 def sequences(
-    source: Any, length: int, *, stride: int = 1, time: Any = None, max_gap: Any = None, group: Any = None
+    source: Any,
+    length: int | None = None,
+    *,
+    offsets: Mapping[str, Any] | None = None,
+    pad: str | None = None,
+    stride: int = 1,
+    time: Any = None,
+    max_gap: Any = None,
+    group: Any = None,
 ) -> "SequenceRows":
-    """Makes rows of consecutive records, for sensor logs, video frames and episodes.
+    """Makes rows of neighbouring records, for sensor logs, video frames and episodes.
 
     The records fall into unbroken runs, which end at a new group or at a gap in time, and a row never leaves its run.
     The times and groups are read once, by this call. After that, memory follows the number of runs, not of rows.
 
     Args:
         source: Finite rows, or anything that `records` takes.
-        length: The number of records in a row.
+        length: The number of records in a row. Give either this or `offsets`.
+        offsets: For each field that is wanted, the offsets at which to take it, such as `{"image": [-1, 0], "action":
+            range(16)}`. There is then a row for each record, from which they count. Other fields are left out, and a
+            lone integer gives a field with no new axis. To decode only what a field needs, `map` the result.
+        pad: What becomes of a record whose `offsets` leave its run. With None it has no row. With `"edge"`, the run's
+            first or last record stands in, and the boolean field `FIELD_mask` is false there.
         stride: How many records apart the rows of a run start. Rows overlap unless it is `length` or more.
         time: Each record's time, as the name of a field or as an array. Times are integers, floats or datetimes, and
             must not fall within a group. A name means reading every record, so give an array where that is slow.
@@ -50,8 +62,8 @@ def sequences(
             keep each group's records together.
 
     Returns:
-        Rows with the records' fields, each with a new first axis of `length`. Their `lost` counts the records that
-            are in no row.
+        Rows with the records' fields, each with a new first axis of `length`, or of its offsets. Their `lost` counts
+            the records that are in no row.
 
     Examples:
         >>> log = {"t": np.array([10, 11, 12, 13, 50, 51, 52, 90])}
@@ -60,8 +72,16 @@ def sequences(
         [[10, 11, 12], [11, 12, 13], [50, 51, 52]]
         >>> rows.lost
         {'records unused': 1}
+        >>> row = js.sequences(log, offsets={"t": [-1, 0, 2]}, pad="edge", time="t", max_gap=1)[4]
+        >>> row["t"].tolist(), row["t_mask"].tolist()
+        ([50, 50, 52], [False, True, True])
     """
-    length = checks.integer("length", length, 1, MAX_SEQ_LEN)
+    if (length is None) == (offsets is None):
+        raise TypeError('give either length, or offsets such as {"image": [-1, 0], "action": range(16)}, and not both')
+    padded = pad is not None and bool(checks.choice("pad", pad, ["edge"]))
+    if padded and offsets is None:
+        raise ValueError(f'pad is for offsets; in place of length, give offsets={{"FIELD": range({length})}}')
+    length = None if length is None else checks.integer("length", length, 1, MAX_SEQ_LEN)
     stride = checks.integer("stride", stride, 1)
     if max_gap is not None and time is None:
         raise ValueError("max_gap needs the records' times; give a field's name or an array as time=")
@@ -71,21 +91,47 @@ def sequences(
         if rows.traits.mismatch:
             raise ValueError(rows.traits.mismatch)
         keys = [_checked_key(rows, "time", time), _checked_key(rows, "group", group)]
+        by_field = {} if offsets is None else _checked_offsets(rows, offsets, padded)
         found = () if time is None and group is None else breaks(_key_values(rows, keys), gap)
-        runs = Runs(found, rows.end, length, stride)
-        _report_unused(runs, rows.end)
-        return SequenceRows(Sequences((rows,), runs))
+        if length is None:
+            chosen = OffsetRows(found, rows.end, np.hstack(list(by_field.values())), stride, padded)
+            layout: Sequences = OffsetSequences((rows,), chosen.runs, OffsetFields(rows, chosen, by_field))
+            _report_unused(layout, "lower stride" if padded else 'give pad="edge", lower stride')
+        else:
+            layout = Sequences((rows,), Runs(found, rows.end, length, stride))
+            _report_unused(layout, "lower length or stride")
+        return SequenceRows(layout)
 
 
-def _report_unused(runs: Runs, count: int) -> None:
-    remedy = "lower length or stride, raise max_gap, or keep each group's records together"
+def _checked_offsets(rows: Node, offsets: Any, padded: bool) -> dict[str, Array]:
+    if not isinstance(offsets, Mapping) or not offsets:
+        raise TypeError(f'offsets must name one or more fields, as in {{"image": [-1, 0]}}, not be {offsets!r:.60}')
+    spec = rows.specs()[0]
+    checked = {}
+    for name, given in offsets.items():
+        if rows.end or spec:
+            checks.choice("a field in offsets", name, spec)
+        if padded and mask_of(name) in offsets:
+            raise ValueError(f"the field {mask_of(name)!r} has the name that marks the padding of {name!r}; rename it")
+        lone = np.ndim(given[:1] if isinstance(given, range) else given) == 0
+        values = [given] if lone else given
+        checks.integer(f"the number of offsets of {name!r}", len(values), 1, MAX_SEQ_LEN)
+        numbers = [checks.integer(f"an offset of {name!r}", value, -_FARTHEST, _FARTHEST) for value in values]
+        checked[name] = np.array(numbers[0] if lone else numbers, np.int64)
+    return checked
+
+
+def _report_unused(layout: Sequences, first_remedy: str) -> None:
+    runs = layout.runs
+    count = layout.parent.end
+    remedy = f"{first_remedy}, raise max_gap, or keep each group's records together"
     if count and not runs.rows:
         reason = f"no row of {runs.length} fits, as the longest unbroken run of the {count} records has {runs.longest}"
         rules.refuse("empty", f"{reason}; {remedy}")
-    elif runs.unused:
+    elif layout.unused:
         log.warning(
             "%d of %d records are in no row of %d, at a stride of %d; the longest unbroken run has %d. To use more, %s",
-            *(runs.unused, count, runs.length, runs.stride, runs.longest, remedy),
+            *(layout.unused, count, runs.length, runs.stride, runs.longest, remedy),
         )
 
 
@@ -134,64 +180,6 @@ class SequenceRows(Rows):
             the stride passes them by.
     """
 
-    def __init__(self, layout: "Sequences") -> None:
+    def __init__(self, layout: Sequences) -> None:
         super().__init__(layout)
-        self.lost = {"records unused": layout.runs.unused}
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Sequences(Derived):
-    runs: Runs
-
-    @cached_property
-    def fetches_ahead(self) -> bool:
-        """A row's records are planned anew when it is read, so what another plan fetched would be fetched again."""
-        traits = [leaf.traits for leaf in leaves(self)]
-        return not any(each.corpora or any(source.fetches_by_plan for source in each.sources) for each in traits)
-
-    @cached_property
-    def size(self) -> int:
-        return self.runs.rows
-
-    def specs(self, within: range | None = None) -> Specs:
-        record = self.parent.specs()[0]
-        return [{name: Spec((self.runs.length, *shape), dtype) for name, (shape, dtype) in record.items()}]
-
-    def plan(self, places: Places) -> Pieces:
-        firsts = self.runs.firsts(places.position)
-        source = Consecutive(self.parent, self.runs.length, firsts, places.epoch, self.fetches_ahead)
-        numbers = np.arange(len(places))
-        return Pieces.of(SourceUse(source, inner=source.pieces), place=numbers, record=numbers)
-
-    def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
-        hits = self.rows_with(query, source)
-        which, rows = self.runs.rows_of(hits.position)
-        return Hits.in_every_epoch(epochs, rows, hits.document[which])
-
-    def history(self, count: int) -> dict[str, Any]:
-        shape = {"length": self.runs.length, "stride": self.runs.stride, "runs": self.runs.fingerprint}
-        return {"rows": "sequences", **shape, "of": self.history_below(count, self.size)}
-
-    def spans(self, start: int, stop: int) -> list[ParentSpan]:
-        if start >= stop:
-            return []
-        first, last = self.runs.firsts(np.array([start, stop - 1])).tolist()
-        return [ParentSpan(self.parent, first, last + self.runs.length)]
-
-    @property
-    def traits(self) -> Traits:
-        traits = self.traits_below({"records unused": self.runs.unused})
-        edges = self.parent.traits.edges(self.parent.end)
-        overlap = Sharing.NEIGHBOURS if self.runs.stride < self.runs.length else Sharing.NONE
-        return replace(
-            traits,
-            block_edges=None if edges is None else np.unique(self.runs.rows_before(edges)),
-            sharing=max(traits.sharing, overlap),
-        )
-
-    def census(self) -> Census:
-        return Census("sequences", self.size)
-
-    def __repr__(self) -> str:
-        unused = f"; {self.runs.unused:,} records unused" * (self.runs.unused > 0)
-        return f"sequences({self.parent!r}, {self.runs.length}, stride={self.runs.stride}{unused})"
+        self.lost = {"records unused": layout.unused}

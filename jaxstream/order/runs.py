@@ -30,9 +30,10 @@ class Runs:
             edges = np.append(start, some)
             start = edges[-1]
             sizes = np.diff(edges)
-            kept.append(np.stack([edges[:-1], (sizes - length) // stride + 1])[:, sizes >= length])
+            kept.append(np.stack([edges[:-1], sizes])[:, sizes >= length])
             self.longest = max(self.longest, int(sizes.max(initial=0)))
-        self._starts, self._counts = np.hstack(kept)
+        self._starts, self.sizes = np.hstack(kept)
+        self._counts = (self.sizes - length) // stride + 1
         self._first_row = offsets_of(self._counts)
         self.rows = int(self._first_row[-1])
         # Shuffled rows make a search slow, so a table gives the run at every 2**_coarse rows, which is mostly right.
@@ -52,6 +53,11 @@ class Runs:
         wrong = np.flatnonzero(rows >= self._first_row[1:][run])
         run[wrong] = self._run_of(rows[wrong])
         return self._starts[run] + (rows - self._first_row[run]) * self.stride
+
+    def bounds(self, records: Array) -> tuple[Array, Array]:
+        """Returns the start and the stop of each record's run, or of a run beside it if its own holds no row."""
+        run = np.maximum(self._starts.searchsorted(records, "right") - 1, 0)
+        return self._starts[run], self._starts[run] + self.sizes[run]
 
     def rows_before(self, records: Array) -> Array:
         """Returns how many rows start before each of these records."""

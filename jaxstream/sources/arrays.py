@@ -71,6 +71,12 @@ class Arrays(Source):
         views._lone = self._lone
         return views
 
+    def part(self, fields: Collection[str]) -> "Arrays":
+        names = [name for name in self._held if name in fields or self._may_be_compound(name, fields)]
+        part = Arrays({name: self._held[name] for name in names})
+        part._lone = self._lone
+        return part
+
     def records(self, indices: Array, fields: Collection[str] | None = None) -> Loaded:
         return Columns(self.columns(indices, fields), self._lone)
 

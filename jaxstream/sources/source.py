@@ -77,6 +77,10 @@ class Source(ABC):
         file = self.file_of(index)
         return f"record {self.numbered(np.array([index])).item()}" + (f" (in {file})" if file else "")
 
+    def part(self, fields: Collection[str]) -> "Source | None":
+        """Returns a source of these fields, if it reads no others, and a record that comes twice costs only a copy."""
+        return None
+
     def file_of(self, index: int) -> str | None:
         """Returns the name of the file that holds a record, if there is one."""
         return None

@@ -455,3 +455,10 @@ def chunked_windows(data):
 
     rows = js.sequences(zarr.open_group(f"{data.root}/series.zarr", mode="r"), 4, group="sensor")
     return rows.shuffle_blocks(0, streams=2).repeat().batch(8)
+
+
+@kind()
+def offsets_in_episodes(data):
+    offsets = {"record": [-2, 0, 1, 5], "time": range(8), "sensor": 0}
+    rows = js.sequences(data.records("series.parquet"), offsets=offsets, pad="edge", group="sensor")
+    return rows.shuffle_blocks(0, streams=2).repeat().batch(8)

@@ -22,3 +22,21 @@ def chunked_records(folder):
 @kind
 def chunked_windows(folder):
     return js.sequences(chunked(folder), 3, stride=2).shuffle_blocks(1, streams=2).repeat().batch(4)
+
+
+@kind
+def padded_offsets(folder):
+    offsets = {"record": [-2, 0, 3], "grid": 0}
+    rows = js.sequences(chunked(folder), offsets=offsets, pad="edge", group=np.arange(45) // 11)
+    return rows.shuffle_blocks(2, streams=2).repeat().batch(4)
+
+
+def noisy(row, rng):
+    return {**row, "noise": rng.integers(100)}
+
+
+@kind
+def offsets_of_results(folder):
+    rows = js.records({"record": np.arange(30)}).random_map(noisy, seed=0)
+    offsets = {"record": [-3, -1, 2], "noise": [2, -1]}
+    return js.sequences(rows, offsets=offsets, stride=2, group=np.arange(30) // 16).shuffle(0).repeat(2).batch(4)
