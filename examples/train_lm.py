@@ -22,6 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+from attention import attention
 from flax import nnx
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
@@ -98,12 +99,11 @@ class Block(nnx.Module):
         self.up = nnx.Linear(width, 4 * width, rngs=rngs)
         self.down = nnx.Linear(4 * width, width, rngs=rngs)
 
-    def __call__(self, x: jax.Array, positions: jax.Array, visible: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, segment_ids: jax.Array, positions: jax.Array) -> jax.Array:
         heads = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], -1, HEAD_SIZE)
         q, k, v = jnp.split(heads, 3, axis=2)
-        attended = jax.nn.dot_product_attention(
-            rotate(q, positions), rotate(k, positions), v, mask=visible, is_causal=True
-        )
+        # A row can hold several documents, and a token sees only its own.
+        attended = attention(rotate(q, positions), rotate(k, positions), v, segment_ids, segment_ids, causal=True)
         x += self.out(attended.reshape(x.shape))
         return x + self.down(nnx.relu(self.up(self.mlp_norm(x))))
 
@@ -116,11 +116,9 @@ class Transformer(nnx.Module):
         self.head = nnx.Linear(width, vocab_size, rngs=rngs)
 
     def __call__(self, inputs: jax.Array, segment_ids: jax.Array, positions: jax.Array) -> jax.Array:
-        # A row can hold several documents, and a token sees only its own.
-        visible = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
         x = self.embed(inputs)
         for block in self.blocks:
-            x = block(x, positions, visible)
+            x = block(x, segment_ids, positions)
         return self.head(self.norm(x))
 
 

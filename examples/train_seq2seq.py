@@ -21,6 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from attention import attention
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -69,11 +70,6 @@ def sinusoids(positions: jax.Array, width: int) -> jax.Array:
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
 
 
-def same_pair(queries: jax.Array, keys: jax.Array) -> jax.Array:
-    """Returns an attention mask from segment ids. Padding is segment 0, so no pair sees it."""
-    return queries[:, None, :, None] == keys[:, None, None, :]
-
-
 def as_packed(batch: Batch) -> Batch:
     """Gives a bucket the fields of packed rows, since its row is a packed row that holds one pair."""
     if "segment_ids" in batch:
@@ -88,12 +84,19 @@ def as_packed(batch: Batch) -> Batch:
 
 
 class Attention(nnx.Module):
-    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
-        self.norm = nnx.RMSNorm(width, rngs=rngs)
-        self.attend = nnx.MultiHeadAttention(2, width, use_bias=False, decode=False, rngs=rngs)
+    """Attends within each pair, by segment ids. Padding is segment 0, so no pair sees it."""
 
-    def __call__(self, x: jax.Array, visible: jax.Array, memory: jax.Array | None = None) -> jax.Array:
-        return x + self.attend(self.norm(x), memory, mask=visible)
+    def __init__(self, width: int, rngs: nnx.Rngs, causal: bool = False) -> None:
+        self.causal = causal
+        self.norm = nnx.RMSNorm(width, rngs=rngs)
+        self.query = nnx.LinearGeneral(width, (2, width // 2), use_bias=False, rngs=rngs)
+        self.key_value = nnx.LinearGeneral(width, (4, width // 2), use_bias=False, rngs=rngs)
+        self.out = nnx.Linear(width, width, use_bias=False, rngs=rngs)
+
+    def __call__(self, x: jax.Array, ids: jax.Array, key_ids: jax.Array, memory: jax.Array | None = None) -> jax.Array:
+        normed = self.norm(x)
+        k, v = jnp.split(self.key_value(normed if memory is None else memory), 2, axis=2)
+        return x + self.out(attention(self.query(normed), k, v, ids, key_ids, causal=self.causal).reshape(x.shape))
 
 
 class FeedForward(nnx.Module):
@@ -113,7 +116,7 @@ class EncoderDecoder(nnx.Module):
         self.target_embed = nnx.Embed(target_ids, width, embedding_init=init, rngs=rngs)
         self.encoder_attention = Attention(width, rngs)
         self.encoder_mlp = FeedForward(width, rngs)
-        self.decoder_attention = Attention(width, rngs)
+        self.decoder_attention = Attention(width, rngs, causal=True)
         self.decoder_mlp = FeedForward(width, rngs)
         self.cross_attention = Attention(width, rngs)
         self.encoder_norm = nnx.RMSNorm(width, rngs=rngs)
@@ -124,13 +127,12 @@ class EncoderDecoder(nnx.Module):
         source = batch["encoder_segment_ids"]
         target = batch["segment_ids"]
         x = self.source_embed(batch["encoder_inputs"])
-        x = self.encoder_attention(x + sinusoids(batch["encoder_positions"], x.shape[-1]), same_pair(source, source))
+        x = self.encoder_attention(x + sinusoids(batch["encoder_positions"], x.shape[-1]), source, source)
         memory = self.encoder_norm(self.encoder_mlp(x))
 
         y = self.target_embed(batch["decoder_inputs"])
-        earlier = same_pair(target, target) & nnx.make_causal_mask(target, dtype=bool)
-        y = self.decoder_attention(y + sinusoids(batch["positions"], y.shape[-1]), earlier)
-        y = self.decoder_mlp(self.cross_attention(y, same_pair(target, source), memory))
+        y = self.decoder_attention(y + sinusoids(batch["positions"], y.shape[-1]), target, target)
+        y = self.decoder_mlp(self.cross_attention(y, target, source, memory))
         return self.head(self.decoder_norm(y))
 
 
