@@ -5,11 +5,19 @@ import os
 import platform
 import tempfile
 import warnings
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import devices, images, latency, prepare, ragged, raw, remote, scale, streaming, throughput, views
 from benchmarks.harness import Result
+
+
+def accelerator(folder: Path, rounds: int) -> Iterator[Result]:
+    from benchmarks.accelerator import measure  # It imports JAX, which the other workloads' workers can do without.
+
+    return measure(folder, rounds)
+
 
 # PyTorch forks its workers, so the workloads that start JAX's threads come after those that use it.
 WORKLOADS = {
@@ -20,7 +28,7 @@ WORKLOADS = {
         *(views.selection, views.views, ragged.pairs, ragged.widths, ragged.sequences),
         *(latency.share, latency.stall, latency.restart, latency.cold, latency.edits),
         *(remote.remote, remote.quality, streaming.shards, streaming.shared, streaming.litdata, images.remote_images),
-        *(prepare.prepare, prepare.conversations, raw.raw, raw.raw_starts, scale.scale),
+        *(prepare.prepare, prepare.conversations, raw.raw, raw.raw_starts, scale.scale, accelerator),
     )
 }
 
