@@ -87,6 +87,8 @@ nav:
       - functions.md
       - loader.md
       - loops.md
+      - attention.md
+      - trainers.md
   - Look up:
       - reference.md
       - refusals.md
