@@ -120,6 +120,9 @@ def test_explain_gives_the_tokens_that_the_row_holds(batches, run):
                 held = {int(token) for name in ("inputs", "targets") if name in batch for token in batch[name][row.row]}
                 assert held - {0, 7} <= tokens
                 assert "targets" not in batch or tokens <= held
+            elif "tokens" in batch and "segment_ids" in batch:
+                held = batch["tokens"][row.row][batch["segment_ids"][row.row] > 0]
+                assert held.tolist() == [token for span in row.spans for token in span.tokens().tolist()]
             elif "chosen/inputs" in batch:
                 for name, span in zip(("chosen", "rejected"), row.spans, strict=True):
                     held = batch[f"{name}/inputs"][row.row][batch[f"{name}/segment_ids"][row.row] > 0]
