@@ -1,6 +1,7 @@
 """Long stretches of a corpus: the documents that start in them, and copies of those that were costly to fetch."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,25 +32,49 @@ class Stretch:
     def nbytes(self) -> int:
         return self.tokens.nbytes + (0 if self.trained is None else len(self.trained))
 
+    def excerpt(self, starts: Array, counts: Array) -> "Excerpt":
+        """Returns a copy of these ranges of the corpus's tokens, which must lie in the stretch."""
+        low = starts - self.first
+        parts = list(map(slice, low.tolist(), (low + counts).tolist()))
+
+        def copied(values: Array) -> Array:
+            return np.frombuffer(b"".join(map(values.data.__getitem__, parts)), values.dtype)
+
+        return Excerpt(starts, counts, copied(self.tokens), None if self.trained is None else copied(self.trained))
+
+
+class Excerpt(NamedTuple):
+    """Ranges of a corpus's tokens, end to end, with their loss mask. Range i is counts[i] tokens from starts[i]."""
+
+    starts: Array
+    counts: Array
+    tokens: Array
+    trained: Array | None
+
 
 class HeldTokens:
-    """Copies of stretches of a corpus, from which the gather reads in place of the corpus's files.
+    """Copies of the tokens of a plan's pieces, from which the gather reads in place of the corpus's files.
 
-    A range that starts at or after `owns[i]`, and before `owns[i + 1]`, must lie in `stretches[i]`.
+    So a plan holds only its own rows, and the blocks that they came from stay or go as the budget decides.
     """
 
-    def __init__(self, source: Tokens, stretches: list[Stretch], owns: list[int]) -> None:
-        self.tape = Tape([ArrayColumn(source.name, stretch.tokens) for stretch in stretches])
-        masks = [ArrayColumn(source.name, stretch.trained) for stretch in stretches if stretch.trained is not None]
+    def __init__(self, source: Tokens, excerpts: list[Excerpt]) -> None:
+        self.tape = Tape([ArrayColumn(source.name, excerpt.tokens) for excerpt in excerpts])
+        masks = [ArrayColumn(source.name, excerpt.trained) for excerpt in excerpts if excerpt.trained is not None]
         self.loss_mask = Tape(masks) if masks else None
-        self._owns = np.array(owns)
-        self._firsts = np.array([stretch.first for stretch in stretches])
+        starts = np.concatenate([excerpt.starts for excerpt in excerpts])
+        order = np.argsort(starts)
+        self._starts = starts[order]
+        self._places = offsets_of(np.concatenate([excerpt.counts for excerpt in excerpts]))[order]
 
     def on_tape(self, starts: Array, counts: Array) -> tuple[Array, Array, Array]:
-        """Returns where these ranges of the corpus's tokens lie on `tape`, as `Offsets.on_tape` does."""
+        """Returns where these ranges of the corpus's tokens lie on `tape`, as `Offsets.on_tape` does.
+
+        Each must be one of the pieces, or a part of one.
+        """
         which = np.flatnonzero(counts)
-        numbers = self._owns.searchsorted(starts[which], "right") - 1
-        return which, starts[which] - self._firsts[numbers] + self.tape.starts[numbers], counts[which]
+        numbers = self._starts.searchsorted(starts[which], "right") - 1
+        return which, starts[which] - self._starts[numbers] + self._places[numbers], counts[which]
 
 
 def is_scanned(source: Tokens) -> bool:

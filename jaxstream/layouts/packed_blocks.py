@@ -16,7 +16,7 @@ from jaxstream.inspecting.answers import check_answers_whole, hides_tokens, is_s
 from jaxstream.layouts.base import TokenLayout, as_arguments
 from jaxstream.layouts.packings import Packings
 from jaxstream.layouts.segments import MERGED
-from jaxstream.order.arrays import offsets_of, spread
+from jaxstream.order.arrays import groups, offsets_of, spread
 from jaxstream.order.blockpacking import PackedBlock
 from jaxstream.order.hashing import keyed
 from jaxstream.order.permutation import permute, shuffled
@@ -92,9 +92,7 @@ class PackedBlocks(TokenLayout):
 
     @cached_property
     def _packings_with_tokens(self) -> Packings:
-        packings = Packings(self.source, self.seq_len, self.block, self.shift, self.merge_after, with_tokens=True)
-        packings.identity = self._packings.identity  # So that the pickled copies of this layout share them too.
-        return packings
+        return Packings(self.source, self.seq_len, self.block, self.shift, self.merge_after, with_tokens=True)
 
     def _moved(self, values: Array, epochs: Array, inverse: bool = False) -> Array:
         """Returns block x `block` + row for each of these positions, or with `inverse`, the position of each."""
@@ -105,19 +103,38 @@ class PackedBlocks(TokenLayout):
         key = keyed(self.seed, "rows of a block", epochs, number if inverse else moved)
         return moved * self.block + permute(row, np.where(whole, self.block, self._tail), key, inverse=inverse)
 
+    def _blocks_for(
+        self, number: Array, row: Array, scattered: bool
+    ) -> tuple[dict[int, PackedBlock], HeldTokens | None]:
+        """Returns the packings that have these rows, by number, and from a store a copy of the rows' tokens too."""
+        served = dict(groups(number))
+        packings = self._packings
+        if self.source.tape.remote:
+            if scattered and not self._packings_with_tokens.all_fit:  # A block's tokens would serve one row.
+                packings.note_shuffle(len(served))
+            else:
+                packings = self._packings_with_tokens
+        packed = {}
+        excerpts = []
+        for each, (block, stretch) in packings.cache.read(packings, {each: len(own) for each, own in served.items()}):
+            packed[each] = block
+            if stretch is not None:
+                own = row[served[each]]
+                pieces = spread(block.firsts[own], block.firsts[own + 1] - block.firsts[own])[1]
+                excerpts.append(stretch.excerpt(block.start[pieces], block.pairs[pieces] + self.shift))
+        return packed, HeldTokens(self.source, excerpts) if excerpts else None
+
     def plan(self, places: Places) -> Pieces:
         number, row = np.divmod(self._moved(places.position, places.order_epoch), self.block)
+        packed, held_tokens = self._blocks_for(number, row, places.scattered)
         numbers, which = np.unique(number, return_inverse=True)
-        hold = self.source.tape.remote and self._packings_with_tokens.has_room_for(len(numbers))
-        blocks = (self._packings_with_tokens if hold else self._packings).many(numbers.tolist())
-        firsts, start, pairs = (np.concatenate(parts) for parts in zip(*(b.packed for b in blocks), strict=True))
-        row += offsets_of([len(block.packed.firsts) for block in blocks])[which]
+        blocks = [packed[each] for each in numbers.tolist()]
+        firsts, start, pairs = (np.concatenate(parts) for parts in zip(*blocks, strict=True))
+        row += offsets_of([len(block.firsts) for block in blocks])[which]
         counts = firsts[row + 1] - firsts[row]
-        first = firsts[row] + offsets_of([len(block.packed.start) for block in blocks])[which]
+        first = firsts[row] + offsets_of([len(block.start) for block in blocks])[which]
         # A row with no piece gets an empty one, so that it still belongs to this source.
         place, piece = spread(np.where(counts > 0, first, len(start)), np.maximum(counts, 1))
-        stretches = [block.stretch for block in blocks if block.stretch]
-        held_tokens = HeldTokens(self.source, stretches, (numbers * self._span).tolist()) if hold else None
         return self.side_by_side(places, place, np.append(start, 0)[piece], np.append(pairs, 0)[piece], held_tokens)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:

@@ -12,10 +12,9 @@ from jaxstream.storage.blocks import Blocks, Cache
 from jaxstream.storage.pool import each
 
 _MARGIN = 8  # Rows of tokens that are read before a block. Nearly always, its first document starts among them.
-
-# Each serves all the layouts of a process.
-_WITHOUT_TOKENS = Cache(64 << 20)
-_WITH_TOKENS = Cache(512 << 20)
+_BYTES_TOGETHER = 64 << 20  # The blocks that one source is loading take about this much, outside the budget.
+_FEWEST_TOGETHER = 4
+_WASTED = 32  # A plan that needs fewer blocks than this may be no more than a look at a few rows.
 
 
 class PackedStretch(NamedTuple):
@@ -43,15 +42,25 @@ class Packings(Blocks[PackedStretch]):
         self._shift = shift
         self._most = most
         self._with_tokens = with_tokens
+        self.cache: Cache = Cache()
+        self._bytes_each = (rows + _MARGIN) * seq_len * (source.tape.dtype.itemsize + (source.loss_mask is not None))
+        self.together = max(_BYTES_TOGETHER // self._bytes_each, _FEWEST_TOGETHER)
 
     @property
-    def cache(self) -> Cache:  # type: ignore[override]
-        return _WITH_TOKENS if self._with_tokens else _WITHOUT_TOKENS
+    def all_fit(self) -> bool:
+        """Whether all the blocks, with their tokens, leave half of the budget free."""
+        return (self.last + 1) * self._bytes_each <= self.cache.budget // 2
 
-    def has_room_for(self, count: int) -> bool:
-        """Returns whether so many blocks, with their tokens and loss masks, fit in the cache together."""
-        bytes_each = (self._rows + _MARGIN) * self._seq_len * (self._source.tape.dtype.itemsize + 1)
-        return count * bytes_each <= self.cache.budget
+    def note_shuffle(self, count: int) -> None:
+        """Says, if it is so, that a shuffle of rows fetches each of so many blocks whole, only to pack it."""
+        if count >= _WASTED and is_scanned(self._source):
+            self.cache.advise(
+                "a shuffle of packed(block=) fetches a whole block from the store for almost every row; "
+                "use shuffle_blocks(seed, streams=the batch size) in its place"
+            )
+
+    def rows(self, number: int) -> int:
+        return self._rows
 
     def load(self, number: int) -> PackedStretch:
         return self.load_many([number])[number]

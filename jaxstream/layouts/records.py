@@ -21,7 +21,7 @@ def records(
     format: str | None = None,
     read: bool = False,
     store: Store | None = None,
-    cache_bytes: int = 2 << 30,
+    cache_bytes: int | None = None,
 ) -> Rows:
     """Makes a row of each record of an array, a table, a set of files or a data set of your own.
 
@@ -56,7 +56,8 @@ def records(
             each path is a record.
         read: Whether to make a record of each whole file, with its bytes in the field `data`.
         store: How to reach remote files.
-        cache_bytes: The most memory that the decoded groups of a table's rows, or the chunks of arrays, may take.
+        cache_bytes: The most memory that the decoded groups of a table's rows, or the chunks of arrays, may take in
+            each process. By default they share one budget with all other blocks: a quarter of the host's memory.
 
     Returns:
         Rows in the source's order.
@@ -74,5 +75,7 @@ def records(
             raise ValueError("a stream has been told how to read its files; leave out format, read and store here")
         with rules.inherited(source):
             return Rows(streamed_records(source, columns, dict(fill_nulls or {})))
-    options = Options(columns, dict(fill_nulls or {}), checks.integer("cache_bytes", cache_bytes), store or Store())
+    if cache_bytes is not None:
+        cache_bytes = checks.integer("cache_bytes", cache_bytes)
+    options = Options(columns, dict(fill_nulls or {}), cache_bytes, store or Store())
     return Rows(Records(open_source(source, options, format, checks.flag("read", read))))

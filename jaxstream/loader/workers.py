@@ -17,7 +17,7 @@ from jaxstream.loader.streams import BookmarkExchange, divided
 from jaxstream.pipeline.node import Node
 from jaxstream.pipeline.reader import Reader
 from jaxstream.processes import Worker
-from jaxstream.storage import job
+from jaxstream.storage import hostmemory, job
 from jaxstream.storage.buffers import new_array
 from jaxstream.streams.bookmarks import Bookmark
 
@@ -73,9 +73,10 @@ def _script() -> dict[str, Any]:
     return {**script, "authkey": bytes(script["authkey"])}
 
 
-def _start(script: dict[str, Any], reader: bytes, threads: int, allowed: frozenset[str]) -> None:
+def _start(script: dict[str, Any], reader: bytes, threads: int, allowed: frozenset[str], workers: int) -> None:
     """Imports the user's script as multiprocessing does, since the functions in the definition may rely on it."""
     global _reader, _parent, _importing_script
+    hostmemory.workers = workers
     _for_life.enter_context(rules.allow(*allowed))
     log.propagate = False
     log.handlers = [_notices]
@@ -148,7 +149,7 @@ class Workers:
             if step == self._first:
                 script = _script()
                 for worker, reader in zip(self._workers, self._readers, strict=True):
-                    worker.send(_start, script, reader, reading.threads, rules.allowed())
+                    worker.send(_start, script, reader, reading.threads, rules.allowed(), len(self._workers))
                 for later in range(step, step + ahead):
                     self._ask(later)
             replies = {number: self._receive(number) for number in self._at_work(step)}

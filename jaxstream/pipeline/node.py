@@ -34,6 +34,8 @@ class Places:
     """Whether a sampler above has chosen the order, so that a split below must not change it."""
     draw: Array | None = None
     """Tells apart the draws of a sampler above that repeats rows, so that `random_map` treats each anew."""
+    scattered: bool = False
+    """Whether a sampler above takes rows far from their neighbours, so that fetching those too would be a waste."""
 
     @classmethod
     def first_epoch(cls, positions: Array, choice: RowChoice = np.arange) -> "Places":
@@ -41,13 +43,12 @@ class Places:
         return cls(positions, zeros, zeros, choice)
 
     def moved(self, positions: Array) -> "Places":
-        return Places(positions, self.epoch, self.order_epoch, self.choice, self.sampled, self.draw)
+        return Places(positions, self.epoch, self.order_epoch, self.choice, self.sampled, self.draw, self.scattered)
 
     def __getitem__(self, members: Array) -> "Places":
         draw = None if self.draw is None else self.draw[members]
-        return Places(
-            self.position[members], self.epoch[members], self.order_epoch[members], self.choice, self.sampled, draw
-        )
+        arrays = self.position[members], self.epoch[members], self.order_epoch[members]
+        return Places(*arrays, self.choice, self.sampled, draw, self.scattered)
 
     def __len__(self) -> int:
         return len(self.position)

@@ -50,7 +50,7 @@ class Repeated(Node):
         own_epoch, position = np.divmod(places.position, self._each)
         epoch = places.epoch * self._begun + own_epoch
         order_epoch = places.order_epoch * self._begun + own_epoch
-        return self.parent.plan(Places(position, epoch, order_epoch, places.choice, places.sampled, places.draw))
+        return self.parent.plan(replace(places, position=position, epoch=epoch, order_epoch=order_epoch))
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         if start >= stop:

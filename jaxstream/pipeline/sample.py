@@ -45,6 +45,11 @@ class Sampled(Node):
     def size(self) -> int:
         return len(self.sampler)
 
+    @cached_property
+    def _scatters(self) -> bool:
+        """Whether the sampler parts rows from their neighbours, as all do but a sequence and a shuffle of blocks."""
+        return self.shuffle_seed is not None or (_first_in_sequence(self.sampler) is None and not self.traits.streams)
+
     def plan(self, places: Places) -> Pieces:
         if self.shuffle_seed is not None and len(places):
             positions = shuffled(places.position, self.size, self.shuffle_seed, "shuffle", places.order_epoch)
@@ -53,7 +58,8 @@ class Sampled(Node):
         draw = places.draw
         if self.redraws:
             draw = keyed(0, "draws", places.position, 0 if draw is None else draw)
-        return self.parent.plan(Places(positions, places.epoch, places.order_epoch, places.choice, True, draw))
+        scattered = places.scattered or self._scatters
+        return self.parent.plan(replace(places, position=positions, sampled=True, draw=draw, scattered=scattered))
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         hits = self.parent.look_up(replace(query, sampled=True), source, epochs, 0, self.parent.end)

@@ -98,9 +98,10 @@ class ChunkedArray(LazyArray):
         super().__init__(shape, dtype)
         self._chunks = _Chunks(name, read, edges, cache)
         self._cache = cache
-        self._concurrent = concurrent
         longest = 0 if edges is None else int(np.diff(edges).max(initial=0))
         self._room = cache.budget // max(longest * self.row_bytes, 1) if longest else 0  # In chunks.
+        self._chunks.concurrent = concurrent
+        self._chunks.together = max(min(self._room // 2, _AT_ONCE), 1) if concurrent else 1
         if edges is not None and longest > 1 and len(edges) > 2:  # Otherwise any blocks follow the chunks.
             self.group_edges = edges
 
@@ -142,17 +143,11 @@ class ChunkedArray(LazyArray):
     def _fill_from_chunks(self, out: Array, indices: Array) -> None:
         chunks = self._chunks
         served = dict(groups(chunks.holding(indices)))
-        numbers = list(served)
-        if self._concurrent and not self._coming:
+        if chunks.concurrent and not self._coming:
             self._coming.append({})
-        together = max(min(self._room // 2, _AT_ONCE), 1)
-        for first in range(0, len(numbers), together):
-            some = numbers[first : first + together]
-            loading = self._cache.start(chunks, some[1:]) if self._concurrent else {}
-            for number in some:
-                places = served[number]
-                _copy(out, places, chunks[number], indices[places] - chunks.first_row(number))
-            del loading  # They had to be held until now.
+        for number, chunk in self._cache.read(chunks, {number: len(places) for number, places in served.items()}):
+            places = served[number]
+            _copy(out, places, chunk, indices[places] - chunks.first_row(number))
 
 
 class _Chunks(Blocks[Array]):
@@ -168,6 +163,9 @@ class _Chunks(Blocks[Array]):
 
     def first_row(self, number: int) -> int:
         return self._edges.item(number)
+
+    def rows(self, number: int) -> int:
+        return self.first_row(number + 1) - self.first_row(number)
 
     def load(self, number: int) -> Array:
         return self.slice(self.first_row(number), self.first_row(number + 1))

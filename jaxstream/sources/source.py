@@ -152,7 +152,7 @@ class Options:
 
     columns: Sequence[Any] | None
     fills: Mapping[Any, Any]
-    cache_bytes: int
+    cache_bytes: int | None
     store: Store
     root: str = ""
 

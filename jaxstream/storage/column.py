@@ -95,7 +95,7 @@ class Column(BaseColumn):
         self.file = file
         self.offset = offset
         self.remote = file.remote
-        self._identity = object()
+        self._pages = Cache()
 
     def byte(self, index: Any) -> Any:
         """Returns where in the file a value starts."""
@@ -143,11 +143,12 @@ class Column(BaseColumn):
 class _Pages(Blocks[bytes]):
     """A column's bytes in small pages."""
 
-    cache = Cache(36 << 20)
+    together = 1 << 16
 
     def __init__(self, column: Column) -> None:
         self._column = column
-        self.identity = column._identity
+        self.cache = column._pages
+        self.identity = "pages"
 
     def load(self, number: int) -> bytes:
         return self.load_many([number])[number]

@@ -50,10 +50,7 @@ class ReadAhead(Generic[Block]):
             self._reached = reach
 
     def blocks(self, numbers: list[int]) -> Iterator[Block]:
-        """Yields these blocks, waiting for each in turn."""
-        if self._blocks.cache is not None:
-            yield from map(self._blocks.__getitem__, numbers)
-            return
+        """Yields these blocks, which have no cache, waiting for each in turn."""
         if self._blocks.concurrent:
             self._start(numbers)
         for number in numbers:
@@ -65,7 +62,12 @@ class ReadAhead(Generic[Block]):
     def parts(self, needs: Array | slice) -> Iterator[tuple[Block, Array]]:
         """Yields each block that these needs are for, with the places in `needs` of those that it serves."""
         served = dict(groups(self.numbers[needs]))
-        yield from zip(self.blocks(list(served)), served.values(), strict=True)
+        cache = self._blocks.cache
+        if cache is None:
+            yield from zip(self.blocks(list(served)), served.values(), strict=True)
+            return
+        for number, block in cache.read(self._blocks, {number: len(places) for number, places in served.items()}):
+            yield block, served[number]
 
     def release(self, needs: Array | slice) -> None:
         """Says that these needs have been met, so that a block which has no others left is let go."""

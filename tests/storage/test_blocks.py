@@ -56,15 +56,12 @@ class Counted(Blocks):
 
 
 @given(st.lists(st.integers(0, 5), max_size=30), st.integers(0, 4))
-def test_the_cache_keeps_the_blocks_that_were_used_last(numbers, room):
-    blocks = Counted(10_500 * room)
-    kept = []
-    loads = []
-    for number in numbers:
+def test_the_cache_gives_the_right_blocks_and_is_as_full_as_its_budget_allows(numbers, room):
+    blocks = Counted(11_000 * room)
+    for count, number in enumerate(numbers, 1):
         assert blocks[number][0] == number
-        loads += [] if number in kept else [number]
-        kept = [*(other for other in kept if other != number), number][-max(room, 1) :]
-    assert blocks.loads == loads and len(blocks.cache) == len(kept)
+        assert len(blocks.cache) == min(len(set(numbers[:count])), max(room, 1))
+    assert len(set(numbers)) > room or blocks.loads == list(dict.fromkeys(numbers))
     assert len(pickle.loads(pickle.dumps(blocks)).cache) == 0
 
 
@@ -90,10 +87,8 @@ def test_two_plans_share_a_load_and_one_that_failed_is_tried_again():
         plan.fetch(0, 4)
     blocks.gate.set()
     for plan in plans:
-        assert [(block[0], places.tolist()) for block, places in plan.parts(np.array([3, 1, 2]))] == [
-            (1, [1, 2]),
-            (2, [0]),
-        ]
+        parts = {block[0]: places.tolist() for block, places in plan.parts(np.array([3, 1, 2]))}
+        assert parts == {1: [1, 2], 2: [0]}
     with pytest.raises(OSError, match="unlucky"):
         blocks[0]
     assert blocks[0][0] == 0 and sorted(blocks.loads) == [0, 0, 1, 2]

@@ -1,7 +1,6 @@
 """Reads tables' records by number, for `records`. Each group of them is decoded once, and kept in a cache."""
 
 import json
-import logging
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -29,8 +28,6 @@ from jaxstream.storage.indexcache import cached_bytes
 _VERSION = "table groups 1"
 _END = -1
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")  # pandas adds it to those files whose rows were filtered.
-
-log = logging.getLogger("jaxstream")
 
 
 def group_array(groups: Sequence[Sequence[Any]]) -> Array:
@@ -60,6 +57,9 @@ class GroupBlocks(Blocks[dict[str, Array]]):
         self._table_numbers = np.repeat(np.arange(len(tables)), [len(each) for each in groups])
         self.edges = offsets_of(self._groups[:, 2])
 
+    def rows(self, number: int) -> int:
+        return self._groups.item(number, 2)
+
     def describe(self, number: int) -> str:
         return self.tables[self._table_numbers[number]].name
 
@@ -75,7 +75,6 @@ class GroupBlocks(Blocks[dict[str, Array]]):
 class TableRecords(BlockSource):
     def __init__(self, blocks: GroupBlocks) -> None:
         self._blocks = blocks
-        self._warned = False
         self.group_edges = blocks.edges
 
     def __len__(self) -> int:
@@ -93,20 +92,10 @@ class TableRecords(BlockSource):
         within = indices - blocks.edges[numbers]
         names = [name for name in blocks.specs if blocks.nested or fields is None or name in fields]
         out = {name: np.empty((len(indices), *blocks.specs[name].shape), blocks.specs[name].dtype) for name in names}
-        needed = 0
         for arrays, places in parts:
-            needed += 1
             rows = within[places]
             for name, array in out.items():
                 array[places] = arrays[name][rows]
-        kept = len(blocks.cache or ())
-        if needed > kept and not self._warned:
-            self._warned = True
-            log.warning(
-                "one batch needs %d groups of rows and cache_bytes holds %d, so they are decoded again and again; "
-                "use shuffle_blocks with fewer streams, or raise cache_bytes",
-                *(needed, kept),
-            )
         return Items(unstack(out)) if blocks.nested else Columns(out)
 
     def file_of(self, index: int) -> str:
