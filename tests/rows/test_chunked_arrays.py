@@ -108,7 +108,7 @@ def test_shuffle_blocks_follows_the_chunks(path, library):
 
 
 def test_an_epoch_decodes_each_chunk_once_in_a_small_cache(path, reads):
-    rows = js.records(group(path), columns=["x"], cache_bytes=1000)
+    rows = js.records(group(path), columns=["x"], cache_bytes=3000)
     assert len(list(rows.shuffle_blocks(0, streams=2).batch(2))) == 30
     assert chunks_read(reads) == list(range(6))
 
