@@ -101,7 +101,7 @@ class Streamed(Leaf):
     rows: StreamRows
 
     @property
-    def size(self) -> None:  # type: ignore[override]
+    def size(self) -> None:
         return None
 
     def specs(self, within: range | None = None) -> Specs:

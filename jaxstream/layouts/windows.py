@@ -191,6 +191,7 @@ class Windows(TokenLayout):
             (starts,) = indexed_starts(self.source, start[:1], stop[-1:])
         starts = np.unique(starts)  # An empty document is no segment.
         segments = 1 + starts.searchsorted(stop) - starts.searchsorted(start, "right")
+        assert self.merge_after is not None
         return int((segments - self.merge_after).clip(0).sum())
 
     def plan(self, places: Places) -> Pieces:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxstream import rules
 from jaxstream.checks import LIMIT, Array
 from jaxstream.gather.pieces import BatchForm, Pieces, SourceUse, TokenFields
 from jaxstream.order.regrouping import Regrouping
@@ -49,6 +50,12 @@ def _side_widths(buckets: Buckets) -> Array:
 
 
 def _aligned(sentences: Sentences, buckets: Buckets, alignments: Any) -> "_AlignmentField":
+    if any(manifest.get("starts_with_bos") for manifest in sentences.sides[0].source.manifests):
+        rules.refuse(
+            "unpaired",
+            "the source's documents start with BOS, so each link would point one word early; prepare it with "
+            "add_bos=False",
+        )
     sources, targets = (side.lengths(np.arange(len(sentences))) for side in sentences.sides)
     links = Alignments(alignments, sources, targets, sentences.sides[1].source)
     if "records truncated" in buckets.lost:

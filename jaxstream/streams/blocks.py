@@ -16,7 +16,7 @@ from jaxstream.order.permutation import permute
 from jaxstream.pipeline.node import Node, Places
 from jaxstream.streams.bookmarks import Bookmark
 from jaxstream.streams.data import StreamData
-from jaxstream.streams.walk import Walk
+from jaxstream.streams.walk import WATCHED, Walk
 
 BLOCK_ROWS = 256
 """About how many rows a block has, after the first few."""
@@ -28,7 +28,6 @@ _FIRST_ROWS = (4, 16, 64)  # For a quick start.
 _FEWEST_ROWS = 64
 _MOST_WEIGHT = 1 << 24  # Blocks of very long rows have fewer of them.
 _MOST_OPEN = 512  # A walk may hold a file open, and many systems allow a process 1,024.
-_ENOUGH = 1000  # So many documents show by themselves that special tokens are not rare.
 
 _open: "weakref.WeakSet[Walk]" = weakref.WeakSet()
 
@@ -79,7 +78,7 @@ class BlockMaker:
         if walk is None:
             walk = data.walk(start.place, start.offset, data.streams, BLOCK_ROWS * self._width // 2)
         documents = walk.take(self._weight(start.block))
-        walk.check_special_tokens(_ENOUGH)
+        walk.check_special_tokens(WATCHED)
         order = self._shuffled(len(documents), "stream documents", start)
         layout = self._lay_out(data.source([documents[number] for number in order.tolist()]))
         end = Bookmark(start.stream, start.rows + layout.end, start.block + 1, walk.next.place, walk.next.offset)

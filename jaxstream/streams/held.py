@@ -86,7 +86,7 @@ class BlockTokens(_FromStream, Tokens):
             self,
             name,
             [Shard("stream", ArrayColumn(name, ids), loss_mask=mask)],
-            {role: made_with.manifest[role] for role in ("eos_id", "bos_id", "pad_id")},  # type: ignore[literal-required]
+            {role: made_with.manifest[role] for role in ("eos_id", "bos_id", "pad_id")},
             UNKEPT,
             _OffsetsInMemory([len(tokens) for tokens, _ in documents]),
             folders=[made_with],
@@ -102,7 +102,7 @@ class BlockTokens(_FromStream, Tokens):
         return digest(self._numbers, starts, self.read(*whole).astype(np.int64), self.trained(*whole))
 
     @property
-    def key(self) -> str:  # type: ignore[override]
+    def key(self) -> str:
         return digest(*(file.url for file in self._units.files))
 
     def __repr__(self) -> str:

@@ -4,14 +4,14 @@ import itertools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import offsets_of
-from jaxstream.perprocess import per_process
+from jaxstream.perprocess import PerProcess
 from jaxstream.preparing.documents import mapped_block, results_of, tokenized
 from jaxstream.preparing.recipe import Recipe, RecordFunction
 from jaxstream.preparing.specials import Spelled
@@ -41,10 +41,7 @@ class Maker(ABC):
     where: RecordFunction | None
     map: RecordFunction | None
     random_map: RandomFunction | None
-
-    @per_process
-    def _lock(self) -> threading.Lock:
-        return threading.Lock()
+    lock: "PerProcess[threading.Lock]" = field(default_factory=PerProcess, kw_only=True)
 
     @property
     def functions(self) -> list[Callable[..., Any]]:
@@ -55,13 +52,17 @@ class Maker(ABC):
     def fields(self) -> Fields:
         """A table is asked for these fields."""
 
+    def unwatchful(self) -> "Maker":
+        """Returns a maker of the same values that does not look for special tokens, which takes time."""
+        return self
+
     def identities(self) -> list[str | None]:
         """Returns texts that change whenever the results might, with None for a part of which nothing can tell."""
         return [function_identity(function) for function in (self.where, self.map, self.random_map)]
 
     def make(self, block: RecordBlock, keys: Callable[[list[int]], Array]) -> Made:
         """`keys` gives the seeds of the generators of the records with these numbers."""
-        with self._lock:
+        with self.lock.get(threading.Lock):
             numbers = list(range(len(block)))
             if self.where is not None:
                 numbers = [number for number, passes in enumerate(results_of(self.where, "where", block)) if passes]
@@ -93,6 +94,9 @@ class DocumentMaker(Maker):
     @property
     def fields(self) -> Fields:
         return _WHOLE if self.map or self.random_map else replace(self.recipe.fields, whole=self.where is not None)
+
+    def unwatchful(self) -> Maker:
+        return replace(self, recipe=replace(self.recipe, watches_special_tokens=False))
 
     def identities(self) -> list[str | None]:
         return [*super().identities(), self.recipe.tokenizer.identity(), self.recipe.options_text(None, 0)]

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxstream as js
-from tests.support import column, command, corpus_in, documents, plain, restored, state_after
+from tests.support import column, command, corpus_in, documents, plain, refused, restored, state_after
 
 IDS = {"bos_id": 1, "eos_id": 2}
 LENGTHS = st.lists(st.tuples(st.integers(0, 20), st.integers(0, 9)), min_size=1, max_size=50)
@@ -272,3 +272,12 @@ def test_alignments_follow_each_sides_own_cut(tmp_path, caplog):
     batches = js.bucketed(source, target, widths="separate", batch_size=1, **options)
     assert column(batches, "alignments") == [[4, 5], [0, -1, 1, 2, -1]] and column(batches, "encoder_lengths") == [6, 3]
     assert "affects 1 records longer than (3, 5), and loses 3 source tokens and 0 targets" in caplog.text
+
+
+def test_alignments_are_refused_for_a_source_that_starts_with_bos(tmp_path):
+    (tmp_path / "a.txt").write_text("ab\n")
+    framed = js.prepare(tmp_path / "a.txt", tmp_path / "framed", add_bos=True, progress=False)
+    bare = js.prepare(tmp_path / "a.txt", tmp_path / "bare", progress=False)
+    assert js.bucketed(bare, bare, batch_size=1, alignments=[[0, 1]])[0]["alignments"][0, :2].tolist() == [0, 1]
+    with refused("unpaired", "one word early"):
+        js.bucketed(framed, bare, batch_size=1, alignments=[[0, 1]])
