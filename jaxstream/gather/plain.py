@@ -5,7 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxstream.checks import MAX_ID, Array
-from jaxstream.order.arrays import offsets_of
+from jaxstream.order.arrays import offsets_of, spread
+
+_LONG = 64  # Pieces of at least this many slots, on average, are quicker to copy one by one than slot by slot.
+_NOWHERE: Array = np.empty(0, np.int64)
 
 
 class PieceColumns(NamedTuple):
@@ -45,56 +48,101 @@ def fill(
     `tokens` and `masks` are the runs, end to end. If `masks` is empty, every target is trained on. A piece's
     sequence is `bos_id`, its tokens and `eos_id`, without those that are -1.
     """
-    pieces = PieceColumns(*matrix.T)
-    rows = int(pieces.row[-1] - pieces.row[0]) + 1
-    lengths = pieces.tokens + (bos_id >= 0) + (eos_id >= 0)  # Of each piece's sequence.
-    slot = (pieces.row - pieces.row[0]) * width + pieces.column  # Each piece's first, counted through all the rows.
-    pairs = np.maximum(lengths - 1, 0)  # Of an input and its target.
-    firsts = offsets_of(lengths)
-    full = len(slot) == rows and bool((pairs == width).all())  # As windows are: nothing to scatter, and no padding.
-
-    def sequences(values: Array, before: int, after: int) -> Array:
-        """Returns the values with `before` in the place of each `bos_id`, and `after` in that of each `eos_id`."""
-        if bos_id < 0 and eos_id < 0:
-            return values
-        out = np.full(firsts[-1], after, np.int64)
-        out[firsts[:-1]] = before if bos_id >= 0 else after
-        out[_covered(firsts[:-1] + (bos_id >= 0), pieces.tokens, len(out))] = values
-        return out
-
-    def lay(values: Array, skip: int, counts: Array, padding: int, out: Array) -> Array:
-        """Puts `counts` values of each sequence, after the first `skip`, in its slots."""
-        if full:
-            out[...] = values.reshape(rows, width + 1)[:, skip : skip + width]
-        else:
-            taken = _covered(firsts[:-1] + np.minimum(lengths, skip), counts, len(values))
-            out.fill(padding)
-            out.reshape(-1)[_covered(slot, counts, out.size)] = values[taken]
-        return out
-
-    delimited = len(tokens) and bool(segment_ids.size or positions.size) and pieces.delimiter.max() >= 0
-    if inputs.size or targets.size or delimited:
-        ids = sequences(tokens, bos_id, eos_id)
+    slots = _Slots(PieceColumns(*matrix.T), len(tokens), bos_id >= 0, eos_id >= 0, width)
+    with_segments = bool(segment_ids.size or positions.size)
+    ids = tokens
+    if len(tokens) or inputs.size or targets.size:
+        ids = slots.sequences(tokens, bos_id, eos_id)
         if ids.size and not np.can_cast(ids.dtype, np.uint16) and not 0 <= ids.min() <= ids.max() <= MAX_ID:
             return False
+    # The small arrays are worked out first, since each pass over a field empties the processor's cache.
+    segments = _segments(slots, cuts, ids) if with_segments else None
+    if inputs.size or targets.size:
+        laid = slots.laid(ids)
         if inputs.size:
-            lay(ids, 0, pieces.slots, pad_id, inputs)
-        if targets.size and inputs.size and not full:
-            _shift(inputs.reshape(-1), slot, pairs, ids[firsts[1:][pairs > 0] - 1], pad_id, targets.reshape(-1))
-        elif targets.size:
-            lay(ids, 1, pairs, pad_id, targets)
+            inputs[...] = laid[:, :-1]
+            inputs.reshape(-1)[slots.without_input] = pad_id
+        if targets.size:
+            slots.put_targets(laid, ids, pad_id, targets)
     if weights.size:
-        if len(masks):
-            lay(sequences(masks, 1, 1) != 0, 1, pairs, 0, weights)
-        else:
-            weights[...] = 1 if full else _covered(slot, pairs, weights.size).reshape(rows, width)
-        if pieces.unscored.any():
-            weights.reshape(-1)[_covered(slot, np.minimum(pieces.unscored, pairs), weights.size)] = 0
-    if segment_ids.size or positions.size:
-        starts = [slot[pieces.slots > 0], cuts + slot.repeat(pieces.cuts)]
-        starts += _at_delimiters(ids, firsts, pieces, slot) if delimited else []
-        _segments(np.concatenate(starts), slot + pieces.slots, rows, width, segment_ids, positions)
+        _put_weights(slots, masks, weights)
+    if segments is not None:
+        _put_segments(slots, segments, segment_ids, positions)
     return True
+
+
+class _Slots:
+    """Where the pieces lie. Slots are counted through all the rows.
+
+    Each field is first written everywhere, with whatever is quickest between the pieces, and then its padding is set.
+    """
+
+    def __init__(self, pieces: PieceColumns, tokens: int, has_bos: bool, has_eos: bool, width: int) -> None:
+        self.pieces = pieces
+        self.width = width
+        self.rows = pieces.row.item(-1) - pieces.row.item(0) + 1
+        self.size = self.rows * width
+        self._has_bos = has_bos
+        self._added = has_bos + has_eos
+        count = len(pieces.row)
+        self.is_full = count == self.rows and tokens + count * self._added == self.size + count
+        """Whether each piece fills a row, as windows do, so that there is nothing to move and no padding."""
+        self.first: Array
+        """Each piece's first slot."""
+        self.offsets: Array
+        """Where each piece's sequence starts when they lie end to end, and then their total length."""
+        self.pairs = pieces.slots
+        """How many of each piece's inputs have a target."""
+        self.without_input = _NOWHERE
+        self.without_target = _NOWHERE
+        if self.is_full:
+            self.first = np.arange(count) * width
+            self.offsets = np.arange(count + 1) * (width + 1)
+            return
+        lengths = pieces.tokens + self._added
+        self.first = (pieces.row - pieces.row[0]) * width + pieces.column
+        self.offsets = offsets_of(lengths)
+        self.pairs = np.maximum(lengths - 1, 0)
+        self.without_input = _outside(self.first, pieces.slots, self.size)
+        self.without_target = self.without_input
+        if (self.pairs != pieces.slots).any():
+            self.without_target = _outside(self.first, self.pairs, self.size)
+
+    def sequences(self, values: Array, before: int, after: int) -> Array:
+        """Returns the values with `before` in the place of each `bos_id`, and `after` in that of each `eos_id`."""
+        if not self._added:
+            return values
+        out = np.full(self.offsets[-1], after, np.int32 if np.can_cast(values.dtype, np.int32) else np.int64)
+        out[self.offsets[:-1]] = before if self._has_bos else after
+        out[_covered(self.offsets[:-1] + self._has_bos, self.pieces.tokens, len(out))] = values
+        return out
+
+    def laid(self, values: Array) -> Array:
+        """Returns [rows, width + 1], in which each sequence runs from its piece's first slot until the next piece."""
+        if self.is_full:
+            return values.reshape(self.rows, self.width + 1)
+        edges = np.append(self.first, self.size + 1)
+        edges[0] = 0  # The padding before the first piece is given to it.
+        moves = self.offsets[:-1] - self.first
+        if moves[0] < 0 or (edges[1:] + moves).max() > len(values):
+            margin = np.zeros(2 * self.width + 1, values.dtype)
+            values = np.concatenate([margin, values, margin])
+            moves += len(margin)
+        if self.size >= _LONG * len(moves):
+            view = values.data
+            spans = zip((edges[:-1] + moves).tolist(), (edges[1:] + moves).tolist(), strict=True)
+            flat = np.frombuffer(b"".join([view[start:stop] for start, stop in spans]), values.dtype)
+        else:
+            flat = values.take(np.arange(self.size + 1) + moves.repeat(edges[1:] - edges[:-1]))
+        return np.ndarray((self.rows, self.width + 1), flat.dtype, flat, 0, (self.width * flat.itemsize, flat.itemsize))
+
+    def put_targets(self, laid: Array, values: Array, padding: int, out: Array) -> None:
+        """Writes the value that follows each input. The next piece may lie where a piece's last would be."""
+        out[...] = laid[:, 1:]
+        if not self.is_full:
+            has_any = self.pairs > 0
+            out.reshape(-1)[(self.first + self.pairs - 1)[has_any]] = values[self.offsets[1:][has_any] - 1]
+            out.reshape(-1)[self.without_target] = padding
 
 
 def _covered(starts: Array, counts: Array, size: int) -> Array:
@@ -108,39 +156,65 @@ def _covered(starts: Array, counts: Array, size: int) -> Array:
     return inside.repeat(edges[1:] - edges[:-1])
 
 
-def _shift(inputs: Array, slot: Array, pairs: Array, lasts: Array, pad_id: int, targets: Array) -> None:
-    """A target is the next input, bar each piece's last and the padding before a piece. A copy beats a scatter."""
-    targets[:-1] = inputs[1:]
-    targets[-1] = pad_id
-    targets[slot - 1] = pad_id
-    targets[(slot + pairs - 1)[pairs > 0]] = lasts
+def _outside(starts: Array, counts: Array, size: int) -> Array:
+    """Returns an index of the places that lie in none of these ranges: their numbers if they are few, or a mask."""
+    if 16 * (size - int(counts.sum())) > size:
+        return ~_covered(starts, counts, size)
+    ends = np.append(0, starts + counts)
+    return spread(ends, np.append(starts, size) - ends)[1]
 
 
-def _at_delimiters(ids: Array, firsts: Array, pieces: PieceColumns, slot: Array) -> list[Array]:
-    """Returns the slots at which delimiters start segments."""
-    starts = []
+def _put_weights(slots: _Slots, masks: Array, weights: Array) -> None:
+    if len(masks):
+        scored = slots.sequences(masks, 1, 1) != 0
+        slots.put_targets(slots.laid(scored), scored, 0, weights)
+    else:
+        weights.fill(1)
+        weights.reshape(-1)[slots.without_target] = 0
+    unscored = slots.pieces.unscored
+    if unscored.any():
+        weights.reshape(-1)[_covered(slots.first, np.minimum(unscored, slots.pairs), slots.size)] = 0
+
+
+class _Segments(NamedTuple):
+    """Each segment's number in its row, its first column, and how many slots there are until the next segment."""
+
+    number: Array
+    column: Array
+    length: Array
+
+
+def _segments(slots: _Slots, cuts: Array, ids: Array) -> _Segments:
+    """A segment starts with each piece, at each cut, and at each delimiter among the `ids`, if they have been read."""
+    pieces = slots.pieces
+    starts = [slots.first[pieces.slots > 0], [slots.size]]
+    if len(cuts):
+        starts.append(cuts + slots.first.repeat(pieces.cuts))
     for delimiter in set(pieces.delimiter.tolist()) - {-1}:
         found = np.flatnonzero(ids == delimiter)
-        piece = firsts.searchsorted(found, "right") - 1
-        within = found - firsts[piece] + pieces.lag[piece]
-        starts.append((slot[piece] + within)[(pieces.delimiter[piece] == delimiter) & (within < pieces.slots[piece])])
-    return starts
+        piece = slots.offsets[1:].searchsorted(found, "right")
+        within = found + (pieces.lag - slots.offsets[:-1])[piece]
+        limits = pieces.slots * (pieces.delimiter == delimiter)
+        starts.append((slots.first[piece] + within)[(within > 0) & (within < limits[piece])])
+    edges = np.concatenate(starts)
+    edges.sort(kind="stable")
+    if len(cuts):  # Empty documents start where others do.
+        edges = edges[np.append(edges[1:] > edges[:-1], True)]
+    if len(edges) == 1:
+        edges = np.append(0, edges)
+    row, column = np.divmod(edges[:-1], slots.width)
+    edges[0] = 0  # The first segment takes in the padding before it, as each does the padding after it.
+    number = np.arange(1, len(edges)) - row.searchsorted(row)
+    # The work is in proportion to the bytes, so each has the narrowest type that holds it.
+    number = number.astype(np.min_scalar_type(number.max()))
+    return _Segments(number, column.astype(np.min_scalar_type(slots.width)), edges[1:] - edges[:-1])
 
 
-def _segments(starts: Array, ends: Array, rows: int, width: int, segment_ids: Array, positions: Array) -> None:
-    """A segment runs from one of `starts` to the next of those or of the pieces' `ends`. The rest is padding."""
-    marks = np.sort(np.concatenate([[0], 2 * ends, 2 * starts + 1, [2 * rows * width]]), kind="stable")
-    lengths = marks[1:] // 2 - marks[:-1] // 2  # Of several marks on one slot, the last counts: a start, if any is.
-    edges, real = np.divmod(marks[:-1][lengths > 0], 2)
-    lengths = lengths[lengths > 0]
-    row, column = np.divmod(edges, width)
-    narrow = np.min_scalar_type(width)  # The work is in proportion to the bytes.
+def _put_segments(slots: _Slots, segments: _Segments, segment_ids: Array, positions: Array) -> None:
     if segment_ids.size:
-        before = offsets_of(real)
-        numbers = (before[1:] - before[row.searchsorted(row)]) * real
-        segment_ids.reshape(-1)[:] = numbers.astype(narrow).repeat(lengths)
+        segment_ids.reshape(-1)[:] = segments.number.repeat(segments.length)
+        segment_ids.reshape(-1)[slots.without_input] = 0
     if positions.size:
-        firsts = column.astype(narrow).repeat(lengths).reshape(rows, width)
-        positions[...] = np.subtract(np.arange(width, dtype=narrow), firsts, out=firsts)
-        if not real.all():
-            positions.reshape(-1)[(real == 0).repeat(lengths)] = 0
+        firsts = segments.column.repeat(segments.length).reshape(positions.shape)
+        positions[...] = np.subtract(np.arange(slots.width, dtype=firsts.dtype), firsts, out=firsts)
+        positions.reshape(-1)[slots.without_input] = 0

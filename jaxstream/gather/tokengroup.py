@@ -256,7 +256,7 @@ class TokenGroup:
     def _refuse(self, first: int, stop: int) -> None:
         """Raises the error for an id that does not fit, with its file. `fill` says only that there is one."""
         for run, ids in enumerate(self._tokens.arrays(first, stop), first):
-            bad = [token for token in ids.tolist() if not 0 <= token <= MAX_ID]
+            bad = [token for token in np.asarray(ids).tolist() if not 0 <= token <= MAX_ID]
             if bad:
                 where = self._tokens.url(run)
                 raise DataError(f"{where} holds the id {bad[0]}, outside 0 to {MAX_ID}; is its dtype right?")

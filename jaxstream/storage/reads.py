@@ -90,8 +90,8 @@ class Reads:
             for number, start, end in hints.tolist():
                 self._columns[number].advise(start, end)
 
-    def arrays(self, first: int, stop: int) -> list[Array]:
-        """Returns each run's values, read-only."""
+    def arrays(self, first: int, stop: int) -> list[Any]:
+        """Returns each run's values, read-only, as an array or as a memoryview, which is quicker to make and join."""
         self._begin(first, stop)
         runs = self._listed(first, stop)
         if not self._remote:
@@ -163,7 +163,7 @@ class Reads:
     @cached_property
     def _holders(self) -> Array:
         """What to slice for each run: its column's values if they are mapped already, and otherwise the column."""
-        holders = (column.memory.values if column.memory else column for column in self._columns)
+        holders = (column.memory.values.data if column.memory else column for column in self._columns)
         return np.fromiter(holders, object, len(self._columns))[self._numbers]
 
     def _listed(self, first: int, stop: int) -> Any:
