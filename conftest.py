@@ -51,10 +51,14 @@ def _doctest_names(request, doctest_namespace):
         doctest_namespace.update(js=jaxstream, np=np, folder=request.getfixturevalue("tmp_path"))
 
 
-@pytest.fixture(params=["kernel", "NumPy"])
-def either_gather(request, monkeypatch):
+@pytest.fixture
+def cached_kernel():
     compiling.settle()
-    assert compiling.kernel is not None, "without Numba, both runs would be of the NumPy gather"
+    assert compiling.kernel is not None, "without Numba, only the NumPy gather would be tested"
+
+
+@pytest.fixture(params=["kernel", "NumPy"])
+def either_gather(request, monkeypatch, cached_kernel):
     monkeypatch.setenv("JAXSTREAM_KERNEL", str(int(request.param == "kernel")))
 
 
