@@ -21,13 +21,13 @@ class Cursor:
         self.process = perprocess.current
         self.taking = threading.RLock()
         """The one thread that may advance the cursor holds this."""
-        self._first = step
+        self.first = step
         self._running: tuple[Feed, weakref.finalize] | None = None
         self._ended = False
 
     def is_spent(self, end: int) -> bool:
         """Returns whether a loop has been through to the end. A look at the only batch that was left is no loop."""
-        return self.step >= end > 0 and self.asked > min(1, self.step - self._first)
+        return self.step >= end > 0 and self.asked > min(1, self.step - self.first)
 
     def feed(self, start: Callable[[int], Feed]) -> Feed:
         """Returns the feed that gives this step, and calls `start` for a new one if need be."""

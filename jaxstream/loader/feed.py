@@ -5,16 +5,21 @@ import logging
 import queue
 import threading
 import time
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxstream import rules
 from jaxstream.loader.placement import Placement
+from jaxstream.loader.schedule import Schedule
+from jaxstream.loader.smallsteps import AT_ONCE, READ_BYTES, ROOM, Held, SmallSteps, placed_together
+from jaxstream.loader.stacks import read_stack
 from jaxstream.loader.workers import Workers
 from jaxstream.pipeline.node import Node
-from jaxstream.pipeline.reader import Reader
+from jaxstream.pipeline.reader import Reader, Steps, one_step
 from jaxstream.storage import job
 
 _IDLE = 1.0  # A thread with nothing to do for this long ends, so a loop that breaks out leaves none behind.
@@ -30,7 +35,7 @@ class Stats:
     """What a loader has done so far on this host, as `loader.stats` gives it.
 
     Attributes:
-        batches: How many batches the loop has taken.
+        batches: How many batches the loop has taken. With `steps`, each step of a stack counts.
         wait_seconds: How long the loop has waited for them. If this keeps growing after the first few batches, the
             loader is what limits the training.
         read_seconds: The time spent reading rows and running `map` functions, or waiting for workers to do so. It
@@ -61,6 +66,26 @@ class FeedOptions:
     allowed: frozenset[str]
 
 
+class Placed(NamedTuple):
+    """What one `next` gives: a batch on the devices, or with `steps` a stack of them."""
+
+    batch: dict[str, Any]
+    steps: int
+    failed_rows: int
+    room: int = 0
+    """How much of the feed's room it takes until the loop has it."""
+
+
+class _Made(NamedTuple):
+    """What the thread hands over: a batch on the devices, or small ones to be placed. The rest is for each batch."""
+
+    batch: dict[str, Any] | None
+    held: Held | None
+    steps: int
+    failed_rows: int
+    room: int
+
+
 class Feed:
     """Gives some steps in turn. After an error it is of no more use, and the loader makes another.
 
@@ -68,13 +93,21 @@ class Feed:
     """
 
     def __init__(
-        self, batches: Node, placement: Placement, steps: range, options: FeedOptions, stats: Stats, warned: set[str]
+        self,
+        batches: Node,
+        schedule: Schedule,
+        placement: Placement,
+        steps: range,
+        options: FeedOptions,
+        stats: Stats,
+        warned: set[str],
     ) -> None:
         self.end = steps.stop
+        self._schedule = schedule
         self._placement = placement
         self._options = options
         self._stats = stats
-        self._reader = Reader(batches, placement.rows.__getitem__, ahead=options.prefetch > 0)
+        self._reader = Reader(batches, placement.rows.__getitem__, ahead=options.prefetch > 0, threads=options.threads)
         self._workers = None
         if options.workers:
             self._workers = Workers(batches, placement.rows, steps, options.workers, warned)
@@ -82,50 +115,90 @@ class Feed:
         self._doing = _READING
         self._bytes_counted = 0
         self._next = steps.start  # The step that the thread makes next.
-        self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()  # What `_make` has returned or raised.
+        self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()  # What `_make` has given or raised.
+        self._collected: deque[Any] = deque()  # The next few of those, each `Placed` or an error.
+        self._small_steps = SmallSteps(placement) if options.prefetch else None
+        self._is_holding = False  # Whether the last batch was held, so that the next few may be read together.
+        # The room has `prefetch` times `ROOM` units. Only one thread writes each of these counts.
+        self._room_filled = 0
+        self._room_freed = 0
+        self._taken = 0
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._starting_or_ending = threading.Lock()
 
-    def _make(self, step: int) -> tuple[dict[str, Any], int]:
-        """Returns the batch, and how many of its rows failed."""
+    def _read(self, step: int, most: int) -> Steps:
+        if most == 1 or self._workers is not None:
+            return one_step(*(self._workers or self._reader).read(step))
+        return self._reader.read_several(step, most, READ_BYTES)
+
+    def _read_next(self, step: int) -> tuple[Steps, int]:
+        """Returns what one `next` gives from this step on, or several do, and how many steps each of them has."""
+        if not self._placement.stacked:
+            return self._read(step, min(AT_ONCE, self.end - step) if self._is_holding else 1), 1
+        count = self._schedule.steps_at_once(step, self.end)
+        stack = read_stack(self._read, range(step, step + count))
+        return one_step(stack.size, stack.arrays), count
+
+    def _make(self, step: int) -> Iterable[_Made]:
+        """Reads one or more batches, from this step on. Those that are not held are placed as they are asked for."""
         began = time.perf_counter()
         self._job.failed_rows = 0
         self._doing = _READING
         with jax.profiler.TraceAnnotation("jaxstream read", step=step):
-            size, rows = (self._workers or self._reader).read(step)
-        read = time.perf_counter()
-        self._doing = "its transfer to the devices"
-        try:
-            with jax.profiler.TraceAnnotation("jaxstream transfer", step=step):
-                batch = self._placement.put(size, rows)
-                for array in batch.values():
-                    if isinstance(array, jax.Array):
-                        array.block_until_ready()
-        except Exception as error:
-            error.add_note(f"jaxstream was placing step {step}")
-            raise
-        self._stats.read_seconds += read - began
-        self._stats.transfer_seconds += time.perf_counter() - read
+            read, steps = self._read_next(step)
+        self._stats.read_seconds += time.perf_counter() - began
         # Other feeds add to the same stats, and reads that run ahead add to the job at any time.
         bytes_read = self._job.bytes_read
         self._stats.bytes_read += bytes_read - self._bytes_counted
         self._bytes_counted = bytes_read
-        return batch, self._job.failed_rows
+        failed_rows = self._job.failed_rows  # Steps in which a row can fail are read alone.
+        self._doing = "its transfer to the devices"
+        held = None
+        if self._small_steps is not None and self._small_steps.is_quick(self._taken):
+            held = self._small_steps.held(read, (self.end - step) // steps)
+        self._is_holding = held is not None
+        if held is not None:
+            return [_Made(None, held, steps, failed_rows, min(held.nbytes * self._options.prefetch, ROOM))]
+        batches = (self._put(step + number, read, number) for number in range(read.length))
+        return (_Made(batch, None, steps, failed_rows, ROOM) for batch in batches)
+
+    def _put(self, step: int, read: Steps, number: int) -> dict[str, Any]:
+        with self._transferring(step):
+            batch = self._placement.put(read.size, {name: stack[number] for name, stack in read.arrays.items()})
+            for array in batch.values():
+                if isinstance(array, jax.Array):
+                    array.block_until_ready()
+        return batch
+
+    @contextlib.contextmanager
+    def _transferring(self, step: int) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            with jax.profiler.TraceAnnotation("jaxstream transfer", step=step):
+                yield
+        except Exception as error:
+            error.add_note(f"jaxstream was placing step {step}")
+            raise
+        self._stats.transfer_seconds += time.perf_counter() - began
 
     def _run(self) -> None:
         job.current.set(self._job)
         with rules.allow(*self._options.allowed):
             while self._wait_for_room():
                 try:
-                    self._ready.put(self._make(self._next))
-                    self._next += 1
+                    for made in self._make(self._next):
+                        count = 1 if made.held is None else made.held.length
+                        self._room_filled += count * made.room
+                        self._next += count * made.steps
+                        self._ready.put(made)
+                    del made  # Or its memory would be kept after the loop has let go of it.
                 except BaseException as error:
                     self._next = self.end
                     self._ready.put(error)
 
     def _is_full(self) -> bool:
-        return self._ready.qsize() >= self._options.prefetch
+        return self._room_filled - self._room_freed >= self._options.prefetch * ROOM
 
     def _wait_for_room(self) -> bool:
         """Returns whether the thread is to make another batch. If not, the next `start` makes a new thread."""
@@ -150,36 +223,65 @@ class Feed:
                 self._thread = threading.Thread(target=self._run, name="jaxstream-prefetch", daemon=True)
                 _start_thread(self._thread)
 
-    def take(self, step: int) -> tuple[dict[str, Any], int]:
-        """Returns the batch of the step whose turn it is, and how many of its rows failed."""
+    def take(self, step: int) -> Placed:
+        """Returns the batch of the step whose turn it is."""
         if not self._options.prefetch:
             return self._make_here(step)
+        if not self._collected:
+            self._collect(step)
+        self._job.check()
+        placed = self._collected.popleft()
+        if isinstance(placed, BaseException):
+            raise placed
+        self._taken += 1
+        self._room_freed += placed.room
+        if self._thread is None or not self._collected:
+            self.start()
+        return placed
+
+    def _collect(self, step: int) -> None:
+        """Waits for this step. If it is held, it is placed with those after it that are ready, and no others."""
         self._job.check()
         if self._ready.empty():
             self.start()
         try:
-            made = self._ready.get(timeout=self._options.warn_after)
+            entries = [self._ready.get(timeout=self._options.warn_after)]
         except queue.Empty:
             _warn_of_wait(step, self._options.warn_after, self._job.waiting_for or self._doing)
-            made = self._ready.get()
+            entries = [self._ready.get()]
+        held: list[Held] = []
+        with contextlib.suppress(queue.Empty):
+            count = 0
+            while isinstance(entries[-1], _Made) and entries[-1].held is not None:
+                held.append(entries[-1].held)
+                count += held[-1].length
+                if count >= AT_ONCE or count * held[-1].nbytes >= READ_BYTES:
+                    break
+                entries.append(self._ready.get_nowait())
         self._job.check()
-        self.start()
-        if isinstance(made, BaseException):
-            raise made
-        return made
+        batches: list[list[dict[str, Any]]] = []
+        if held:
+            with self._transferring(step):
+                batches = placed_together(held, self._placement)
+        if len(held) < len(entries) and isinstance(entries[-1], _Made):
+            batches.append([entries[-1].batch])
+        for made, own in zip(entries, batches, strict=False):
+            self._collected.extend([Placed(batch, made.steps, made.failed_rows, made.room) for batch in own])
+        self._collected.extend(entries[len(batches) :])  # An error, if that is what came last.
 
-    def _make_here(self, step: int) -> tuple[dict[str, Any], int]:
+    def _make_here(self, step: int) -> Placed:
         began = time.perf_counter()
         outer = job.current.set(self._job)
         try:
             with rules.allow(*self._options.allowed) if self._options.allowed else contextlib.nullcontext():
-                made = self._make(step)
+                [made] = self._make(step)
         finally:
             job.current.reset(outer)
         waited = time.perf_counter() - began
         if waited > self._options.warn_after:
             _warn_of_wait(step, waited, f"{_READING}, with no prefetch")
-        return made
+        assert made.batch is not None
+        return Placed(made.batch, made.steps, made.failed_rows)
 
     def close(self) -> None:
         self._job.cancelled.set()

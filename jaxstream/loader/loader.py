@@ -17,7 +17,7 @@ from jaxstream.definitions.batches import Batches
 from jaxstream.definitions.definition import node_of
 from jaxstream.loader import hosts, state, streams
 from jaxstream.loader.cursor import Cursor
-from jaxstream.loader.feed import Feed, FeedOptions, Stats
+from jaxstream.loader.feed import Feed, FeedOptions, Placed, Stats
 from jaxstream.loader.libraries import Checkpointable, grain_dataset
 from jaxstream.loader.schedule import Schedule
 from jaxstream.loader.shardings import Shardings
@@ -42,19 +42,22 @@ class Loader(Checkpointable):
     Args:
         batches: What to load, such as the result of `rows.batch(size)` or `js.bucketed`.
         sharding: Where the arrays go. One `NamedSharding` describes the axes `[batch, time, ...]`, and is fitted to
-            fields of every rank, and to `microbatches` and `time_major`. Only fields as long as the row have a time
-            axis. A dict gives each field its own sharding, which is used as it is. By default, the batch is split over
-            all axes of the mesh that `jax.set_mesh` has set, or else over all devices.
+            fields of every rank, and to `steps`, `microbatches` and `time_major`. Only fields as long as the row have
+            a time axis. A dict gives each field its own sharding, which is used as it is. By default, the batch is
+            split over all axes of the mesh that `jax.set_mesh` has set, or else over all devices.
         start_step: The step of the first batch. Nothing before it is read. Unlike `set_state`, it does not check that
             the data is that of an earlier run.
         prefetch: How many batches a background thread keeps ready on the devices. With 0, each batch is read when it
-            is asked for.
+            is asked for. If the loop is very quick, it holds more small batches than this, up to 16 MiB of them.
         workers: How many processes read the steps, in turn. They help when a `map` function holds the GIL. Each
             imports your script, so put its work under `if __name__ == "__main__":`.
         threads: How many threads run `map` functions, in this process or in each worker. They help when a function
-            releases the GIL, as image decoders do. With 0, the thread that reads the batch runs them.
+            releases the GIL, as image decoders do. With 0, the thread that reads the batch runs them. Two or more also
+            build large batches of local tokens side by side, unless there are workers. Sources are read on one thread.
         microbatches: A number M, to get arrays of shape `[M, batch / M, ...]` for gradient accumulation. A dict
             `{first step: M}` changes M during the run.
+        steps: A number K, to get K steps at once, on a new first axis, for `jax.lax.scan`. `step` and states still
+            count single steps. There are fewer at the end of the data, and before the shape of the batches changes.
         time_major: Whether to swap the batch axis with the one after it, which gives `[time, batch, ...]`.
         rewind: Whether each `for` loop after the first starts again at step 0, as an evaluation wants. Otherwise a
             new loop goes on from where the last one stopped, and is an error if that was the end.
@@ -87,6 +90,7 @@ class Loader(Checkpointable):
         workers: int = 0,
         threads: int = 0,
         microbatches: int | Mapping[int, int] | None = None,
+        steps: int | None = None,
         time_major: bool = False,
         rewind: bool = False,
         into: Callable[[dict[str, Any]], Any] | None = None,
@@ -111,7 +115,8 @@ class Loader(Checkpointable):
         self._rewind = checks.flag("rewind", rewind)
         if not isinstance(microbatches, Mapping | None):
             checks.integer("microbatches", microbatches, 1)
-        self._schedule = Schedule(self._batches, sharding, microbatches, checks.flag("time_major", time_major))
+        stack = None if steps is None else checks.integer("steps", steps, 1)
+        self._schedule = Schedule(self._batches, sharding, microbatches, checks.flag("time_major", time_major), stack)
         # At step 0 a state may yet be restored, so only the shapes at the end are certain to come.
         last = self._end // 2 if self._batches.size is None else self._end - 1
         self._schedule.check(min(self.step or last, self._end - 1))
@@ -146,9 +151,10 @@ class Loader(Checkpointable):
         """Every shape of batch that the loader can give, so that a step can be compiled ahead for each.
 
         Each entry is a dict from field to `jax.ShapeDtypeStruct`, with its sharding, as it is before `into`. A field
-        that stays in NumPy has only a `shape` and a `dtype`.
+        that stays in NumPy has only a `shape` and a `dtype`. With `steps`, a restore may change which shorter stacks
+        there are.
         """
-        return self._schedule.specs
+        return self._schedule.specs({self._cursor.first, 0} if self._rewind else {self._cursor.first})
 
     @property
     def stats(self) -> Stats:
@@ -156,11 +162,11 @@ class Loader(Checkpointable):
         return replace(self._stats)
 
     def __len__(self) -> int:
-        """The number of steps in a whole pass, wherever the loader is in it. Endless batches raise `TypeError`."""
+        """How many times a whole pass yields, wherever the loader is in it. Endless batches raise `TypeError`."""
         if self._batches.size is None:
             refuse_streams(self._batches, "len", TypeError)
             raise TypeError("these batches repeat without end, so the loader has no length")
-        return self._batches.size
+        return self._schedule.deliveries()
 
     def __bool__(self) -> bool:
         return True
@@ -186,7 +192,7 @@ class Loader(Checkpointable):
             cursor.asked += 1
             with cursor.taking:
                 try:
-                    batch, failed = self._take(cursor)
+                    batch, placed = self._take(cursor)
                 except BaseException as error:
                     cursor.stop()  # The step stays, so the next call tries it again.
                     if cursor is not self._cursor and isinstance(error, Exception | job.Cancelled):
@@ -195,12 +201,12 @@ class Loader(Checkpointable):
                         raise ValueError("the loader was closed") from None
                     raise
             if cursor is self._cursor:  # Otherwise set_state came meanwhile, and this batch is of the old run.
-                self._stats.batches += 1
-                self._stats.failed_rows += failed
+                self._stats.batches += placed.steps
+                self._stats.failed_rows += placed.failed_rows
                 return batch
 
-    def _take(self, cursor: Cursor) -> tuple[Any, int]:
-        """Returns the cursor's batch and how many of its rows failed, and moves the cursor on."""
+    def _take(self, cursor: Cursor) -> tuple[Any, Placed]:
+        """Returns the cursor's batch, as the loop gets it and as the feed gave it, and moves the cursor on."""
         if not cursor.checked and not self._closed:
             if self._host_check is not None:
                 self._host_check.before_reading(cursor.step)
@@ -211,7 +217,8 @@ class Loader(Checkpointable):
             raise ValueError("the loader is closed")
         began = time.perf_counter()
         try:
-            batch, failed = cursor.feed(self._new_feed).take(cursor.step)
+            placed = cursor.feed(self._new_feed).take(cursor.step)
+            batch = placed.batch
             self._stats.wait_seconds += time.perf_counter() - began
             if self._host_check is not None:
                 self._host_check.after_reading(batch)
@@ -219,9 +226,9 @@ class Loader(Checkpointable):
         except StopIteration as error:  # From a user's function. It would end the loop as if the data had run out.
             raise RuntimeError(f"reading step {cursor.step} raised StopIteration") from error
         if self._count_ahead is not None:
-            self._count_ahead.reached(cursor.step)
-        cursor.step += 1
-        return shaped, failed
+            self._count_ahead.reached(cursor.step + placed.steps - 1)
+        cursor.step += placed.steps
+        return shaped, placed
 
     def _new_feed(self, step: int) -> Feed:
         steps = range(step, self._end)
@@ -229,7 +236,7 @@ class Loader(Checkpointable):
         if placement is None:
             self._schedule.check(step)
             steps, placement = self._schedule.at(step)
-        return Feed(self._batches, placement, steps, self._options, self._stats, self._warned)
+        return Feed(self._batches, self._schedule, placement, steps, self._options, self._stats, self._warned)
 
     def _move(self, cursor: Cursor) -> Cursor:
         left = self._cursor

@@ -71,6 +71,27 @@ def sharding_of(name: str, given: Shardings, axes: list[int], lead: int, has_tim
     return sharding.update(spec=sharding.spec.update(partitions=fitted))
 
 
+def without_step_axis(name: str, given: Shardings) -> Shardings:
+    """Returns the shardings for one step of a field. Those in a dict describe the steps' axis too."""
+    sharding = given.get(name) if isinstance(given, Mapping) else None
+    if not isinstance(sharding, NamedSharding):
+        return given
+    entries = _entries(sharding)
+    if entries and entries[0] is not None:
+        raise ValueError(
+            f"with steps=, the first axis of field {name!r} is that of the steps, and {sharding.spec} would split it; "
+            "put None before the other entries"
+        )
+    return {name: sharding.update(spec=sharding.spec.update(partitions=entries[1:]))}
+
+
+def with_first_axis(sharding: Sharding) -> Sharding:
+    """Returns the sharding of a stack of arrays that each have this one. Every device holds a part of each."""
+    if not isinstance(sharding, NamedSharding) or not _entries(sharding):
+        return sharding
+    return sharding.update(spec=sharding.spec.update(partitions=[None, *_entries(sharding)]))
+
+
 def splits(sharding: Sharding) -> list[tuple[tuple[str, ...], int]]:
     """Returns, for each of an array's first axes, the mesh axes that split it and how many parts they make."""
     if not isinstance(sharding, NamedSharding):
