@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -13,15 +14,19 @@ from typing import Any
 import jaxstream as js
 from benchmarks import data, peers
 from benchmarks.data import BATCH, LENGTH
-from benchmarks.harness import Result, compare, race, seconds, take_turns
+from benchmarks.harness import Result, Stream, best, compare, race, take_turns
 
 _PEER = "PyTorch, vectorised, and device_put"
-_FIRST = (
-    "import sys, jaxstream as js; next(js.Loader(js.windows(js.open_tokens(sys.argv[1]), 2048).shuffle(0).batch(128)))"
-)
+_FIRST = """
+import sys, time, jaxstream as js
+loader = js.Loader(js.windows(js.open_tokens(sys.argv[1]), 2048).shuffle(0).batch(128))
+began = time.perf_counter()
+next(loader)
+print(time.perf_counter() - began)
+"""
 
 
-def _python(*arguments: Any, **environment: str) -> str:
+def python(*arguments: Any, **environment: str) -> str:
     command = [sys.executable, *map(str, arguments)]
     return subprocess.check_output(command, env={**os.environ, **environment}, text=True)
 
@@ -30,14 +35,24 @@ def devices(folder: Path, rounds: int) -> Iterator[Result]:
     path = data.web(folder).name
     for count in (1, 8):
         settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)}
-        samples = json.loads(_python("-m", __name__, path, rounds, **settings))
-        label = f"windows through the loader, {count} CPU device(s)"
-        yield compare(label, samples, "ours", _PEER, "M tokens/s", BATCH * LENGTH / 1e6, ">= 1")
-    starts = {
-        name: partial(seconds, partial(_python, "-c", _FIRST, path, JAXSTREAM_KERNEL=setting))
-        for name, setting in (("ours", "1"), ("without the kernel", "0"))
-    }
-    yield compare("a new process's first batch, kernel cached", take_turns(starts, rounds), *starts, "s", 1)
+        samples = json.loads(python("-m", __name__, path, rounds, **settings))
+        for ours, target in (("one thread", ">= 1"), ("threads=2", ">= 2.2" if count == 1 else "")):
+            label = f"windows through the loader, {ours}, {count} CPU device(s)"
+            yield compare(label, samples, ours, list(samples)[-1], "M tokens/s", BATCH * LENGTH / 1e6, target)
+
+
+def first_batch(folder: Path, rounds: int) -> Iterator[Result]:
+    """The first `next` of a process whose Numba cache is empty, as in a new container."""
+    path = data.web(folder).name
+
+    def wait(setting: str) -> float:
+        with tempfile.TemporaryDirectory() as cache:
+            return float(python("-c", _FIRST, path, JAXSTREAM_KERNEL=setting, NUMBA_CACHE_DIR=cache))
+
+    settings = {"ours": "", "without the kernel": "0", "waiting for the kernel": "1"}
+    samples = take_turns({name: partial(wait, setting) for name, setting in settings.items()}, min(rounds, 5))
+    for other, target in (("without the kernel", "<= 1.5"), ("waiting for the kernel", "")):
+        yield compare("the first batch in a new container", samples, "ours", other, "ms", 1e3, target)
 
 
 def main() -> None:
@@ -45,13 +60,20 @@ def main() -> None:
     from jax.sharding import NamedSharding, PartitionSpec
 
     corpus = js.open_tokens(sys.argv[1])
-    sharding = NamedSharding(jax.make_mesh((jax.device_count(),), ("data",)), PartitionSpec("data"))
     options = {"batch_size": BATCH, "shuffle": True, "drop_last": True, "collate_fn": peers.as_is}
-    theirs = peers.torch_settings(peers.WholeBatches(data.file_of(corpus, "tokens")), **options)["no workers"]
-    batches, starts = js.windows(corpus, LENGTH).shuffle(0).repeat().batch(BATCH), itertools.count(0, 10**6)
+    theirs = peers.torch_settings(peers.WholeBatches(data.file_of(corpus, "tokens")), **options)
+    next(theirs["2 workers"]())  # They are forked now, before JAX has threads, and are kept.
+    sharding = NamedSharding(jax.make_mesh((jax.device_count(),), ("data",)), PartitionSpec("data"))
+    batches = js.windows(corpus, LENGTH).shuffle(0).repeat().batch(BATCH)
+    starts = itertools.count(0, 10**6)
+
+    def placed(stream: Stream) -> Iterator[Any]:
+        return (jax.block_until_ready(jax.device_put(batch, sharding)) for batch in stream())
+
     streams = {
-        "ours": lambda: js.Loader(batches, sharding, start_step=next(starts)),
-        _PEER: lambda: (jax.block_until_ready(jax.device_put(batch, sharding)) for batch in theirs()),
+        "one thread": lambda: js.Loader(batches, sharding, start_step=next(starts)),
+        "threads=2": lambda: js.Loader(batches, sharding, start_step=next(starts), threads=2),
+        **best(_PEER, {setting: partial(placed, stream) for setting, stream in theirs.items()}),
     }
     print(json.dumps(race(streams, int(sys.argv[2]))))
 

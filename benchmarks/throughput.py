@@ -4,6 +4,7 @@ import itertools
 import os
 import resource
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,7 +14,9 @@ import numpy as np
 import jaxstream as js
 from benchmarks import data, peers
 from benchmarks.data import BATCH, LENGTH
-from benchmarks.harness import Result, Stream, best, compare, race
+from benchmarks.harness import Result, Stream, best, compare, race, rate, take_turns
+from jaxstream.definitions.definition import node_of
+from jaxstream.pipeline.reader import Reader
 
 TOKENS = "M tokens/s", BATCH * LENGTH / 1e6
 
@@ -89,6 +92,38 @@ def headline(folder: Path, rounds: int) -> Iterator[Result]:
     yield compare("windows", samples, "windows", grain, *TOKENS)
     yield compare("windows", samples, "windows", copy, *TOKENS, ">= 0.45")
     yield compare("packed in blocks", samples, "packed in blocks", "packed", *TOKENS, ">= 0.5")
+
+
+def _on_threads(batches: js.Batches, threads: int, kernel: str) -> Stream:
+    """NumPy batches, read as the thread of `Loader(threads=...)` reads them."""
+
+    def stream() -> Iterator[Any]:
+        reader = Reader(node_of(batches), np.arange, ahead=True, threads=threads)
+        with mock.patch.dict(os.environ, JAXSTREAM_KERNEL=kernel):
+            yield from map(reader.read, itertools.count())
+
+    return stream
+
+
+def threads(folder: Path, rounds: int) -> Iterator[Result]:
+    corpus = data.web(folder)
+    layouts = {"windows": _shuffled(corpus), "packed": js.packed(corpus, LENGTH).repeat().batch(BATCH)}
+    settings = {  # The threads, JAXSTREAM_KERNEL, and the target for each layout.
+        "one thread": (0, "1", (">= 1.4", ">= 1.1")),
+        "threads=2": (2, "1", (">= 2.2", ">= 1.5")),
+        "without the kernel, one thread": (0, "0", (">= 1.0", ">= 0.6")),
+        "without the kernel, threads=2": (2, "0", (">= 1.0", ">= 0.6")),
+    }
+    ours = {}
+    targets = {}
+    for setting, (count, kernel, bounds) in settings.items():
+        for (layout, batches), bound in zip(layouts.items(), bounds, strict=True):
+            ours[f"{layout}, {setting}"] = _on_threads(batches, count, kernel)
+            targets[f"{layout}, {setting}"] = bound
+    peer = _vectorised_windows(corpus)
+    samples = take_turns({name: partial(rate, stream, 0.5) for name, stream in (ours | peer).items()}, rounds)
+    for name, target in targets.items():
+        yield compare(name, samples, name, *peer, *TOKENS, target)
 
 
 def local_shards(folder: Path, rounds: int) -> Iterator[Result]:
