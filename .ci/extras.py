@@ -91,11 +91,12 @@ def check_host(address, number):
 
 
 def check_fast():
-    from jaxstream.gather import kernel
+    from jaxstream.gather import compiling
 
+    os.environ["JAXSTREAM_KERNEL"] = "1"
     batches = js.packed(js.write_tokens("tokens", DOCUMENTS, eos_id=2), 16).batch(4)
     compiled = batches[1]
-    assert kernel.fill.signatures
+    assert compiling.kernel is not None  # If Numba fails, NumPy takes over.
     os.environ["JAXSTREAM_KERNEL"] = "0"
     assert all(np.array_equal(compiled[name], array) for name, array in batches[1].items())
 
@@ -270,6 +271,7 @@ def check_plot():
 def check_examples():
     from orbax.checkpoint import v1 as ocp
 
+    sys.path.insert(0, str(ROOT / "examples"))  # They import one another.
     for example in sorted((ROOT / "examples").glob("train_*.py")):
         runpy.run_path(str(example))  # It only imports, and defines its functions.
     sys.argv[1:] = [str(ROOT / "README.md")]
