@@ -72,6 +72,7 @@ nav:
       - time-series.md
       - robot-episodes.md
       - gridded-data.md
+      - graphs.md
       - many-hosts.md
       - loss-spike.md
   - By topic:

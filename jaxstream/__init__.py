@@ -12,6 +12,7 @@ from jaxstream.definitions.rows import Rows
 from jaxstream.definitions.weights import mixture_weights
 from jaxstream.layouts.bucketed import bucketed
 from jaxstream.layouts.packed import packed
+from jaxstream.layouts.packed_records import packed_records
 from jaxstream.layouts.padded import padded
 from jaxstream.layouts.records import records
 from jaxstream.layouts.segments import segment_offsets
@@ -64,6 +65,7 @@ __all__ = [
     "mixture_weights",
     "open_tokens",
     "packed",
+    "packed_records",
     "padded",
     "prepare",
     "records",

@@ -131,6 +131,8 @@ def test_explain_gives_the_tokens_that_the_row_holds(batches, run):
                 segments = batch["encoder_segment_ids"][row.row]
                 sources = [batch["encoder_inputs"][row.row, segments == n + 1][:-1] for n in range(segments.max())]
                 assert [s.tokens().tolist() for s in row.spans[: len(row.documents)]] == [s.tolist() for s in sources]
+            elif "nodes_segment_ids" in batch:
+                assert row.documents == batch["record"][row.row][batch["index"][row.row] >= 0].tolist()
             elif "record_mask" in batch:
                 assert row.documents == np.unique(batch["record"][row.row]).tolist()
             elif "record" in batch:

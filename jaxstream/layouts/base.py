@@ -16,7 +16,7 @@ from jaxstream.gather.pieces import DATA, FILLER, Extra, Pieces, SourceUse, Toke
 from jaxstream.gather.subwords import SubwordWeights
 from jaxstream.layouts.segments import SegmentBound, SegmentDocuments
 from jaxstream.order.arrays import digest, offsets_of
-from jaxstream.pipeline.layout import MAX_SEQ_LEN, Leaf, padding_id, token_traits, without_none
+from jaxstream.pipeline.layout import MAX_SEQ_LEN, Layout, Leaf, padding_id, token_traits, without_none
 from jaxstream.pipeline.node import Places, Specs
 from jaxstream.pipeline.traits import Padding, Traits
 from jaxstream.tokenizing.vocabulary import Vocabulary, word_continues
@@ -25,7 +25,7 @@ _UNSHIFTED = ("targets", "tokens"), *((role, role) for role in ("weights", "segm
 
 
 class MeasuredRows(Rows):
-    """The `Rows` that `windows`, `packed` and `padded` return, which also say what their layout cost.
+    """The `Rows` that `windows`, `packed`, `padded` and `packed_records` return, which say what their layout cost.
 
     Methods such as `shuffle` return plain `Rows`, so read these figures first.
 
@@ -37,7 +37,7 @@ class MeasuredRows(Rows):
             loss is logged.
     """
 
-    def __init__(self, layout: Leaf, lost: dict[str, int]) -> None:
+    def __init__(self, layout: Layout, lost: dict[str, int]) -> None:
         super().__init__(layout)
         self._layout = layout
         self.lost = lost

@@ -1,8 +1,7 @@
 """`sequences`: rows of consecutive records, or of the records at some offsets."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,20 +10,17 @@ from jaxstream import checks, rules
 from jaxstream.checks import Array
 from jaxstream.definitions.definition import node_of
 from jaxstream.definitions.rows import Rows
-from jaxstream.gather.gather import Gather
 from jaxstream.layouts.atoffsets import OffsetFields, mask_of
-from jaxstream.layouts.consecutive import AT_ONCE, plain_source
+from jaxstream.layouts.fieldvalues import key_values
 from jaxstream.layouts.records import records
 from jaxstream.layouts.sequencerows import OffsetSequences, Sequences
 from jaxstream.layouts.timeline import breaks, gap_of
 from jaxstream.order.offsetrows import OffsetRows
 from jaxstream.order.runs import Runs
 from jaxstream.pipeline.layout import MAX_SEQ_LEN, finite
-from jaxstream.pipeline.node import Node, Places
-from jaxstream.sources.fields import stack
+from jaxstream.pipeline.node import Node
 
 _FARTHEST = 2**40
-_ONE_BY_ONE = 64  # Records that are read at a time where each is decoded whole.
 
 log = logging.getLogger("jaxstream")
 
@@ -92,7 +88,7 @@ def sequences(
             raise ValueError(rows.traits.mismatch)
         keys = [_checked_key(rows, "time", time), _checked_key(rows, "group", group)]
         by_field = {} if offsets is None else _checked_offsets(rows, offsets, padded)
-        found = () if time is None and group is None else breaks(_key_values(rows, keys), gap)
+        found = () if time is None and group is None else breaks(key_values(rows, keys), gap)
         if length is None:
             chosen = OffsetRows(found, rows.end, np.hstack(list(by_field.values())), stride, padded)
             layout: Sequences = OffsetSequences((rows,), chosen.runs, OffsetFields(rows, chosen, by_field))
@@ -148,28 +144,6 @@ def _checked_key(rows: Node, name: str, given: Any) -> str | Array | None:
     if shape != (rows.end,):
         raise ValueError(f"{name} has the shape {shape}; it needs one value for each of {rows.end} records")
     return given
-
-
-def _key_values(rows: Node, keys: list[str | Array | None]) -> Iterator[Any]:
-    """Yields the values of the keys for all the records, a part at a time. No part spans two blocks of a file."""
-    names = [key for key in keys if isinstance(key, str)]
-    direct = plain_source(rows)
-    stacked = not names or (direct is not None and direct.records(np.arange(0), names).columnar)
-    step = AT_ONCE if stacked else _ONE_BY_ONE
-    edges = rows.traits.edges(rows.end) if names else None
-    for start, stop in pairwise([0, rows.end] if edges is None else edges):
-        for first in range(start, stop, step):
-            at = np.arange(first, min(first + step, stop))
-            read = _fields(rows, at, names) if names else {}
-            yield [key if key is None else read[key] if isinstance(key, str) else key[at] for key in keys]
-
-
-def _fields(rows: Node, positions: Array, names: list[str]) -> dict[str, Array]:
-    direct = plain_source(rows)
-    if direct is not None:
-        return direct.records(positions, names).stacked(direct.spec, names, lambda at: f"record {positions[at]}").arrays
-    gather = Gather(rows.plan(Places.first_epoch(positions)), len(positions))
-    return stack(gather.items(np.arange(len(positions))), rows.specs()[0], names, gather.describe)
 
 
 class SequenceRows(Rows):

@@ -1,4 +1,6 @@
-"""Packing for pieces with two lengths, on their histogram: the plan is no larger for more pieces."""
+"""Packing for pieces with two lengths or more, on their histogram: the plan is no larger for more pieces."""
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,17 +12,21 @@ _POWERS_OF_TWO = 2 ** np.arange(32)
 
 
 def kinds_of(lengths: Array) -> tuple[Array, Array]:
-    """Returns the [2, kinds] room that is kept for each kind, ascending, and the kind of each of these [2, n] lengths.
+    """Returns the [sides, kinds] room that is kept for each kind, ascending, and the kind of each of these lengths.
 
     Past `MAX_KINDS`, lengths that agree in their leading bits share a kind, with room for the longest.
     """
     sides = [np.unique(values, return_inverse=True) for values in lengths]
     bits = int(lengths.max(initial=0)).bit_length()
     while True:
-        source, target = (_rounded_up(distinct, bits)[which] for distinct, which in sides)
-        keys, kind = np.unique(source << 32 | target, return_inverse=True)
+        first, *others = (_rounded_up(distinct, bits)[which] for distinct, which in sides)
+        keys, kind = np.unique(first, return_inverse=True)
+        rooms = keys[None]
+        for values in others:
+            keys, kind = np.unique(kind << 32 | values, return_inverse=True)
+            rooms = np.vstack([rooms[:, keys >> 32], keys & 0xFFFFFFFF])
         if len(keys) <= MAX_KINDS:
-            return np.stack(np.divmod(keys, 1 << 32)), kind
+            return rooms, kind
         bits -= 1
 
 
@@ -32,7 +38,12 @@ def _rounded_up(values: Array, bits: int) -> Array:
 
 
 def pair_patterns(lengths: Array, counts: Array, widths: tuple[int, int], most: int) -> Patterns:
-    """Returns rows for counts[k] pieces of lengths[:, k], ascending, with up to `most` in a row.
+    """Returns rows for counts[k] pieces of lengths[:, k], ascending, with up to `most` in a row."""
+    return repeated_rows(lengths, counts, lambda lengths, left: _fill_row(lengths, left, widths, most))
+
+
+def repeated_rows(lengths: Array, counts: Array, fill_row: Callable[[Array, Array], dict[int, int]]) -> Patterns:
+    """Returns rows for all the pieces. `fill_row(lengths, left)` takes one row's from `left`, and counts them by kind.
 
     One row is filled, and repeated until one of its kinds runs out. So there are about as many patterns as kinds.
     """
@@ -40,7 +51,7 @@ def pair_patterns(lengths: Array, counts: Array, widths: tuple[int, int], most: 
     left = counts.copy()
     patterns = []
     while len(kinds):
-        taken = _fill_row(lengths, left, widths, most)
+        taken = fill_row(lengths, left)
         more = min(int(left[kind]) // copies for kind, copies in taken.items())
         pattern: Pattern = None
         for kind, copies in taken.items():

@@ -462,3 +462,10 @@ def offsets_in_episodes(data):
     offsets = {"record": [-2, 0, 1, 5], "time": range(8), "sensor": 0}
     rows = js.sequences(data.records("series.parquet"), offsets=offsets, pad="edge", group="sensor")
     return rows.shuffle_blocks(0, streams=2).repeat().batch(8)
+
+
+@kind()
+def packed_clips(data):
+    clips = data.records("clips.jsonl").map(decoded).random_map(cropped, seed=0)
+    lengths = {"audio": np.arange(100) ** 2 % 23, "text": np.arange(100) * 5 % 9}
+    return js.packed_records(clips, lengths=lengths, size={"audio": 48, "text": 20}, max_segments=8).repeat().batch(8)

@@ -40,3 +40,21 @@ def offsets_of_results(folder):
     rows = js.records({"record": np.arange(30)}).random_map(noisy, seed=0)
     offsets = {"record": [-3, -1, 2], "noise": [2, -1]}
     return js.sequences(rows, offsets=offsets, stride=2, group=np.arange(30) // 16).shuffle(0).repeat(2).batch(4)
+
+
+def graph(row):
+    record = row["record"]
+    return {
+        "record": record,
+        "nodes": np.full((row["n"], 2), record, np.float32),
+        "edges": np.arange(row["e"]) + record,
+    }
+
+
+@kind
+def packed_graphs(folder):
+    record = np.arange(70)
+    sizes = {"record": record, "n": 1 + record * record % 7, "e": record * 5 % 11}
+    graphs = js.records(sizes).map(graph)
+    lengths = {"nodes": sizes["n"], "edges": sizes["e"]}
+    return js.packed_records(graphs, lengths=lengths, size={"nodes": 16, "edges": 24}, max_segments=6).repeat().batch(4)
