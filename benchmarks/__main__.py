@@ -9,7 +9,20 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import devices, images, latency, prepare, ragged, raw, remote, scale, streaming, throughput, views
+from benchmarks import (
+    arrays,
+    devices,
+    images,
+    latency,
+    prepare,
+    ragged,
+    raw,
+    remote,
+    scale,
+    streaming,
+    throughput,
+    views,
+)
 from benchmarks.harness import Result
 
 
@@ -26,6 +39,7 @@ WORKLOADS = {
         *(throughput.headline, throughput.local_shards, devices.devices, throughput.windows, throughput.packed),
         *(throughput.buckets, throughput.mixture, throughput.records, throughput.sampler, images.images),
         *(views.selection, views.views, ragged.pairs, ragged.widths, ragged.sequences),
+        *(arrays.chunked, arrays.offsets, arrays.graphs),
         *(latency.share, latency.stall, latency.restart, latency.cold, latency.edits),
         *(remote.remote, remote.quality, streaming.shards, streaming.shared, streaming.litdata, images.remote_images),
         *(prepare.prepare, prepare.conversations, raw.raw, raw.raw_starts, scale.scale, accelerator),

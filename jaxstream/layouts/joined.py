@@ -50,7 +50,7 @@ class JoinedFields:
 
     def row(self, records: list[Any], positions: Array, name: Namer) -> dict[str, Array]:
         """Returns the row of these records, which are at those positions below. `name(i)` says which record i is."""
-        all_leaves = [self._leaves(record, partial(name, number)) for number, record in enumerate(records)]
+        all_leaves = [self._leaves(record, number, name) for number, record in enumerate(records)]
         row = {
             field: np.full(shape, "", dtype) if dtype.hasobject else np.zeros(shape, dtype)
             for field, (shape, dtype) in self.spec.items()
@@ -58,50 +58,45 @@ class JoinedFields:
         for field in self.record_spec:
             values = [leaves[field] for leaves in all_leaves]
             if field in self.size:
-                lengths = self._join(field, values, row[field], self.lengths[field][positions].tolist(), name)
-                row[segment_ids_of(field)][: sum(lengths)] = np.arange(1, len(records) + 1).repeat(lengths)
+                lengths = self._join(field, values, row[field], self.lengths[field][positions], name)
+                row[segment_ids_of(field)][: lengths.sum()] = np.arange(1, len(records) + 1).repeat(lengths)
             else:
                 self._stack(field, values, row[field], name)
         row["index"][: len(records)] = positions
         row["index"][len(records) :] = -1
         return row
 
-    def _leaves(self, record: Any, name: Callable[[], str]) -> dict[str, Any]:
+    def _leaves(self, record: Any, number: int, name: Namer) -> dict[str, Any]:
+        fields = self.record_spec.keys()
+        if type(record) is dict and record.keys() == fields:
+            return record
         leaves = leaves_like(record, self.record_spec)
-        if leaves.keys() != self.record_spec.keys():
-            raise ValueError(
-                f"{name()} has the fields {list(leaves)}, but the first record has {list(self.record_spec)}"
-            )
+        if leaves.keys() != fields:
+            raise ValueError(f"{name(number)} has the fields {list(leaves)}, but the first record has {list(fields)}")
         return leaves
 
-    def _join(self, field: str, values: list[Any], out: Array, stated: list[int], name: Namer) -> list[int]:
+    def _join(self, field: str, values: list[Any], out: Array, stated: Array, name: Namer) -> Array:
         """Writes the values end to end, and returns their lengths."""
         inner = out.shape[1:]
-        lengths = []
-        start = 0
-        for number, value in enumerate(values):
-            array = value if type(value) is np.ndarray else as_array(value, field, partial(name, number))
-            if (array.shape[1:] != inner or array.dtype != out.dtype or not array.ndim) and array.shape != (0,):
-                array = as_array(array, field, partial(name, number))  # Text becomes objects.
-                if array.shape[1:] != inner or array.dtype != out.dtype or not array.ndim:
-                    raise ValueError(
-                        f"field {field!r} of {name(number)} is {array.dtype}{list(array.shape)}, but the first "
-                        f"record's is {out.dtype}[{', '.join(map(str, ('n', *inner)))}]; only the first axis may differ"
-                    )
-            length = len(array)
-            if length > stated[number]:
-                raise ValueError(
-                    f"field {field!r} of {name(number)} has the length {length}, but its stated length is "
-                    f"{stated[number]}; give lengths in the order of the rows, and as they are after any map"
-                )
-            if length:
-                out[start : start + length] = array
-            start += length
-            lengths.append(length)
+        forms = {(value.shape[1:], value.dtype, value.ndim) if type(value) is np.ndarray else None for value in values}
+        if forms != {(inner, out.dtype, out.ndim)}:
+            values = [_joinable(value, field, out, partial(name, number)) for number, value in enumerate(values)]
+        lengths = np.fromiter(map(len, values), np.int64, len(values))
+        if (lengths > stated).any():
+            number = int((lengths > stated).argmax())
+            raise ValueError(
+                f"field {field!r} of {name(number)} has the length {lengths[number]}, but its stated length is "
+                f"{stated[number]}; give lengths in the order of the rows, and as they are after any map"
+            )
+        if values:
+            np.concatenate(values, out=out[: lengths.sum()])
         return lengths
 
     def _stack(self, field: str, values: list[Any], out: Array, name: Namer) -> None:
         shape, dtype = self.record_spec[field]
+        if not shape and dtype.kind in "biuf" and set(map(type, values)) == {dtype.type}:
+            out[: len(values)] = values
+            return
         for number, value in enumerate(values):
             array = as_array(value, field, partial(name, number))
             if array.shape != shape or array.dtype != dtype:
@@ -110,6 +105,19 @@ class JoinedFields:
                     f"{dtype}{list(shape)}; if it is ragged, name it in size and in lengths too"
                 )
             out[number, ...] = array
+
+
+def _joinable(value: Any, field: str, out: Array, record: Callable[[], str]) -> Array:
+    """Returns a value as an array like `out`, but for its length."""
+    array = as_array(value, field, record)
+    if array.shape == (0,):  # An empty list shows no dtype.
+        return np.empty((0, *out.shape[1:]), out.dtype)
+    if not array.ndim or array.shape[1:] != out.shape[1:] or array.dtype != out.dtype:
+        raise ValueError(
+            f"field {field!r} of {record()} is {array.dtype}{list(array.shape)}, but the first record's is "
+            f"{out.dtype}[{', '.join(map(str, ('n', *out.shape[1:])))}]; only the first axis may differ"
+        )
+    return array
 
 
 @dataclass(frozen=True, eq=False)
