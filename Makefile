@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint docs benchmark faults fuzz differential frameworks lowest
+.PHONY: demo test lint docs benchmark faults fuzz differential frameworks maxtext lowest
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples $(VENV)/.has-fast
@@ -27,6 +27,12 @@ benchmark: $(VENV)/.has-benchmark $(VENV)/tokenizers-1
 frameworks:
 	$(MAKE) VENV=$(VENV)-frameworks $(VENV)-frameworks/.has-frameworks
 	$(VENV)-frameworks/bin/python -m pytest tests/frameworks $(ARGS)
+
+# MaxText needs Python 3.12 and many packages, so it has an environment of its own too.
+MAXTEXT_PYTHON ?= python3.12
+maxtext:
+	$(MAKE) PYTHON=$(MAXTEXT_PYTHON) VENV=$(VENV)-maxtext $(VENV)-maxtext/.has-maxtext
+	$(VENV)-maxtext/bin/python -m pytest tests/frameworks/test_maxtext.py $(ARGS)
 
 # The lowest versions that pyproject.toml allows have an environment of their own too. ARGS may name some extras.
 lowest: $(VENV)/.has-lowest

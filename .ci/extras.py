@@ -272,8 +272,8 @@ def check_examples():
     from orbax.checkpoint import v1 as ocp
 
     sys.path.insert(0, str(ROOT / "examples"))  # They import one another.
-    for example in sorted((ROOT / "examples").glob("train_*.py")):
-        runpy.run_path(str(example))  # It only imports, and defines its functions.
+    for name in ("fine_tune", "train_classifier", "train_from_raw", "train_lm"):
+        runpy.run_path(f"{ROOT}/examples/{name}.py")  # It only imports, and defines its functions.
     sys.argv[1:] = [str(ROOT / "README.md")]
     for _ in range(2):  # The second run restores.
         assert runpy.run_path(str(ROOT / "examples/quickstart.py"))["loader"].step == 60

@@ -21,7 +21,7 @@ from uv import find_uv_bin
 
 ROOT = Path(__file__).absolute().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-FOR_CONTRIBUTORS = ("test", "frameworks", "docs", "lint", "lowest", "benchmark")
+FOR_CONTRIBUTORS = ("test", "frameworks", "maxtext", "docs", "lint", "lowest", "benchmark")
 EXTRAS = [name for name in PROJECT["optional-dependencies"] if name not in FOR_CONTRIBUTORS]
 
 # No client may look for a cloud's metadata address, or report its use.
