@@ -31,15 +31,15 @@ from jaxstream.samplers.plain import (
 from jaxstream.samplers.sampler import Sampler
 from jaxstream.samplers.weighted import WeightedRandomSampler
 from jaxstream.sources.filelist import FileList
+from jaxstream.storage.client import Store
 from jaxstream.storage.files import DataError
-from jaxstream.storage.remote import Store
 from jaxstream.streams.stream import stream
 from jaxstream.tokenizing.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from jaxstream.loader.loader import Loader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batches",

@@ -43,6 +43,7 @@ RULES = {
     "stray-quotes": "A TSV file in which a pair of quotes would join several whole rows into one.",
     "classes": "Folders whose names would give labels other than the classes that were meant.",
     "half-records": "Tar members of one key that lie apart, and would become several records.",
+    "credentials": "A file list that is saved with logins or signatures in its addresses.",
     "lost-content": "A chat template that leaves out some of a conversation.",
     "endless-answers": "A chat template that ends an answer with no token, so that a model cannot learn to stop.",
 }

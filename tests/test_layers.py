@@ -5,7 +5,9 @@ import graphlib
 import re
 import sys
 import tomllib
+from collections import Counter
 
+from jaxstream.pipeline.node import Node
 from tests.support import ROOT, finish, start_python
 
 LAYERS = [
@@ -78,3 +80,27 @@ def test_batches_of_records_need_neither_jax_nor_grain_nor_any_extra():
 def test_the_guide_for_contributors_lists_the_folders_in_this_order():
     listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/contributing.md").read_text(), re.MULTILINE)
     assert listed == [name for name in reversed(LAYERS) if (ROOT / "jaxstream" / name).is_dir()]
+
+
+def nodes_of(kind):
+    return [node for tree in MODULES.values() for node in ast.walk(tree) if isinstance(node, kind)]
+
+
+def test_few_statements_do_several_things():
+    assignments = (node for node in nodes_of(ast.Assign) if isinstance(node.value, ast.Tuple))
+    assert sum(any(isinstance(target, ast.Tuple) for target in node.targets) for node in assignments) <= 100
+    assert len(nodes_of(ast.NamedExpr)) <= 60
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(node.name.lstrip("_") for node in nodes_of(ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_a_node_overrides_at_most_eight_members():
+    def subclasses(cls):
+        return {found for child in cls.__subclasses__() for found in (child, *subclasses(child))}
+
+    members = {name for name in vars(Node) if not name.startswith("_")} | {"__repr__"}
+    overridden = {name for cls in subclasses(Node) for name in members & vars(cls).keys()}
+    assert overridden == {"size", "specs", "plan", "find", "history", "spans", "traits", "__repr__"}

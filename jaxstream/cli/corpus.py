@@ -21,7 +21,8 @@ from jaxstream.corpus.kept import Kept
 from jaxstream.corpus.opening import open_unchecked
 from jaxstream.corpus.verify import problems
 from jaxstream.preparing.report import described
-from jaxstream.sources.tables.extents import TEXT, table_formats
+from jaxstream.sources.formats import table_formats
+from jaxstream.sources.tables.block import TEXT
 from jaxstream.tokenizing.chat.rendering import TRAIN_ON
 from jaxstream.tokenizing.tokenizers import as_tokenizer, tokenizer_of
 from jaxstream.tokenizing.vocabfiles import NUMBERS

@@ -9,7 +9,7 @@ from jaxstream.layouts.recordrows import Records
 from jaxstream.layouts.streamed import streamed_records
 from jaxstream.sources.dispatch import open_source
 from jaxstream.sources.source import Options
-from jaxstream.storage.remote import Store
+from jaxstream.storage.client import Store
 from jaxstream.streams.stream import Stream
 
 

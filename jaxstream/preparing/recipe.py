@@ -8,8 +8,7 @@ from typing import Any
 
 from jaxstream import checks
 from jaxstream.saved.recipe import chat_text, options_text, template_text
-from jaxstream.sources.tables.block import Fields
-from jaxstream.sources.tables.extents import TEXT
+from jaxstream.sources.tables.block import TEXT, Fields
 from jaxstream.sources.tables.paths import Name
 from jaxstream.tokenizing.chat.messages import RECORD_FIELDS
 from jaxstream.tokenizing.chat.rendering import TRAIN_ON, Chat

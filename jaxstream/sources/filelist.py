@@ -2,7 +2,6 @@
 
 import copy
 import json
-import logging
 import os
 import re
 from collections import defaultdict
@@ -23,12 +22,19 @@ from jaxstream.saved import filelists, schemas
 from jaxstream.sources import filelabels
 from jaxstream.sources.filelabels import Label
 from jaxstream.storage import filerules
-from jaxstream.storage.addresses import Paths, as_url, name_order, shared_folder, shown, split_query, unpinned
+from jaxstream.storage.addresses import (
+    Paths,
+    as_url,
+    holds_credential,
+    name_order,
+    shared_folder,
+    shown,
+    split_query,
+    unpinned,
+)
 from jaxstream.storage.client import Store
 from jaxstream.storage.finder import Finder
 from jaxstream.storage.remote import address_of
-
-log = logging.getLogger("jaxstream")
 
 
 @dataclass(frozen=True, repr=False)
@@ -252,14 +258,13 @@ class FileList:
     def to_json(self) -> str:
         """Gives the list as JSON text, for `from_json` to read.
 
-        The text holds the paths whole, so a warning is logged if they have a login or a query, as signed URLs do.
+        The text holds the paths whole, so it is refused if they seem to hold a credential, as signed URLs do.
         """
-        risky = next((path for path in self if shown(path) != path), None)
-        if risky:
-            log.warning(
-                "the saved file list holds the login or query of addresses such as %r; keep it as you would a "
-                'password, or give credentials in Store(options={"headers": ...}) instead',
-                shown(risky),
+        for path in filter(holds_credential, self):
+            rules.refuse(
+                "credentials",
+                f"the saved list would hold the login or signature of addresses such as {shown(path)!r}; save the "
+                'plain addresses, and give credentials in Store(options={"headers": ...})',
             )
         saved = {"root": self.root, "names": self.names, "labels": self.labels, "classes": self.classes}
         return json.dumps({"format": filelists.FORMAT, "version": filelists.VERSION, **saved})

@@ -11,6 +11,7 @@ from jaxstream.order.arrays import digest
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _PROTOCOL = re.compile(r"[a-z][a-z0-9+]*://")
+_CREDENTIAL = re.compile(r"(sig|token|key|secret|credential|auth|pass)[^&=]*=|[^&=]{20}", re.IGNORECASE)
 _LOGIN = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/?\s]*@")
 _QUERY = re.compile(r"(?<=\S)\?(?!<hidden )[^\s'\"]+")
 # A pattern cannot have a version. The query is hidden once the address is shown.
@@ -91,6 +92,16 @@ def shown(address: str) -> str:
     path, query = split_query(address)
     hidden = query if not query or query.startswith("?<hidden ") else f"?<hidden {digest(query)[:12]}>"
     return _LOGIN.sub("", path, count=1) + hidden
+
+
+def holds_credential(address: str) -> bool:
+    """Returns whether a web address has a login, or a query with a long value or one that is named like a secret.
+
+    >>> holds_credential("https://example.org/a.bin?sig=1"), holds_credential("https://example.org/a.bin?download=true")
+    (True, False)
+    """
+    path, query = split_query(address)
+    return is_http(address) and (_LOGIN.search(path) is not None or _CREDENTIAL.search(query) is not None)
 
 
 def scrubbed(text: str, address: str, options: Mapping[str, Any]) -> str:

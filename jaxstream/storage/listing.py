@@ -5,14 +5,12 @@ import re
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from jaxstream.storage.addresses import Paths, as_url, as_urls, is_http, is_remote, name_order, shown, split_query
+from jaxstream.storage.addresses import Paths, as_urls, is_http, is_remote, name_order, shown, split_query
 from jaxstream.storage.client import Store
 from jaxstream.storage.files import Checksums, File, LocalFile
 from jaxstream.storage.pool import each
 from jaxstream.storage.remote import RemoteFile
 from jaxstream.storage.trees import LocalTree, RemoteTree, Tree
-
-__all__ = ["as_url"]
 
 MAX_NUMBERED = 1_000_000
 NUMBERED = re.compile(r"\{(\d+)\.\.(\d+)\}")

@@ -14,8 +14,6 @@ from jaxstream.storage.files import HEAD, Checksums, DataError, File
 from jaxstream.storage.pagecache import PAGE
 from jaxstream.storage.pool import Pending
 
-__all__ = ["RemoteFile", "Store", "address_of"]
-
 T = TypeVar("T")
 
 

@@ -47,7 +47,7 @@ class Walk:
     def __init__(
         self, units: Units, maker: Maker, seed: int, place: int, offset: int, *, stride: int, slice_bytes: int
     ) -> None:
-        self._tally = _Tally()
+        self._tally = _Watched()
         slices = _slices(units, maker, place, offset, stride, slice_bytes)
         patience = units.count * (2 if stride == 1 else _TURNS) * stride
         self._units = units.count
@@ -79,7 +79,7 @@ class Walk:
             self._tally.spelled.check_rare(self._tally.documents)
 
 
-class _Tally:
+class _Watched:
     def __init__(self) -> None:
         self.documents = 0
         self.spelled = Spelled()
@@ -116,7 +116,7 @@ def _slices(units: Units, maker: Maker, place: int, skipped: int, stride: int, m
 
 
 def _documents(
-    slices: Iterator[_Slice], maker: Maker, seed: int, units: int, patience: int, tally: _Tally
+    slices: Iterator[_Slice], maker: Maker, seed: int, units: int, patience: int, tally: _Watched
 ) -> Iterator[Document]:
     """It gives up after `patience` places without a document, or after `MOST_BARREN` bytes."""
     fruitful = None

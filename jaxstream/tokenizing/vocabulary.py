@@ -12,8 +12,8 @@ import numpy as np
 from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
-from jaxstream.sources.tables.block import Fields
-from jaxstream.sources.tables.extents import TEXT, cut, open_tables, read_records, with_text
+from jaxstream.sources.tables.block import TEXT, Fields
+from jaxstream.sources.tables.extents import cut, open_tables, read_records, with_text
 from jaxstream.storage.addresses import Paths, as_url
 from jaxstream.storage.client import Store
 from jaxstream.storage.folder import Folder

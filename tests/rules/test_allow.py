@@ -62,7 +62,7 @@ def test_every_rule_is_used_tested_and_in_the_manual():
         return set(re.findall(r"[\w-]+", "".join(path.read_text() for path in folder if path.name != "rules.py")))
 
     source = "".join(path.read_text() for path in (ROOT / "jaxstream").rglob("*.py"))
-    assert set(re.findall(r'\brefuse\(\s*"([\w-]+)"', source)) == set(RULES)
+    assert set(re.findall(r'\b(?:refuse|Refused)\(\s*"([\w-]+)"', source)) == set(RULES)
     assert set(RULES) <= names_in((ROOT / "tests").rglob("test_*.py"))
     printed = re.findall(r"^\| `([\w-]+)` \| (.*?) \|", (ROOT / "docs/refusals.md").read_text(), re.MULTILINE)
     assert printed == list(RULES.items())

@@ -11,7 +11,7 @@ import jaxstream as js
 from tests.sources.test_formats import listed, megatron
 from tests.storage.servers import answer, s3_options
 from tests.storage.test_requests import TOKENS, is_right, rows_at, senders
-from tests.support import command, state_after
+from tests.support import command, refused, state_after
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 
@@ -88,8 +88,12 @@ def test_addresses_that_differ_only_in_their_query_stay_apart(tmp_path, web, cap
     assert list(files) == [f"{web.url}/get.txt?id={i}&key={SECRET}" for i in (1, 2, 3)]
     assert len(js.prepare(files, tmp_path / "out", workers=1, progress=False)) == 3
     assert SECRET not in (tmp_path / "out/manifest.json").read_text()
-    assert js.FileList.from_json(files.to_json()) == files
-    assert "as you would a password" in caplog.text and SECRET not in caplog.text
+    with refused("credentials") as refusal:
+        files.to_json()
+    with js.allow("credentials"):
+        assert js.FileList.from_json(files.to_json()) == files
+    assert SECRET not in caplog.text + str(refusal.value)
+    assert "?id=2" in js.FileList.find(f"{web.url}/get.txt?id={{1..3}}&download=true").to_json()
 
 
 def test_a_store_that_repeats_the_key_in_its_refusal(bucket, s3_proxy):

@@ -6,15 +6,13 @@ from typing import Any
 
 from jaxstream import checks
 from jaxstream.sources.formats import Format, format_by_name, table_formats
-from jaxstream.sources.tables.block import BATCH, TEXT, Fields, RecordBlock
+from jaxstream.sources.tables.block import BATCH, Fields, RecordBlock
 from jaxstream.sources.tables.partitions import partitions
 from jaxstream.sources.tables.paths import Missing, Name
 from jaxstream.sources.tables.table import FileTable, Table
 from jaxstream.storage.addresses import is_remote
 from jaxstream.storage.files import DataError, File
 from jaxstream.storage.pool import each
-
-__all__ = ["SKIP_MISSING", "TEXT", "cut", "open_tables", "read_records", "table_formats", "with_text"]
 
 SKIP_MISSING = "to skip and count such records, give skip_missing=True (--skip-missing)"
 

@@ -15,10 +15,10 @@ from typing import Any
 
 from jaxstream import checks
 from jaxstream.storage.addresses import as_url, shown
+from jaxstream.storage.client import Store
 from jaxstream.storage.files import HEAD, DataError, File
 from jaxstream.storage.kinds import kind_of
 from jaxstream.storage.listing import find_file
-from jaxstream.storage.remote import Store
 
 MAX_DOCUMENT = 1 << 30
 COMPRESSED = (".gz", ".zst", ".zstd", ".xz", ".bz2")
