@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 current = object()
 """An object that stands for this process. Unlike a process id, it is never used again."""
+is_forked = False
+"""Whether this process is a fork of one that had imported jaxstream, and so may lack threads that others rely on."""
 
 
 class PerProcess(Generic[T]):
@@ -44,8 +46,9 @@ _inherited: list[Any] = []  # A child keeps its parent's values, since freeing a
 
 
 def _after_fork() -> None:
-    global current
+    global current, is_forked
     current = object()
+    is_forked = True
     _inherited.extend([vars(holder).pop("value", None) for holder in list(_holders)])
 
 

@@ -187,7 +187,7 @@ class _Segments(NamedTuple):
 def _segments(slots: _Slots, cuts: Array, ids: Array) -> _Segments:
     """A segment starts with each piece, at each cut, and at each delimiter among the `ids`, if they have been read."""
     pieces = slots.pieces
-    starts = [slots.first[pieces.slots > 0], [slots.size]]
+    starts: list[Array] = [slots.first[pieces.slots > 0], np.array([slots.size])]
     if len(cuts):
         starts.append(cuts + slots.first.repeat(pieces.cuts))
     for delimiter in set(pieces.delimiter.tolist()) - {-1}:

@@ -199,7 +199,7 @@ class TokenGroup:
     def _read(self, first: int, stop: int, wanted: _Wanted) -> dict[str, Array]:
         low = self._before[first]
         high = self._before[stop]
-        arrays, fill = self._begun.pop(first, None) or self._filling(first, stop, wanted)
+        arrays, fill = self._begun.pop(first) if first in self._begun else self._filling(first, stop, wanted)
         if not fill():
             self._refuse(low.runs, high.runs)
         for role in wanted.scalars:

@@ -27,12 +27,12 @@ _compiling = UnbrokenWork()
 
 
 @functools.lru_cache(256)
-def cutter_for(specs: tuple[jax.ShapeDtypeStruct, ...], x64: bool) -> "Cutter":
+def cutter_for(specs: tuple[jax.ShapeDtypeStruct, ...], x64: bool) -> "BatchCutter":
     """Returns the one cutter that this process has for such batches, so that a new loader does not compile again."""
-    return Cutter(specs, x64)
+    return BatchCutter(specs, x64)
 
 
-class Cutter:
+class BatchCutter:
     """Makes `BATCHES` batches with the fields `specs` at once. Each array has its own buffer, so it can be donated."""
 
     def __init__(self, specs: tuple[jax.ShapeDtypeStruct, ...], x64: bool) -> None:
@@ -93,7 +93,7 @@ class Cutter:
         return [tuple(map(functools.partial(_joined, batch), self._specs, parts)) for batch in range(count)]
 
 
-def is_in_device_memory(sharding: Sharding) -> bool:
+def is_in_device_memory(sharding: Any) -> bool:
     return all(sharding.memory_kind == device.default_memory().kind for device in sharding.addressable_devices)
 
 

@@ -15,7 +15,7 @@ import jax
 from jaxstream import rules
 from jaxstream.loader.placement import Placement
 from jaxstream.loader.schedule import Schedule
-from jaxstream.loader.smallsteps import AT_ONCE, READ_BYTES, ROOM, Held, SmallSteps, placed_together
+from jaxstream.loader.smallsteps import READ_BYTES, ROOM, Held, SmallSteps, placed_together
 from jaxstream.loader.stacks import read_stack
 from jaxstream.loader.workers import Workers
 from jaxstream.pipeline.node import Node
@@ -76,10 +76,10 @@ class Placed(NamedTuple):
     """How much of the feed's room it takes until the loop has it."""
 
 
-class _Made(NamedTuple):
+class _Handover(NamedTuple):
     """What the thread hands over: a batch on the devices, or small ones to be placed. The rest is for each batch."""
 
-    batch: dict[str, Any] | None
+    batches: list[dict[str, Any]]
     held: Held | None
     steps: int
     failed_rows: int
@@ -118,7 +118,7 @@ class Feed:
         self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()  # What `_make` has given or raised.
         self._collected: deque[Any] = deque()  # The next few of those, each `Placed` or an error.
         self._small_steps = SmallSteps(placement) if options.prefetch else None
-        self._is_holding = False  # Whether the last batch was held, so that the next few may be read together.
+        self._at_once = 1  # How many steps may be read together, which is more than one while batches are held.
         # The room has `prefetch` times `ROOM` units. Only one thread writes each of these counts.
         self._room_filled = 0
         self._room_freed = 0
@@ -135,12 +135,12 @@ class Feed:
     def _read_next(self, step: int) -> tuple[Steps, int]:
         """Returns what one `next` gives from this step on, or several do, and how many steps each of them has."""
         if not self._placement.stacked:
-            return self._read(step, min(AT_ONCE, self.end - step) if self._is_holding else 1), 1
+            return self._read(step, min(self._at_once, self.end - step)), 1
         count = self._schedule.steps_at_once(step, self.end)
         stack = read_stack(self._read, range(step, step + count))
         return one_step(stack.size, stack.arrays), count
 
-    def _make(self, step: int) -> Iterable[_Made]:
+    def _make(self, step: int) -> Iterable[_Handover]:
         """Reads one or more batches, from this step on. Those that are not held are placed as they are asked for."""
         began = time.perf_counter()
         self._job.failed_rows = 0
@@ -157,11 +157,11 @@ class Feed:
         held = None
         if self._small_steps is not None and self._small_steps.is_quick(self._taken):
             held = self._small_steps.held(read, (self.end - step) // steps)
-        self._is_holding = held is not None
+        self._at_once = 1 if held is None else held.readable_at_once
         if held is not None:
-            return [_Made(None, held, steps, failed_rows, min(held.nbytes * self._options.prefetch, ROOM))]
+            return [_Handover([], held, steps, failed_rows, min(held.nbytes * self._options.prefetch, ROOM))]
         batches = (self._put(step + number, read, number) for number in range(read.length))
-        return (_Made(batch, None, steps, failed_rows, ROOM) for batch in batches)
+        return (_Handover([batch], None, steps, failed_rows, ROOM) for batch in batches)
 
     def _put(self, step: int, read: Steps, number: int) -> dict[str, Any]:
         with self._transferring(step):
@@ -250,24 +250,24 @@ class Feed:
             _warn_of_wait(step, self._options.warn_after, self._job.waiting_for or self._doing)
             entries = [self._ready.get()]
         held: list[Held] = []
+        count = 0
         with contextlib.suppress(queue.Empty):
-            count = 0
-            while isinstance(entries[-1], _Made) and entries[-1].held is not None:
+            while isinstance(entries[-1], _Handover) and entries[-1].held is not None:
                 held.append(entries[-1].held)
                 count += held[-1].length
-                if count >= AT_ONCE or count * held[-1].nbytes >= READ_BYTES:
+                if held[-1].are_enough(count):
                     break
                 entries.append(self._ready.get_nowait())
         self._job.check()
-        batches: list[list[dict[str, Any]]] = []
         if held:
             with self._transferring(step):
-                batches = placed_together(held, self._placement)
-        if len(held) < len(entries) and isinstance(entries[-1], _Made):
-            batches.append([entries[-1].batch])
-        for made, own in zip(entries, batches, strict=False):
-            self._collected.extend([Placed(batch, made.steps, made.failed_rows, made.room) for batch in own])
-        self._collected.extend(entries[len(batches) :])  # An error, if that is what came last.
+                for made, batches in zip(entries, placed_together(held, self._placement), strict=False):
+                    made.batches.extend(batches)
+        for made in entries:
+            if isinstance(made, BaseException):
+                self._collected.append(made)
+            else:
+                self._collected += [Placed(batch, made.steps, made.failed_rows, made.room) for batch in made.batches]
 
     def _make_here(self, step: int) -> Placed:
         began = time.perf_counter()
@@ -280,8 +280,7 @@ class Feed:
         waited = time.perf_counter() - began
         if waited > self._options.warn_after:
             _warn_of_wait(step, waited, f"{_READING}, with no prefetch")
-        assert made.batch is not None
-        return Placed(made.batch, made.steps, made.failed_rows)
+        return Placed(made.batches[0], made.steps, made.failed_rows)
 
     def close(self) -> None:
         self._job.cancelled.set()

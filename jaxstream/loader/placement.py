@@ -51,7 +51,6 @@ class Placement:
             if unknown:
                 raise ValueError(f"there is a sharding for {sorted(unknown)}, but the fields are {list(specs[0])}")
         self.stacked = arrangement.stacked
-        self.is_forked = False
         self.x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
         self.refusals: dict[tuple[str, Spec], str] = {}
         """The fields that cannot be placed, and why."""
@@ -98,7 +97,6 @@ class Placement:
                 "this loader was made before os.fork, and JAX cannot reach an accelerator after one; start the "
                 "process with the method 'spawn', or read NumPy arrays there with batches[step]"
             )
-        self.is_forked = True
         for field in self._fields.values():
             field.make_array = _from_aligned_copies
 

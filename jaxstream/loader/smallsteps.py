@@ -12,19 +12,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxstream import perprocess
 from jaxstream.checks import Array
-from jaxstream.loader.cutting import BATCHES, Cutter, cutter_for, is_in_device_memory
+from jaxstream.loader.cutting import BATCHES, BatchCutter, cutter_for, is_in_device_memory
 from jaxstream.loader.placement import PlacedField, Placement
 from jaxstream.pipeline.reader import Steps
 
 ROOM = 6 << 20
-"""The bytes of small batches at which the thread stops reading. With the two limits below, they stay within 16 MiB."""
+"""The bytes of small batches at which the thread stops reading. One more read, and the copies on the devices, keep
+them within 16 MiB."""
 READ_BYTES = 2 << 20
 """The most that is read in one call."""
-_LARGEST = 256 << 10  # One cut is made of 16 batches, which for a moment are both in NumPy and on the devices.
+_LARGEST = 256 << 10  # The bytes of a batch that still counts as small.
 _MOST_HELD = 256  # However small the batches are.
-AT_ONCE = 4 * BATCHES
-"""How many batches are read, or placed, at a time."""
+_AT_ONCE = 4 * BATCHES  # How many batches are read, or placed, at a time.
 
 _QUICK = 0.003  # A loop whose steps take longer than this gives the thread time enough to place them one by one.
 _TIMED = 32  # The loop's pace is judged over this many steps.
@@ -36,16 +37,22 @@ _FEWEST = 4  # Fewer batches than this are placed one by one.
 class Held(NamedTuple):
     """Some consecutive batches of one shape, in the dtypes that are delivered. Each array is [batches, ...]."""
 
-    cutter: Cutter
+    cutter: BatchCutter
     fields: dict[str, PlacedField]
     size: int
     length: int
     arrays: dict[str, Array]
+    nbytes: int
+    """What each batch counts for against `ROOM`."""
 
     @property
-    def nbytes(self) -> int:
-        """What each batch counts for against `ROOM`."""
-        return max(self.cutter.nbytes, ROOM // _MOST_HELD)
+    def readable_at_once(self) -> int:
+        """How many batches like these may be read in one call."""
+        return min(_AT_ONCE, READ_BYTES // self.nbytes)
+
+    def are_enough(self, count: int) -> bool:
+        """Returns whether so many batches like these are as many as should be placed at a time."""
+        return count >= _AT_ONCE or count * self.nbytes >= BATCHES * _LARGEST
 
 
 class SmallSteps:
@@ -56,7 +63,7 @@ class SmallSteps:
         self._since = time.monotonic()
         self._taken_then = 0
         self._is_quick = False
-        self._cutters: dict[tuple[Any, ...], Cutter | None] = {}
+        self._cutters: dict[tuple[Any, ...], BatchCutter | None] = {}
 
     def is_quick(self, taken: int) -> bool:
         """Returns whether the loop has lately been quick, given how many batches it has taken in all."""
@@ -78,6 +85,10 @@ class SmallSteps:
         cutter = self._cutters[key]
         if cutter is None:
             return None
+        # A host's rows are larger than its devices' parts if other hosts hold some of each row.
+        nbytes = max(cutter.nbytes, sum(stack[0].nbytes for stack in read.arrays.values()), ROOM // _MOST_HELD)
+        if nbytes > _LARGEST:
+            return None
         cutter.wanted += read.length
         if not cutter.is_compiled and cutter.wanted >= max(_WANTED, _WORTHWHILE - to_come):
             self._cutters[key] = None
@@ -87,16 +98,16 @@ class SmallSteps:
         if cutter.is_compiled:
             with contextlib.suppress(Exception):  # Placed one by one, each batch raises only its own error.
                 arrays = {name: field.narrowed(read.arrays[name]) for name, field in fields.items()}
-                return Held(cutter, fields, read.size, read.length, arrays)
+                return Held(cutter, fields, read.size, read.length, arrays, nbytes)
         return None
 
-    def _cutter(self, fields: list[PlacedField], steps: int) -> Cutter | None:
-        if self._placement.is_forked:  # A forked process lacks the threads on which JAX runs a call.
+    def _cutter(self, fields: list[PlacedField], steps: int) -> BatchCutter | None:
+        if perprocess.is_forked:  # It may lack the threads on which JAX runs a call.
             return None
         if not all(field.sharding is not None and is_in_device_memory(field.sharding) for field in fields):
             return None  # The size of a batch of text is not known.
         cutter = cutter_for(tuple(field.spec(steps) for field in fields), self._placement.x64)
-        return cutter if 0 < cutter.nbytes <= _LARGEST else None
+        return cutter if cutter.nbytes else None  # A host outside the mesh has nothing to place.
 
 
 def placed_together(held: Sequence[Held], placement: Placement) -> list[list[dict[str, Any]]]:
@@ -115,7 +126,7 @@ def placed_together(held: Sequence[Held], placement: Placement) -> list[list[dic
 
 
 def _placed(held: list[Held], placement: Placement) -> list[dict[str, Any]]:
-    cutter, fields, size, _, arrays = held[0]
+    cutter, fields, size, _, arrays, _ = held[0]
     if len(held) > 1:
         arrays = {name: np.concatenate([entry.arrays[name] for entry in held]) for name in fields}
     count = sum(entry.length for entry in held)

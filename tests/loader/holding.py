@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxstream as js
+from jaxstream import perprocess
 from jaxstream.loader import cutting, smallsteps
 from tests.cluster import local_pieces
 
@@ -18,15 +19,16 @@ def hold_at_once(patch):
     """Takes any loop for a quick one, from its first steps on. Returns a list of how many batches each cut gave."""
     for name, value in {"_QUICK": 1e6, "_TIMED": 1, "_WANTED": 0, "_WORTHWHILE": 0}.items():
         patch.setattr(smallsteps, name, value)
+    patch.setattr(perprocess, "is_forked", False)  # The tests fork hosts from a server that has not started JAX.
     counts = []
-    cut = cutting.Cutter.cut
+    cut = cutting.BatchCutter.cut
 
     def counted(*arguments):
         batches = cut(*arguments)
         counts.append(len(batches))
         return batches
 
-    patch.setattr(cutting.Cutter, "cut", counted)
+    patch.setattr(cutting.BatchCutter, "cut", counted)
     return counts
 
 
