@@ -138,10 +138,11 @@ class AtOffsets(Computed):
         return Distinct(as_one_batch(self.fields.below, places, self.fields.record_spec), which.reshape(records.shape))
 
     def prefetch(self, indices: Array) -> None:
-        if not self.fetches_ahead:
+        groups = self.fields.groups
+        if not self.fetches_ahead or all(group.source is not None and group.source.at_hand for group in groups):
             return
         records, _ = self._records(indices)
-        for number, group in enumerate(self.fields.groups):
+        for number, group in enumerate(groups):
             if group.source is None:
                 self._fetched.start((number, indices.tobytes()), self._distinct(indices, records[:, group.columns]))
             else:

@@ -19,6 +19,8 @@ from jaxstream.order.offsetrows import OffsetRows
 from jaxstream.order.runs import Runs
 from jaxstream.pipeline.layout import MAX_SEQ_LEN, finite
 from jaxstream.pipeline.node import Node
+from jaxstream.sources.arraystores import chunked_array
+from jaxstream.storage.blocks import Cache
 
 _FARTHEST = 2**40
 
@@ -131,15 +133,16 @@ def _report_unused(layout: Sequences, first_remedy: str) -> None:
         )
 
 
-def _checked_key(rows: Node, name: str, given: Any) -> str | Array | None:
-    """Returns the argument `time` or `group`, as a field's name or an array."""
+def _checked_key(rows: Node, name: str, given: Any) -> Any:
+    """Returns the argument `time` or `group`, as a field's name or an array, which may be a lazy one."""
     if given is None or (isinstance(given, str) and not rows.end):
         return None
     if isinstance(given, str):
         spec = rows.specs()[0]
         shape = (rows.end, *spec[checks.choice(name, given, spec)].shape)
     else:
-        given = np.asarray(given)
+        lazy = chunked_array(given, name, Cache(0))  # With no room for a chunk, it is read by slices.
+        given = np.asarray(given) if lazy is None else lazy
         shape = given.shape
     if shape != (rows.end,):
         raise ValueError(f"{name} has the shape {shape}; it needs one value for each of {rows.end} records")

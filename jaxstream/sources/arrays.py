@@ -40,6 +40,7 @@ class Arrays(Source):
             raise ValueError(f"records need one or more fields, all of one length, but the lengths are {lengths}")
         self._length = next(iter(lengths.values()))
         self._lazy = {name: held for name, held in sorted(self._held.items()) if isinstance(held, LazyArray)}
+        self.at_hand = not self._lazy
         if self._lazy:  # Where the chunks differ, those of the largest array cost most to read twice.
             self.group_edges = max(self._lazy.values(), key=lambda array: array.nbytes).group_edges
 
@@ -88,15 +89,15 @@ class Arrays(Source):
     @cached_property
     def fingerprint(self) -> str:
         samples = {name: array.sample() for name, array in self._lazy.items()}
-        return self._hashed(samples) + FEW_ROWS * any(sample is not None for sample in samples.values())
+        return self._digest(samples) + FEW_ROWS * any(sample is not None for sample in samples.values())
 
     @property
     def former_fingerprint(self) -> str:
         if not self.fingerprint.endswith(FEW_ROWS):
             return self.fingerprint
-        return fingerprint_by_rows(self._held["data"]) if self._lone else self._hashed({})
+        return fingerprint_by_rows(self._held["data"]) if self._lone else self._digest({})
 
-    def _hashed(self, samples: Mapping[str, Array | None]) -> str:
+    def _digest(self, samples: Mapping[str, Array | None]) -> str:
         """Returns a hash of each array's sample, or if it has none, of as many of its rows as are quick to hash."""
         parts: list[Array | bytes | str] = []
         for name, array in sorted(self._arrays().items()):

@@ -23,6 +23,8 @@ class Source(ABC):
 
     group_edges: Array | None = None
     """Where the groups of records that are decoded together start, if there are such groups."""
+    at_hand = False
+    """Whether the records are in memory or mapped, so that `prefetch` has nothing to do."""
     runs_code = False
     """Whether a record is made by code that may fail on it alone: a user's, or a decoder. A masked one is not read."""
     transient = False

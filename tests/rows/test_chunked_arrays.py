@@ -136,6 +136,13 @@ def test_a_dataset_gives_its_variables_or_the_columns_named(path, reads):
         js.records(dataset(path), columns=["z"])
 
 
+def test_times_may_be_a_lazy_array_and_one_of_the_wrong_shape_is_not_read(path, reads):
+    assert len(js.sequences(VALUES, 3, time=group(path)["time"], max_gap=6, group=dataset(path)["y"] // 30)) == 56
+    with pytest.raises(ValueError, match=r"time has the shape \(60, 4\)"):
+        js.sequences(VALUES, 3, time=group(path)["x"])
+    assert chunks_read(reads) == []
+
+
 def test_a_field_that_is_not_selected_is_never_fetched(path, reads):
     assert len(list(js.records(dataset(path, chunks=None)).batch(5).select("y"))) == 12
     assert chunks_read(reads) == [] and chunks_read(reads, "y") == [0, 1, 2]
