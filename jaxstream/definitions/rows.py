@@ -7,16 +7,18 @@ import numpy as np
 
 from jaxstream import checks, rules
 from jaxstream.definitions.batches import Batches
-from jaxstream.definitions.definition import Definition
+from jaxstream.definitions.definition import Definition, node_of
 from jaxstream.gather.gather import Gather
 from jaxstream.inspecting.answers import check_answers_fit
 from jaxstream.inspecting.leaks import parts_apart
 from jaxstream.order.ramp import Ramp
 from jaxstream.order.shares import split_ranges
 from jaxstream.pipeline.batch import Batched
+from jaxstream.pipeline.filtered import Filtered, filtered
 from jaxstream.pipeline.lengths import shortened
 from jaxstream.pipeline.map import mapped
 from jaxstream.pipeline.node import Places, refuse_streams
+from jaxstream.pipeline.paddedfields import with_padded_fields
 from jaxstream.pipeline.sample import Sampled
 from jaxstream.pipeline.split import Split
 from jaxstream.samplers.blocks import BlockShuffle, GroupShuffle, WholeBlockShuffle
@@ -128,8 +130,31 @@ class Rows(Definition):
         return Rows(self._repeated(epochs))
 
     @rules.remembering
-    def split(self, weights: Iterable[float]) -> list["Rows"]:
-        """Cuts the rows into contiguous parts, such as one for training and one for validation.
+    def filter(self, keep: Any, *, columns: Iterable[str] | None = None) -> "Rows":
+        """Returns the rows where `keep` is true, in their own order.
+
+        They are chosen once, by this call, and each takes 8 bytes on every host. For a function that takes one pass,
+        which is cached if the rows come from record files. The rows keep their groups for `shuffle_blocks`, and
+        `explain` and `find` go on naming the original records. They must be finite, so filter before `repeat`.
+
+        Args:
+            keep: A boolean for each row, or a function that takes a dict with an array for each field, of many rows
+                at a time, and returns a boolean for each of those. A row's answer must depend on that row alone. A
+                list column, or an array that a `map` returns, comes as an array of objects with an array in each.
+            columns: The fields that the function gets, by default all. Of a table, only these are read.
+
+        Examples:
+            >>> rows = js.records({"x": np.arange(6), "score": np.array([9, 1, 8, 2, 7, 3])})
+            >>> good = rows.filter(lambda columns: columns["score"] > 5, columns=["score"])
+            >>> good.batch(3)[0]["x"].tolist(), len(rows.filter(np.arange(6) < 2))
+            ([0, 2, 4], 2)
+        """
+        self._epoch_size("filter")
+        return Rows(filtered(self._node, keep, columns))
+
+    @rules.remembering
+    def split(self, weights: Iterable[float], *, seed: int | None = None) -> list["Rows"]:
+        """Cuts the rows into parts, such as one for training and one for validation.
 
         Each part holds the same rows in every epoch. After a shuffle, those are a random share of the rows, and come in
         a new order in each epoch. No two parts may share a record or a document. So a split after `repeat`, or of
@@ -138,6 +163,8 @@ class Rows(Definition):
 
         Args:
             weights: The relative sizes of the parts, such as `[9, 1]`.
+            seed: Without it the parts are contiguous. With it they hold the rows that they would after `shuffle(seed)`,
+                but as a `filter` does: in their own order, and with their groups for `shuffle_blocks`.
 
         Returns:
             A list of rows, with one entry for each weight.
@@ -152,9 +179,13 @@ class Rows(Definition):
         size = self._epoch_size("split")
         spans = split_ranges(size, weights)
         guarded = rules.applies("leak")
+        drawn = self._node if seed is None else node_of(self.shuffle(seed))
         if guarded:
-            spans = parts_apart(self._node, spans)
-        return [Rows(Split((self._node,), span, size, reorders=guarded)) for span in spans]
+            spans = parts_apart(drawn, spans)
+        if seed is None:
+            return [Rows(Split((self._node,), span, size, reorders=guarded)) for span in spans]
+        order = RandomSampler(size, seed=seed)
+        return [Rows(Filtered((self._node,), np.sort(order.at(span)))) for span in spans]
 
     @rules.remembering
     def map(self, fn: Callable[[Any], Any], *, on_error: str = "raise") -> "Rows":
@@ -166,7 +197,8 @@ class Rows(Definition):
 
         Args:
             fn: Takes a row and returns the new one. The result must depend on the row alone, and must have the same
-                fields, shapes and dtypes every time, except in the `lengths` of `bucketed`. It may edit its argument.
+                fields, shapes and dtypes every time, except along the axes that `batch(pad=)` or `bucketed` pads. It
+                may edit its argument.
             on_error: With `"raise"`, an error in `fn` is raised at its step. With `"mask"`, it is logged, and the row
                 becomes a filler row of its batch. A failed read is raised all the same, and so is an error once `fn`
                 has failed on more than a quarter of its recent rows.
@@ -213,6 +245,8 @@ class Rows(Definition):
         size: int | Mapping[int, int],
         *,
         seq_len: int | Mapping[int, int] | None = None,
+        pad: Mapping[str, int] | None = None,
+        overlong: str = "error",
         drop_remainder: bool = False,
         mask_field: str = "mask",
     ) -> Batches:
@@ -227,6 +261,10 @@ class Rows(Definition):
             seq_len: A shorter length for windows or packed documents, or a dict, `{first step: length}`. Define the
                 rows at the longest length. A step takes whole rows and cuts each into equal parts, so the tokens come
                 in one order whatever the schedule. Each length must divide the rows' own, and `size` counts the parts.
+            pad: A length for each field whose first axis varies, such as a list column or what a `map` returns. The
+                field is padded with zeros to that length, and `FIELD_lengths` says how many entries are its own.
+            overlong: What happens to a field that is longer than `pad` says. `"error"` raises at its step,
+                `"truncate"` keeps its start, and `"keep_end"` keeps its end.
             drop_remainder: Whether to leave out a last batch that would need filler rows.
             mask_field: The name of the boolean field that is true in real rows and false in filler rows. Change it if
                 the rows have a `mask` of their own.
@@ -237,12 +275,21 @@ class Rows(Definition):
         Examples:
             >>> js.records({"x": np.arange(1, 4)}).batch(2)[1]
             {'x': array([3, 0]), 'mask': array([ True, False])}
+            >>> batch = js.records([{"x": [7]}, {"x": [8, 9]}]).batch(2, pad={"x": 3})[0]
+            >>> batch["x"].tolist(), batch["x_lengths"].tolist()
+            ([[7, 0, 0], [8, 9, 0]], [1, 2])
             >>> rows = js.windows(js.write_tokens(folder / "nine", [range(9)]), 4)
             >>> [batch["targets"].tolist() for batch in rows.batch({0: 2, 1: 1}, seq_len={0: 2, 1: 4})]
             [[[1, 2], [3, 4]], [[5, 6, 7, 8]]]
         """
         sizes = Ramp(size)
         drop = checks.flag("drop_remainder", drop_remainder)
+        if pad is not None and pad != {}:
+            if seq_len is not None:
+                raise ValueError("seq_len is for rows of tokens, and pad is for records; give one of them")
+            return Batches(Batched((with_padded_fields(self._node, pad, overlong),), sizes, drop, mask_field))
+        if overlong != "error":
+            raise ValueError('overlong is for the fields in pad; give their lengths, as in pad={"history": 50}')
         if seq_len is None:
             return Batches(Batched((self._node,), sizes, drop, mask_field))
         batches = shortened(self._node, sizes, Ramp(seq_len, "seq_len"), drop, mask_field)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxstream.checks import Array
 from jaxstream.corpus.selecting import share_documents
 from jaxstream.corpus.tokens import Tokens
 from jaxstream.pipeline.concatenated import identity_of
@@ -28,9 +29,9 @@ class Overlap(enum.IntEnum):
     ANYWHERE = 2
 
 
-def leaf_visits(node: Node, parts: Iterable[range]) -> list[Visit]:
-    """Returns what these positions of a node read of the leaves."""
-    return [visit for part in parts for visit in visits(node, part.start, part.stop) if not visit.node.parents]
+def leaf_visits(node: Node, parts: Iterable[range], only: Array | None = None) -> list[Visit]:
+    """Returns what these positions of a node read of the leaves, or what `only` those of them do."""
+    return [visit for part in parts for visit in visits(node, part.start, part.stop, only) if not visit.node.parents]
 
 
 class Comparison:
@@ -68,7 +69,7 @@ class Comparison:
                 break
             traits = ours.node.traits
             sharing = Sharing.ANY if any(map(self._repeats, traits.repeat_tests)) else traits.sharing
-            apart = ours.stop <= theirs.start or theirs.stop <= ours.start
+            apart = not ours.meets(theirs)
             if apart and sharing == Sharing.NEIGHBOURS and ours.node.parents:
                 return Overlap.AT_THE_CUT
             # A cut between two windows parts one document, but gives no target to both sides.

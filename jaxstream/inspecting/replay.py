@@ -43,8 +43,8 @@ def _replays(comparison: Comparison, before: Visit, later: Visit) -> bool:
     if _seed(before) != _seed(later):
         return False
     if comparison.same_order(before.node, later.node):
-        return max(before.start, later.start) < min(before.stop, later.stop)
-    ours, theirs = (leaf_visits(each.node, [range(each.start, each.stop)]) for each in (before, later))
+        return before.meets(later)
+    ours, theirs = (leaf_visits(each.node, [range(each.start, each.stop)], each.only) for each in (before, later))
     if any(_is_picked_from(leaf) for leaf in (*ours, *theirs)):
         return False
     return comparison.overlap(ours, theirs) == Overlap.ANYWHERE

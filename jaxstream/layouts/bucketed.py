@@ -20,7 +20,7 @@ def bucketed(
     source: Corpus | Rows,
     target: Corpus | None = None,
     *,
-    lengths: Mapping[str, Any] | None = None,
+    lengths: Mapping[str, Any] | str | None = None,
     widths: str = "shared",
     batch_size: int | None = None,
     tokens_per_batch: int | None = None,
@@ -47,8 +47,9 @@ def bucketed(
     Args:
         source: A corpus, or finite rows with fields whose first axis varies in length.
         target: A parallel corpus, whose document i goes with document i of `source`.
-        lengths: For rows, a dict that gives each varying field's length in every row. A row may turn out shorter than
-            this says, but not longer.
+        lengths: For rows, a dict that gives each varying field's length in every row, as an array or as the name of a
+            column, which is read in one cached pass. A list column's name alone gives its own lengths. A row may turn
+            out shorter than this says, or longer as far as its bucket has room.
         widths: For two corpora, `"shared"` pads both sides to one width, and `"separate"` gives each side its own.
             The fields of rows always have their own.
         batch_size: The number of rows in every batch. Give either this or `tokens_per_batch`.

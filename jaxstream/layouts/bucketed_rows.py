@@ -12,6 +12,7 @@ from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.gather.pieces import BatchForm, Pieces, SourceUse
 from jaxstream.gather.results import Results
+from jaxstream.layouts.listedlengths import listed_lengths
 from jaxstream.order.arrays import digest, groups, matches
 from jaxstream.order.hashing import keyed
 from jaxstream.pipeline.batch import batch_spec
@@ -21,19 +22,21 @@ from jaxstream.pipeline.layout import Census, Derived, finite, pinned, without_n
 from jaxstream.pipeline.map import Mapped, mapped
 from jaxstream.pipeline.node import Node, ParentSpan, Places, Specs
 from jaxstream.pipeline.traits import Traits
-from jaxstream.sources.fields import Spec, as_array, from_first, leaves_like, spec_of
+from jaxstream.sources.fields import Spec, from_first, leaves_like, spec_of
+from jaxstream.sources.ragged import LENGTH, ragged_value
 from jaxstream.storage.buffers import new_array
 
 MAX_FIELDS = 32
-_COUNT = Spec((), np.dtype(np.int32))
 _CANDIDATES = 8192  # Widths that are tried as boundaries. Audio has far more distinct lengths than text.
 _AT_ONCE = 256  # Steps that `find` looks through at a time.
 
 
-def _stated(lengths: Any, count: int) -> Array:
+def _stated(rows: Node, lengths: Any) -> Array:
     if not isinstance(lengths, Mapping) or not lengths:
         raise TypeError('buckets of rows need each ragged field\'s lengths, as in lengths={"audio": frames}')
     checks.integer("the number of ragged fields", len(lengths), 1, MAX_FIELDS)
+    count = rows.end
+    lengths = {name: listed_lengths(rows, each) if isinstance(each, str) else each for name, each in lengths.items()}
     stated = [checks.indices(f"the lengths of {name!r}", each, 2**31, ValueError) for name, each in lengths.items()]
     for name, values in zip(lengths, stated, strict=True):
         if values.shape != (count,):
@@ -61,7 +64,8 @@ def _paddings(pad_id: Any, ragged: dict[str, Spec]) -> dict[str, Any]:
 
 def bucketed_rows(rows: Node, lengths: Any, options: BucketOptions, pad_id: Any) -> "BucketedRows":
     count = checks.integer("the number of rows", finite(rows, "bucketed").end, 0, checks.MAX_ID)
-    stated = _stated(lengths, count)
+    lengths = {lengths: lengths} if isinstance(lengths, str) else lengths
+    stated = _stated(rows, lengths)
     fields = list(lengths)
     for timing in rows.traits.scattered().timings:
         timing.check_unmoved()
@@ -85,6 +89,11 @@ def _row_spec(reading: Mapped, fields: list[str], lengths: Array) -> dict[str, S
     for name in fields:
         if name not in spec:
             raise ValueError(f"there are lengths for {name!r}, but the rows have the fields {list(spec)}")
+        if not spec[name].shape and spec[name].dtype.kind in "iu":
+            raise TypeError(
+                f"field {name!r} holds one number a row, so it cannot be padded; if it counts the entries of another "
+                f"field, give lengths={{field: {name!r}}}"
+            )
         if not spec[name].shape or spec[name].dtype.hasobject:
             raise TypeError(f"field {name!r} is not an array of numbers, so it cannot be padded; decode it with map")
     for name in ("index", "mask", *(f"{name}_lengths" for name in fields)):
@@ -121,7 +130,7 @@ class BucketedRows(Derived):
             spec = dict(self.spec)
             for name, width in zip(self.fields, widths, strict=True):
                 spec[name] = Spec((width, *self.spec[name].shape[1:]), self.spec[name].dtype)
-            specs.append({**spec, **{f"{name}_lengths": _COUNT for name in self.fields}, "index": _COUNT})
+            specs.append({**spec, **{f"{name}_lengths": LENGTH for name in self.fields}, "index": LENGTH})
         return specs
 
     @cached_property
@@ -162,7 +171,14 @@ class BucketedRows(Derived):
         if leaves.keys() != self.spec.keys():
             raise ValueError(f"{name()} has the fields {list(leaves)}, but the first record has {list(self.spec)}")
         for field, stated in zip(self.fields, self.lengths[:, position].tolist(), strict=True):
-            array = _checked(leaves[field], field, stated, spec[field], name)
+            array = ragged_value(leaves[field], field, spec[field], name)
+            width = spec[field].shape[0]
+            if stated <= width < len(array):  # One that was stated to be longer is being cut as `overlong` says.
+                raise ValueError(
+                    f"field {field!r} of {name()} has the length {len(array)}, but its stated length is {stated}, "
+                    f"and its bucket holds {width}; give lengths in the order of the rows, and add a margin to them "
+                    "if a map can make a row longer"
+                )
             leaves[field] = padded = new_array(*spec[field])
             length = min(len(array), len(padded))
             if length:
@@ -233,18 +249,3 @@ class BucketedRows(Derived):
 def bucketed(row: Any) -> Any:
     """Rows are tried through a `map` of this, so that they have its checks. Messages name it."""
     return row
-
-
-def _checked(value: Any, field: str, stated: int, spec: Spec, record: Callable[[], str]) -> Array:
-    array = as_array(value, field, record)
-    if array.shape != (0,) and (not array.ndim or (array.shape[1:], array.dtype) != (spec.shape[1:], spec.dtype)):
-        raise ValueError(
-            f"field {field!r} of {record()} is {array.dtype}{list(array.shape)}, but the first record's is "
-            f"{spec.dtype}[{', '.join(map(str, ('n', *spec.shape[1:])))}]; only the first axis may be ragged"
-        )
-    if len(array) > stated:
-        raise ValueError(
-            f"field {field!r} of {record()} has the length {len(array)}, but its stated length is {stated}; "
-            "give lengths in the order of the rows, and as they are after any map"
-        )
-    return array

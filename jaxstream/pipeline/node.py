@@ -71,6 +71,8 @@ class ParentSpan:
     """Whether the node reads them in an order of its own."""
     interrupts: bool = False
     """Whether the node may end in the middle of the parent's epoch, where others read all that they are meant to."""
+    only: Array | None = None
+    """If the node passes some of them by, the positions that it reads: one for each of its own, ascending."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from jaxstream.checks import Array
 from jaxstream.gather.pieces import under
 from jaxstream.pipeline.node import Node, ParentSpan
 
@@ -31,11 +34,23 @@ class Visit:
     """Whether a node above reads them in an order of its own."""
     scatters: bool = False
     """Whether this node reads its parent in an order of its own."""
+    only: Array | None = None
+    """If a filter above is known to pass some of the positions by, those that are read, ascending."""
+
+    def meets(self, other: "Visit") -> bool:
+        """Returns whether two visits, of nodes that have one order, read any position in common."""
+        start = max(self.start, other.start)
+        stop = min(self.stop, other.stop)
+        if start >= stop:
+            return False
+        listed = [each.only for each in (self, other) if each.only is not None]
+        within = [only[only.searchsorted(start) : only.searchsorted(stop)] for only in listed]
+        return bool(np.isin(within[0], within[1]).any()) if len(within) == 2 else all(map(len, within))
 
 
-def visits(top: Node, start: int, stop: int) -> Iterator[Visit]:
+def visits(top: Node, start: int, stop: int, only: Array | None = None) -> Iterator[Visit]:
     """Yields the positions of every node that [start, stop) of `top` read, a node's before those of its parents."""
-    waiting = [_visit(top, start, stop)] if start < stop else []
+    waiting = [_visit(top, start, stop, only=only)] if start < stop else []
     while waiting:
         visit, below = waiting.pop()
         yield visit
@@ -53,8 +68,19 @@ def visits(top: Node, start: int, stop: int) -> Iterator[Visit]:
                         first_epoch=visit.first_epoch and span.first_epoch,
                         finished=visit.finished and not span.interrupts,
                         scattered=visit.scattered or span.scattered,
+                        only=_only_of(visit, span),
                     )
                 )
+
+
+def _only_of(visit: Visit, span: ParentSpan) -> Array | None:
+    """Returns the positions of a span that are read, if it is known that they are not all of them."""
+    if visit.only is None:
+        return span.only
+    if span.only is not None:
+        return span.only[visit.only - visit.start]
+    one_for_one = span.stop - span.start == visit.stop - visit.start and span.times == 1 and not span.scattered
+    return visit.only + (span.start - visit.start) if one_for_one else None
 
 
 def _visit(node: Node, start: int, stop: int, finished: bool = False, **rest: Any) -> tuple[Visit, list[ParentSpan]]:

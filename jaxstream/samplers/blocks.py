@@ -15,6 +15,8 @@ from jaxstream.order.permutation import permute, shuffled
 from jaxstream.samplers.sampler import Sampler
 from jaxstream.saved import samplers as saved
 
+_AT_ONCE = 8192  # Keeps the working arrays in the processor's cache.
+
 
 def deal(values: Array, size: int, streams: int, inverse: bool = False) -> Array:
     """Returns the index at each position, when [0, size) is cut into `streams` runs that give an index in turn.
@@ -26,7 +28,8 @@ def deal(values: Array, size: int, streams: int, inverse: bool = False) -> Array
     """
     short, longer = divmod(size, streams)
     if not inverse:
-        turn, stream = np.divmod(values, streams)
+        turn = values // streams  # NumPy's `divmod` is several times slower.
+        stream = values - turn * streams
         return stream * short + np.minimum(stream, longer) + turn
     stream = np.where(values < longer * (short + 1), values // (short + 1), (values - longer) // max(short, 1))
     return (values - stream * short - np.minimum(stream, longer)) * streams + stream
@@ -108,20 +111,32 @@ class GroupShuffle(_DealtBlocks, kind=saved.GROUP_SHUFFLE):
     edges: Any
     _lines: Memo = field(init=False, default_factory=Memo)
 
-    def _line(self, epoch: int) -> tuple[Array, Array, Array]:
-        """Returns the groups in this epoch's order, each group's place in that order, and where each place starts."""
+    def _line(self, epoch: int) -> tuple[Array, Array, Array, Array]:
+        """Returns the groups in this epoch's order, each one's place in it, where each place starts, and the keys."""
         count = len(self.edges) - 1
         order = permute(np.arange(count), count, keyed(self.seed, "groups", epoch))
-        return order, np.argsort(order), offsets_of(np.diff(self.edges)[order])
+        keys = keyed(self.seed, "within groups", epoch, np.arange(count))
+        return order, np.argsort(order), offsets_of(np.diff(self.edges)[order]), keys
+
+    def _draw(self, positions: Array, epochs: Array) -> Array:
+        out = np.empty(len(positions), np.int64)
+        for first in range(0, len(positions), _AT_ONCE):
+            some = slice(first, first + _AT_ONCE)
+            out[some] = super()._draw(positions[some], epochs[some])
+        return out
 
     def _lined(self, values: Array, epochs: Array, inverse: bool) -> Array:
         out = np.empty(len(values), np.int64)
         for epoch, members in groups(epochs):
-            order, places, starts = self._lines.get(epoch, self._line)
+            order, places, starts, keys = self._lines.get(epoch, self._line)
             before, after = (self.edges, starts) if inverse else (starts, self.edges)
-            here = np.searchsorted(before, values[members], "right") - 1
+            chosen = slice(None) if len(members) == len(values) else members
+            here = np.searchsorted(before, values[chosen], "right") - 1
             there = places[here] if inverse else order[here]
-            key = keyed(self.seed, "within groups", epoch, here if inverse else there)
-            size = before[here + 1] - before[here]
-            out[members] = after[there] + permute(values[members] - before[here], size, key, inverse=inverse)
+            key = keys[here if inverse else there]
+            first = before[here]
+            size = before[1:][here] - first
+            if size.min() == size.max():  # Most row groups have one size, and one is quicker to work with.
+                size = size[:1]
+            out[chosen] = after[there] + permute(values[chosen] - first, size, key, inverse=inverse)
         return out

@@ -20,9 +20,9 @@ from jaxstream.sources.source import Options, Source
 from jaxstream.sources.tables import frames
 from jaxstream.sources.tables.datasets import is_dataset, with_declared_types
 from jaxstream.sources.tables.declared import DeclaredGroups
-from jaxstream.sources.tables.groups import TableRecords
 from jaxstream.sources.tables.inferred import InferredGroups
 from jaxstream.sources.tables.partitions import partitions
+from jaxstream.sources.tables.tablerecords import TableRecords
 from jaxstream.storage.addresses import as_urls, shared_folder, shown, split_query
 from jaxstream.storage.blocks import Cache
 from jaxstream.storage.finder import Finder, check_found

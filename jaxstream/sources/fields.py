@@ -82,7 +82,7 @@ def members_of(compound: Any, prefix: str = "") -> dict[str, Any]:
     return members
 
 
-def leaves_like(record: Any, spec: Mapping[str, Spec]) -> dict[str, Any]:
+def leaves_like(record: Any, spec: Collection[str]) -> dict[str, Any]:
     """Returns a record's fields, if it has the structure of the first. Its own shapes do not say what is one array."""
     return leaves_of(record, lambda prefix, value: _opens_as_in(spec, prefix, value), nullable=spec)
 
@@ -178,7 +178,7 @@ class Stack:
             if (array.shape, array.dtype) != spec[key]:
                 raise ValueError(
                     f"field {key!r} of {name()} is {array.dtype}{list(array.shape)}, but the first record's is "
-                    f"{spec[key].dtype}{list(spec[key].shape)}; pad or convert it with map, before batch"
+                    f"{spec[key].dtype}{list(spec[key].shape)}; pad it with batch(pad=), or convert it with map"
                 )
             column[row, ...] = array
         return leaves

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxstream.checks import Array
-from jaxstream.sources.fields import Spec, as_field, members_of, stack, unstack
+from jaxstream.sources.fields import Spec, Stack, as_array, as_field, leaves_like, members_of, stack, unstack
+from jaxstream.sources.ragged import FieldPadding, Ragged
 
 Call = Callable[[], Any]
 """Makes one record, from data that has been read already. Any thread may run it."""
@@ -47,6 +50,36 @@ class Loaded(ABC):
         """Returns an array for each of those `fields`, with a row for each record. A record has all of `spec`."""
         return Stacked(stack(self.items(), spec, fields, name))
 
+    def padded(self, padding: FieldPadding, spec: dict[str, Spec], fields: Collection[str], name: Namer) -> Stacked:
+        """Returns what `stacked` does, with some fields padded. `spec` is the first record's, before that."""
+        records = self.items()
+        stacked = Stack(len(records), padding.spec_of(spec), fields, name)
+        for row, record in enumerate(records):
+            stacked.put(row, padding.record(record, spec, partial(name, row)))
+        return Stacked(stacked.columns)
+
+    def values(self, fields: Collection[str]) -> dict[str, Array]:
+        """Returns an array for each field. Where records come one by one, a field with axes is an array of objects."""
+        records = [leaves_like(record, fields) for record in self.items()]
+        return {field: _column([record.get(field) for record in records]) for field in fields}
+
+
+def _column(values: list[Any]) -> Array:
+    cells = [_cell(value) for value in values]
+    if all(isinstance(cell, np.generic | int | float) for cell in cells):
+        return np.array(cells)
+    return np.fromiter(cells, object, len(cells))
+
+
+def _cell(value: Any) -> Any:
+    """Returns a number as a scalar, a sequence as an array, and whatever cannot be either as it is."""
+    if isinstance(value, np.generic | int | float | str | bytes | None):
+        return value
+    try:
+        return as_array(value, "", str)[()]
+    except ValueError:
+        return value
+
 
 def _itself(item: Any) -> Any:
     return item
@@ -78,6 +111,18 @@ class Columns(Loaded):
 
     def stacked(self, spec: dict[str, Spec], fields: Collection[str], name: Namer) -> Stacked:
         return Stacked({field: array for field, array in self.flat().items() if field in fields}, self.status)
+
+    def padded(self, padding: FieldPadding, spec: dict[str, Spec], fields: Collection[str], name: Namer) -> Stacked:
+        arrays = self.flat()
+        if any(arrays[field].dtype.hasobject for field in padding.specs):
+            return Stacked(super().padded(padding, {field: spec[field] for field in arrays}, fields, name).arrays)
+        for field in padding.specs:
+            arrays.update(padding.column(field, Ragged.of_equal_rows(arrays[field]), name))
+        return Stacked({field: array for field, array in arrays.items() if field in fields}, self.status)
+
+    def values(self, fields: Collection[str]) -> dict[str, Array]:
+        arrays = self.flat()
+        return {field: arrays[field] for field in fields}
 
     def flat(self) -> dict[str, Array]:
         """Returns the arrays, with one for each member in place of any of a compound type."""

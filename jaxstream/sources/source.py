@@ -83,6 +83,15 @@ class Source(ABC):
         """Returns a source of these fields, if it reads no others, and a record that comes twice costs only a copy."""
         return None
 
+    def narrowed(self, fields: Collection[str]) -> "Source":
+        """Returns a source of the same records that is quicker for one pass over only these fields, or this one."""
+        return self
+
+    @property
+    def record_files(self) -> "tuple[Sequence[File], Options] | None":
+        """The files and the options that alone decide the records, if some do. A pass over those can be cached."""
+        return None
+
     def file_of(self, index: int) -> str | None:
         """Returns the name of the file that holds a record, if there is one."""
         return None

@@ -46,6 +46,10 @@ class Spans(BlockSource):
         self.firsts = offsets_of([about["records"] for about in self.about])
         len(self._edges)  # The index is made now, and not by each worker.
 
+    @property
+    def record_files(self) -> tuple[list[File], Options]:
+        return self.files, self.options
+
     @abstractmethod
     def scan(self, file: File, progress: Progress) -> tuple[Array, dict[str, Any]]:
         """Returns where each record starts and the last ends, and what else to keep, whatever the options."""

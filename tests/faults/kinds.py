@@ -469,3 +469,26 @@ def packed_clips(data):
     clips = data.records("clips.jsonl").map(decoded).random_map(cropped, seed=0)
     lengths = {"audio": np.arange(100) ** 2 % 23, "text": np.arange(100) * 5 % 9}
     return js.packed_records(clips, lengths=lengths, size={"audio": 48, "text": 20}, max_segments=8).repeat().batch(8)
+
+
+def is_long(columns):
+    return [len(ids) > 5 for ids in columns["ids"]]
+
+
+@kind()
+def filtered_lists(data):
+    rows = data.records("ids.parquet").filter(is_long, columns=["ids"]).split([9, 1], seed=1)[0]
+    return rows.shuffle_blocks(0, streams=2).repeat().batch(8, pad={"ids": 16, "labels": 40}, overlong="keep_end")
+
+
+@kind()
+def padded_results(data):
+    rows = data.records("clips.jsonl").map(decoded).random_map(cropped, 1).shuffle(0)
+    return rows.repeat().batch(8, pad={"audio": 24, "text": 8})
+
+
+@kind()
+def buckets_by_a_column(data):
+    clips = data.records("clips.jsonl").map(decoded)
+    lengths = {"audio": "frames", "text": "letters"}
+    return js.bucketed(clips, lengths=lengths, batch_size=8, boundaries=[(12, 8), (24, 8)], seed=0).repeat()

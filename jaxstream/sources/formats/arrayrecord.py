@@ -27,7 +27,11 @@ class ArrayRecords(Objects):
         each(partial(check_kind, expected="an ArrayRecord file"), files, concurrent=any(file.remote for file in files))
         super().__init__(grain.sources.ArrayRecordDataSource([file.url for file in files]))
         self._files = files
-        self._store = options.store
+        self._options = options
+
+    @property
+    def record_files(self) -> tuple[list[File], Options]:
+        return self._files, self._options
 
     @cached_property
     def _ends(self) -> Array:
@@ -40,7 +44,7 @@ class ArrayRecords(Objects):
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(*sampled(self._files, self._store))
+        return digest(*sampled(self._files, self._options.store))
 
 
 FORMATS = [Format("array_record", r"\.(array_?record|riegeli)s?(-\d+-of-\d+)?$", open_records=ArrayRecords)]

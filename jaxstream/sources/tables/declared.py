@@ -1,6 +1,7 @@
 """The fields of tables that declare their columns' types, such as Parquet files. Each field keeps its type."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -9,11 +10,13 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.sources.fields import Spec
+from jaxstream.sources.ragged import Ragged
 from jaxstream.sources.scanning import Progress, unwatched
 from jaxstream.sources.source import Options
 from jaxstream.sources.tables.arrowtable import ArrowTable
 from jaxstream.sources.tables.arrowtypes import arrow, cell_of, is_json, is_list, joined, plain, type_at
-from jaxstream.sources.tables.arrowvalues import numbers_of, typed_values, values_at
+from jaxstream.sources.tables.arrowvalues import edges_of, flat_numbers, numbers_of, typed_values, unwrapped, values_at
+from jaxstream.sources.tables.columns import Column, Strings
 from jaxstream.sources.tables.groups import GroupBlocks, Offer, common_columns, group_array, has_nulls, surveyed
 from jaxstream.sources.tables.paths import Name
 from jaxstream.sources.tables.table import Group, groups_of
@@ -21,6 +24,8 @@ from jaxstream.storage import job
 from jaxstream.storage.files import DataError
 from jaxstream.storage.pool import each
 from jaxstream.storage.recording import recorded
+
+_SHORT_STRING = 256  # Longer ones cost little more as objects than as bytes, and a batch can then share them.
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,11 @@ class DeclaredField:
         """Whether its values are lists or dicts, whose shapes only a record can tell."""
         return self.spec.dtype.hasobject and (self.kind.num_fields > 0 or is_json(self.kind))
 
+    @property
+    def holds_lists(self) -> bool:
+        """Whether its values are lists of any lengths, whose elements are numbers or arrays of one shape."""
+        return self.nested and is_list(self.kind) and cell_of(self.kind.value_type) is not None
+
     @cached_property
     def _typed_fill(self) -> Any:
         """The fill in the column's own type, if that is one of NumPy's."""
@@ -64,13 +74,67 @@ class DeclaredField:
 
     def array(self, values: Any, where: str) -> Array:
         """Returns a chunked array's values, a row for each. `where` says where they are from, for an error."""
-        try:
+        with self._reading(where):
             parts = [self._chunk(chunk, where) for chunk in values.chunks]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def column(self, values: Any, where: str) -> Column:
+        """Returns a copy of what `array` does, but as values and offsets where the column can be held so."""
+        with self._reading(where):
+            compact = self.lists(values) if self.holds_lists else self._strings(values)
+        if compact is not None:
+            return compact
+        array = self.array(values, where)
+        # A view would keep alive all that was read with it, or lie in a file that may change.
+        return array if array.flags.owndata else array.copy()
+
+    def lists(self, values: Any) -> Ragged | None:
+        """Returns a copy of a chunked array of lists, or None if a null is left among them or their elements."""
+        element = plain(self.kind.value_type)
+        parts = []
+        for chunk in map(unwrapped, values.chunks):
+            if not is_list(chunk.type):
+                return None
+            flat, nulls = numbers_of(chunk.flatten(), element)
+            if nulls is not None:
+                return None
+            edges = edges_of(chunk)
+            part = Ragged(flat, edges[:-1], np.diff(edges).astype(np.int32))
+            filled = self._with_fill(part, flat_numbers(chunk.is_null())) if chunk.null_count else part
+            if filled is None:
+                return None
+            parts.append(filled)
+        return Ragged.joined(parts)
+
+    def _with_fill(self, lists: Ragged, nulls: Array) -> Ragged | None:
+        """Returns the lists with the fill in each of these rows, or None if there is no fill that is such a list."""
+        fill = self._typed_fill if self.fill is not None else None
+        if not isinstance(fill, np.ndarray) or not fill.ndim:
+            return None
+        if not len(fill):
+            return lists
+        if fill.shape[1:] != lists.values.shape[1:]:
+            return None
+        starts = np.where(nulls, len(lists.values), lists.starts)
+        return Ragged(np.concatenate([lists.values, fill]), starts, np.where(nulls, len(fill), lists.lengths))
+
+    def _strings(self, values: Any) -> Strings | None:
+        """Returns a copy of a chunked array of short strings with no nulls, and None for any other."""
+        pa = arrow()
+        if values.type not in (pa.string(), pa.large_string()) or values.null_count:
+            return None
+        if not 0 < values.nbytes < min(_SHORT_STRING * len(values), 2**31):
+            return None
+        return Strings(values.chunk(0) if values.num_chunks == 1 else values.combine_chunks())
+
+    @contextlib.contextmanager
+    def _reading(self, where: str) -> Iterator[None]:
+        try:
+            yield
         except DataError:
             raise
         except (ValueError, OverflowError) as error:
             raise DataError(f"cannot read column {self.name!r} in {where}: {error}") from error
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _chunk(self, values: Any, where: str) -> Array:
         dtype = self.spec.dtype
@@ -153,26 +217,26 @@ class DeclaredGroups(GroupBlocks):
             named.append((table.name, arrow().schema([*schema, *added]) if added else schema))
         self._fields = declared_fields(named, options.columns, options.fills)
         self.specs = {name: field.spec for name, field in self._fields.items()}
-        self.nested = any(field.nested for field in self._fields.values())
+        self.lists = {name for name, field in self._fields.items() if field.holds_lists}
+        self.nested = {name for name, field in self._fields.items() if field.nested} - self.lists
         groups = [listed for _, listed in described if listed is not None]
         if len(groups) < len(tables):
             groups = [group_array(found) for found in surveyed(tables, "", _groups, options.store)]
         super().__init__(tables, groups, options)
 
-    def decode(self, part: ArrowTable, count: int) -> dict[str, Array]:
+    def decode(self, part: ArrowTable, count: int) -> Mapping[str, Column]:
         pa = arrow()
         schema = part.schema
-        paths = {name: type_at(schema, name)[0] for name in self._fields}
+        paths = {name: type_at(schema, name)[0] for name in self.specs}
         batches = [batch.rows for batch in part.batches([keys for keys in paths.values() if keys], unwatched)]
         size = sum(rows.nbytes for rows in batches)
         job.current.get().bytes_read += size
-        arrays = {}
-        for name, field in self._fields.items():
+        arrays: dict[str, Column] = {}
+        for name in self.specs:
+            field = self._fields[name]
             if paths[name]:
                 chunks = [chunk for rows in batches for chunk in values_at(rows, paths[name]).chunks]
-                array = field.array(pa.chunked_array(chunks), part.name)
-                # A view would keep alive all that was read with it, or lie in a file that may change.
-                arrays[name] = array if array.flags.owndata else array.copy()
+                arrays[name] = field.column(pa.chunked_array(chunks), part.name)
             else:
                 value = part.folders.get(name)
                 null = pa.chunked_array([pa.nulls(1)])

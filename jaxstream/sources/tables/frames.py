@@ -9,9 +9,11 @@ import numpy as np
 from jaxstream.checks import Array
 from jaxstream.sources.arrays import Arrays
 from jaxstream.sources.loaded import Items, Loaded
+from jaxstream.sources.ragged import Ragged
 from jaxstream.sources.source import Options, Source
 from jaxstream.sources.tables.arrowtypes import arrow, type_at
 from jaxstream.sources.tables.arrowvalues import python_values, values_at
+from jaxstream.sources.tables.columns import TableRows
 from jaxstream.sources.tables.declared import declared_fields
 
 _NESTED = list, tuple, dict, np.ndarray
@@ -25,11 +27,11 @@ class TableInMemory(Arrays):
 
     def __init__(self, arrays: dict[str, Array], hashed: Mapping[str, Callable[[], Array]]) -> None:
         super().__init__(arrays)
-        self._hashed = hashed
+        self._as_hashed = hashed
 
     @cached_property
     def fingerprint(self) -> str:
-        return Arrays(self._arrays() | {name: make() for name, make in self._hashed.items()}).fingerprint
+        return Arrays(self._arrays() | {name: make() for name, make in self._as_hashed.items()}).fingerprint
 
 
 class NestedTable(Source):
@@ -47,6 +49,28 @@ class NestedTable(Source):
     @property
     def fingerprint(self) -> str:
         return self._table.fingerprint
+
+
+class TableWithLists(Source):
+    """A table some of whose columns hold lists of numbers, as values and offsets. `others` has only their lengths."""
+
+    def __init__(self, names: list[str], lists: dict[str, Ragged], others: TableInMemory) -> None:
+        self._names = names
+        self._lists = lists
+        self._others = others
+
+    def __len__(self) -> int:
+        return len(self._others)
+
+    def records(self, indices: Array, fields: Collection[str] | None = None) -> Loaded:
+        names = [name for name in self._names if fields is None or name in fields]
+        others = self._others.columns(indices, set(names).difference(self._lists))
+        columns = {name: others[name] if name in others else self._lists[name][indices] for name in names}
+        return TableRows(columns, self._lists)
+
+    @property
+    def fingerprint(self) -> str:
+        return self._others.fingerprint
 
 
 def _source(arrays: dict[str, Array], hashed: Mapping[str, Callable[[], Array]]) -> Source:
@@ -96,12 +120,18 @@ def _typed(name: str, values: Any) -> Array | None:
 def from_arrow(table: Any, options: Options) -> Source:
     arrays = {}
     hashed = {}
-    for name, field in declared_fields([("the table", table.schema)], options.columns, options.fills).items():
-        values = values_at(table, type_at(table.schema, name)[0])
-        arrays[name] = field.array(values, "the table")
+    lists = {}
+    fields = declared_fields([("the table", table.schema)], options.columns, options.fills)
+    columns = {name: values_at(table, type_at(table.schema, name)[0]) for name in fields}
+    found = {name: field.lists(columns[name]) for name, field in fields.items() if field.holds_lists}
+    if all(found.get(name) is not None for name, field in fields.items() if field.nested):
+        lists = {name: rows for name, rows in found.items() if rows is not None}
+    for name, field in fields.items():
+        values = columns[name]
+        arrays[name] = lists[name].lengths if name in lists else field.array(values, "the table")
         if field.nested or field.spec.dtype.kind in "mM":
             hashed[name] = partial(_as_objects, values, field.fill)
-    return _source(arrays, hashed)
+    return TableWithLists(list(fields), lists, TableInMemory(arrays, hashed)) if lists else _source(arrays, hashed)
 
 
 def _as_objects(values: Any, fill: Any) -> Array:

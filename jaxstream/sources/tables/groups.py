@@ -1,23 +1,21 @@
 """Reads tables' records by number, for `records`. Each group of them is decoded once, and kept in a cache."""
 
+import copy
 import json
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxstream import rules
 from jaxstream.checks import Array
-from jaxstream.order.arrays import digest, offsets_of
-from jaxstream.sources.fields import Spec, unstack
-from jaxstream.sources.hashing import content_of, sampled
-from jaxstream.sources.loaded import Columns, Items, Loaded
+from jaxstream.order.arrays import offsets_of
+from jaxstream.sources.fields import Spec
 from jaxstream.sources.scanning import Progress, key_of, scan_each
-from jaxstream.sources.source import BlockSource, Options
-from jaxstream.sources.tables.partitions import with_folder_values
+from jaxstream.sources.source import Options
+from jaxstream.sources.tables.columns import Column
 from jaxstream.sources.tables.paths import Name
 from jaxstream.sources.tables.table import FileTable
 from jaxstream.storage.blocks import Blocks, Cache
@@ -27,6 +25,7 @@ from jaxstream.storage.indexcache import cached_bytes
 
 _VERSION = "table groups 1"
 _END = -1
+_BYTES_FOR_A_PASS = 64 << 20
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")  # pandas adds it to those files whose rows were filtered.
 
 
@@ -36,17 +35,20 @@ def group_array(groups: Sequence[Sequence[Any]]) -> Array:
     return np.array(rows, np.int64).reshape(-1, 3)
 
 
-class GroupBlocks(Blocks[dict[str, Array]]):
-    """The groups of some tables, each as an array for each field. A subclass says what the fields are.
+class GroupBlocks(Blocks[Mapping[str, Column]]):
+    """The groups of some tables, each as a column for each field. A subclass says what the fields are.
 
     Attributes:
         specs: The shape and dtype of each field in those arrays.
-        nested: Whether some field holds lists or dicts, whose shapes only a record can tell.
+        lists: The fields that hold lists of numbers, which a group keeps as values and offsets where it can.
+        nested: The other fields that hold lists or dicts. Only a record can tell the shapes of either kind.
         stored: The columns that some file itself has, and not only its folders.
     """
 
+    cache: Cache
     specs: dict[str, Spec]
-    nested: bool
+    lists: Collection[str] = ()
+    nested: Collection[str]
     stored: Collection[str]
 
     def __init__(self, tables: Sequence[FileTable], groups: list[Array], options: Options) -> None:
@@ -60,60 +62,28 @@ class GroupBlocks(Blocks[dict[str, Array]]):
     def rows(self, number: int) -> int:
         return self._groups.item(number, 2)
 
+    def narrowed(self, fields: Collection[str]) -> "GroupBlocks":
+        """Returns the same groups with only the columns that hold these fields, in a small cache of their own."""
+        narrow = copy.copy(self)
+        vars(narrow).pop("identity", None)
+        narrow.specs = {
+            name: spec for name, spec in self.specs.items() if any(f"{each}/".startswith(f"{name}/") for each in fields)
+        }
+        narrow.lists = narrow.specs.keys() & self.lists
+        narrow.nested = narrow.specs.keys() & self.nested
+        narrow.cache = Cache(min(self.cache.budget, _BYTES_FOR_A_PASS))
+        return narrow
+
     def describe(self, number: int) -> str:
         return self.tables[self._table_numbers[number]].name
 
-    def load(self, number: int) -> dict[str, Array]:
+    def load(self, number: int) -> Mapping[str, Column]:
         start, stop, rows = self._groups[number].tolist()
         return self.decode(self.tables[self._table_numbers[number]].part(start, None if stop == _END else stop), rows)
 
     @abstractmethod
-    def decode(self, part: Any, count: int) -> dict[str, Array]:
-        """Returns an array for each field, from a part of a table that has `count` records."""
-
-
-class TableRecords(BlockSource):
-    def __init__(self, blocks: GroupBlocks) -> None:
-        self._blocks = blocks
-        self.group_edges = blocks.edges
-
-    def __len__(self) -> int:
-        return int(self._blocks.edges[-1])
-
-    @cached_property
-    def spec(self) -> dict[str, Spec]:
-        return super().spec if self._blocks.nested else self._blocks.specs
-
-    def blocks_of(self, indices: Array) -> tuple[GroupBlocks, Array]:
-        return self._blocks, self._blocks.edges.searchsorted(indices, "right") - 1
-
-    def take(self, indices: Array, parts: Iterator[tuple[Any, Array]], fields: Collection[str] | None) -> Loaded:
-        blocks, numbers = self.blocks_of(indices)
-        within = indices - blocks.edges[numbers]
-        names = [name for name in blocks.specs if blocks.nested or fields is None or name in fields]
-        out = {name: np.empty((len(indices), *blocks.specs[name].shape), blocks.specs[name].dtype) for name in names}
-        for arrays, places in parts:
-            rows = within[places]
-            for name, array in out.items():
-                array[places] = arrays[name][rows]
-        return Items(unstack(out)) if blocks.nested else Columns(out)
-
-    def file_of(self, index: int) -> str:
-        return self._blocks.describe(self.blocks_of(np.array([index]))[1][0])
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Saved states hold it, so a folder's field has its place in the hash only if `columns` names it."""
-        blocks = self._blocks
-        options = blocks.options
-        folders = [{key: t.folders[key] for key in t.folders.keys() & blocks.specs.keys()} for t in blocks.tables]
-        keys = sorted({key for values in folders for key in values if key not in blocks.stored})
-        names = sorted(blocks.specs.keys() - (() if options.columns else keys))
-        hashed = [key for key in keys if key in names]
-        values = [str(each.get(key)) for key in hashed for each in folders]
-        samples = sampled([table.file for table in blocks.tables], options.store)
-        rest = [{key: value for key, value in each.items() if key not in hashed} for each in folders]
-        return with_folder_values(digest(*samples, *names, *values, *content_of(options.fills)), rest)
+    def decode(self, part: Any, count: int) -> Mapping[str, Column]:
+        """Returns a column for each field of `specs`, from a part of a table that has `count` records."""
 
 
 def surveyed(tables: Sequence[Any], purpose: str, survey: Callable[[Any, Progress], Any], store: Store) -> list[Any]:

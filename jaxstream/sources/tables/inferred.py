@@ -86,11 +86,11 @@ class InferredGroups(GroupBlocks):
         for name, found in common_columns(offers, options.columns, options.fills).items():
             self._kinds[name] = _with_fill(name, _widest(kind for _, kind in found), options.fills.get(name))
         self.specs = {str(name): Spec((), _DTYPES.get(kind, np.dtype(object))) for name, kind in self._kinds.items()}
-        self.nested = "nested" in self._kinds.values()
+        self.nested = {str(name) for name, kind in self._kinds.items() if kind == "nested"}
         super().__init__(tables, [group_array(survey["groups"]) for survey in surveys], options)
 
     def decode(self, part: Table, count: int) -> dict[str, Array]:
-        pieces: dict[Name, list[Array]] = {name: [] for name in self._kinds}
+        pieces: dict[Name, list[Array]] = {name: [] for name in self._kinds if str(name) in self.specs}
         read = 0
         for block in part.read(part.stored(self._fields)):
             job.current.get().bytes_read += block.size
