@@ -69,6 +69,9 @@ nav:
       - fine-tuning.md
       - translation-and-speech.md
       - images.md
+      - tables.md
+      - tfds.md
+      - simulators.md
       - time-series.md
       - robot-episodes.md
       - gridded-data.md
