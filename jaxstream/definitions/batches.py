@@ -100,9 +100,7 @@ class Batches(Definition):
         return {}
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
-        reader = Reader(self._node, np.arange, ahead=True)
-        for step in range(self._node.end):
-            yield reader.read(step)[1]
+        return Reader(self._node, np.arange, ahead=True).every_step()
 
     @rules.remembering
     def repeat(self, epochs: float | None = None) -> "Batches":

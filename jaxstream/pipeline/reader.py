@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections import deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from jaxstream.gather.helpers import Helpers
 from jaxstream.pipeline.node import Node, Places, RowChoice
 
 _ROWS_AHEAD = 256  # About how many rows are requested before they are needed.
+_LONG_LOOP = 128  # After this many steps, a loop over tiny batches reads several in each call.
+_TINY = 16 << 10  # The bytes of a batch that costs less to copy than to read alone.
 _MOST_THREADS = 8  # Each holds a batch, and by this many the reading thread is what limits the rate.
 _STREAMED_SPAN = 8  # To plan a stream's rows is to read them, so its steps are not planned far ahead.
 
@@ -125,7 +128,8 @@ class Reader:
         with contextlib.suppress(Exception):  # Read alone, each step raises only its own error.
             gather, place = self._find(step)
             form = gather.pieces.forms[place]
-            affordable = most_bytes // max(form.nbytes, 1)
+            has_objects = any(dtype.hasobject for _, dtype in form.spec.values())  # Their size is not known.
+            affordable = 1 if has_objects else most_bytes // max(form.nbytes, 1)
             count = gather.readable_together(place, max(min(most, affordable), 1))
             if count > 1:
                 gather.fetch(place + min(self._fetched, count), place + count)
@@ -135,6 +139,21 @@ class Reader:
                     form.size, count, {n: a.reshape(count, form.count, *a.shape[1:]) for n, a in arrays.items()}
                 )
         return one_step(*self.read(step))
+
+    def every_step(self) -> Iterator[dict[str, Array]]:
+        """Yields new arrays of each step's chosen rows, from step 0 on."""
+        step = 0
+        while step < self._batches.end:
+            arrays = self.read(step)[1]
+            step += 1
+            is_tiny = step % _LONG_LOOP == 0 and sum(rows.nbytes for rows in arrays.values()) <= _TINY
+            yield arrays
+            while is_tiny and step < self._batches.end:
+                _, length, stacks = self.read_several(step, 32, 32 * _TINY)
+                step += length
+                is_tiny = sum(stack.nbytes for stack in stacks.values()) <= length * _TINY and length > 1
+                for number in range(length):
+                    yield {name: stack[number].copy() for name, stack in stacks.items()}
 
 
 def one_step(size: int, arrays: dict[str, Array]) -> Steps:

@@ -155,3 +155,15 @@ def test_many_indexed_shards_give_the_rows_of_one(tmp_path):
     many, one = (js.windows(corpus_in(tmp_path, docs, shard_tokens=n), 16).shuffle(0).batch(3000) for n in (600, 10**6))
     assert [plain(batch) for batch in many] == [plain(batch) for batch in one]
     assert [row.documents for row in many.explain(1)] == [row.documents for row in one.explain(1)]
+
+
+def test_a_long_loop_over_tiny_batches_gives_each_its_own_arrays_and_its_own_error(tmp_path):
+    tokens = np.arange(900)
+    tokens[2 * 411 + 1] = -1
+    np.save(tmp_path / "a.npy", tokens)
+    batches = js.windows(js.open_tokens(tmp_path), 1).batch(2)
+    loop = iter(batches)
+    for step, batch in enumerate(islice(loop, 411)):
+        assert batch["inputs"].tolist() == [[2 * step], [2 * step + 1]] and batch["inputs"].base is None
+    with pytest.raises(js.DataError, match="step 411"):
+        next(loop)
