@@ -17,8 +17,10 @@ from benchmarks import (
     prepare,
     ragged,
     raw,
+    release,
     remote,
     scale,
+    smallsteps,
     streaming,
     throughput,
     views,
@@ -37,6 +39,7 @@ WORKLOADS = {
     run.__name__: run
     for run in (
         *(throughput.headline, throughput.local_shards, devices.devices, throughput.windows, throughput.packed),
+        *(throughput.threads, smallsteps.small_step, devices.first_batch, release.release),
         *(throughput.buckets, throughput.mixture, throughput.records, throughput.sampler, images.images),
         *(views.selection, views.views, ragged.pairs, ragged.widths, ragged.sequences),
         *(arrays.chunked, arrays.offsets, arrays.graphs),
@@ -81,6 +84,7 @@ def main() -> None:
         folder = (arguments.data or Path(scratch)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         os.environ.update(JAXSTREAM_CACHE=str(folder / "cache"), AWS_EC2_METADATA_DISABLED="true")
+        os.environ["JAXSTREAM_KERNEL"] = "1"  # Or the first rounds would time NumPy, while the kernel gets ready.
         os.environ.update(GCSFS_NO_TELEMETRY="1", NO_GCE_CHECK="true", HF_HUB_DISABLE_TELEMETRY="1")
         for name, run in WORKLOADS.items():
             for result in run(folder, arguments.rounds) if name in (arguments.workloads or WORKLOADS) else ():
