@@ -12,7 +12,7 @@ from jaxstream.storage.blocks import Blocks, Cache
 from jaxstream.storage.pool import each
 
 _MARGIN = 8  # Rows of tokens that are read before a block. Nearly always, its first document starts among them.
-_BYTES_TOGETHER = 64 << 20  # The blocks that one source is loading take about this much, outside the budget.
+_BYTES_TOGETHER = 256 << 20  # Blocks that are being loaded are outside the budget, so they are bounded too.
 _FEWEST_TOGETHER = 4
 _WASTED = 32  # A plan that needs fewer blocks than this may be no more than a look at a few rows.
 
@@ -44,7 +44,10 @@ class Packings(Blocks[PackedStretch]):
         self._with_tokens = with_tokens
         self.cache: Cache = Cache()
         self._bytes_each = (rows + _MARGIN) * seq_len * (source.tape.dtype.itemsize + (source.loss_mask is not None))
-        self.together = max(_BYTES_TOGETHER // self._bytes_each, _FEWEST_TOGETHER)
+
+    @property
+    def together(self) -> int:  # type: ignore[override]
+        return max(min(_BYTES_TOGETHER, self.cache.budget // 16) // self._bytes_each, _FEWEST_TOGETHER)
 
     @property
     def all_fit(self) -> bool:
@@ -66,12 +69,17 @@ class Packings(Blocks[PackedStretch]):
         return self.load_many([number])[number]
 
     def load_many(self, numbers: list[int]) -> dict[int, PackedStretch]:
+        """Only the fetching is done on threads. Packing on them too would have them contend for the interpreter."""
+        source = self._source
         starts: list[Any] = [None] * len(numbers)
-        if not is_scanned(self._source):
-            starts = indexed_starts(self._source, *self._extent(np.array(numbers), 0))
-        jobs = zip(numbers, starts, strict=True)
-        packings = each(lambda job: self._packed(*job), jobs, concurrent=self._source.tape.remote)
-        return dict(zip(numbers, packings, strict=True))
+        stretches: list[Any] = [None] * len(numbers)
+        scanned = is_scanned(source)
+        if not scanned:
+            starts = indexed_starts(source, *self._extent(np.array(numbers), 0))
+        if scanned or self._with_tokens:
+            extents = (self._extent(number, _MARGIN * scanned) for number in numbers)
+            stretches = each(lambda extent: Stretch.of(source, *extent), extents, concurrent=source.tape.remote)
+        return dict(zip(numbers, map(self._packed, numbers, starts, stretches), strict=True))
 
     def _extent(self, number: Any, margin: int) -> tuple[Any, Any]:
         """Returns the tokens that a block's pieces may hold, and `margin` rows before them."""
@@ -79,20 +87,16 @@ class Packings(Blocks[PackedStretch]):
         stop = (number + 1) * self.span + self._seq_len + 1
         return np.maximum(first, 0), np.minimum(stop, self._source.count)
 
-    def _packed(self, number: int, starts: Array | None) -> PackedStretch:
+    def _packed(self, number: int, starts: Array | None, stretch: Stretch) -> PackedStretch:
         """Packs a block. Unless an index gave its documents' `starts`, they are found among its tokens."""
         source = self._source
         first = number * self.span
-        stretch = None
         if starts is None:
-            stretch = Stretch.of(source, *self._extent(number, _MARGIN))
             starts = starts_in(source, stretch.first, stretch.tokens)
             if not (starts[:1] <= first).any():
                 low = max(first - LOOK_BACK * self._seq_len - 1, 0)
                 earlier = starts_in(source, low, source.read(np.array([low]), np.array([stretch.first - low])))
                 starts = np.concatenate([earlier, starts])
-        elif self._with_tokens:
-            stretch = Stretch.of(source, *self._extent(number, 0))
         stop = min(first + self.span, source.count)
         packed = pack_block(starts, first, stop, self._seq_len, self._rows, self._shift, self._most)
         if number != self.last:

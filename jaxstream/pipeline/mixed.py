@@ -21,7 +21,9 @@ from jaxstream.pipeline.node import Node, ParentSpan, Places, Specs, distinct
 from jaxstream.pipeline.traits import Timing, Traits, joined
 from jaxstream.pipeline.visits import orders
 from jaxstream.sources.fields import Spec
+from jaxstream.storage.pool import each
 
+_AT_ONCE = 8  # Sources that are planned side by side. Each holds the blocks that it is loading.
 _SOURCE_ID = {"source_id": Spec((), np.dtype(np.int32))}
 
 
@@ -86,16 +88,24 @@ class Mixed(Node):
 
     def plan(self, places: Places) -> Pieces:
         numbers, ranks = self.order.at(places.position)
-        parts = []
-        for number, members in groups(numbers):
+
+        def planned(group: tuple[int, Array]) -> tuple[Array, Pieces]:
+            number, members = group
             source = self.parents[number]
             inner = places[members].moved(ranks[members])
             if self.size is not None and source.size is None:  # An endless source runs on through the epochs.
                 position = inner.position + inner.order_epoch * self._totals[number]
                 zeros = np.zeros_like(position)
                 inner = replace(inner, position=position, epoch=zeros, order_epoch=zeros)
-            parts.append((members, _labelled(source.plan(inner), self.names[number], number)))
-        return Pieces.interleave(parts)
+            return members, _labelled(source.plan(inner), self.names[number], number)
+
+        return Pieces.interleave(each(planned, groups(numbers), concurrent=self._fetches_to_plan, most=_AT_ONCE))
+
+    @cached_property
+    def _fetches_to_plan(self) -> bool:
+        """Whether planning a source waits for its blocks from a store, so that the sources are planned side by side."""
+        corpora = (corpus for source in self.parents if not source.traits.raw for corpus in source.traits.corpora)
+        return self.streams is not None and any(corpus.tape.remote for corpus in corpora)
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
         parts = []

@@ -61,8 +61,10 @@ class Reader:
             form = gather.pieces.forms[-1]
             rows = max(form.count, 1)
             wanted = max(16384, 64 * len(gather.pieces.uses))  # Each source costs as much to plan as many rows do.
+            thin = max(2 * (len(gather.pieces.uses) - 1) // rows, 1)  # Over 1 if the sources are many for the rows.
             # At least 64 steps, so that a block shuffle's requests merge, but never very many rows.
-            self._span = min(count * 8, max(wanted // rows, 64), 256, max(2**19 // form.size, 1))
+            most = min(256 * thin, max(2**19 * min(thin, 2) // form.size, 1))
+            self._span = min(count * 8, max(wanted // rows, 64), most)
             self._depth = min(max(_ROWS_AHEAD // rows, 2), 7)
             if self._reads_to_plan:
                 self._span = min(count * 2, self._span, _STREAMED_SPAN)

@@ -169,8 +169,9 @@ class Cache:
                 missing.append(number)
             else:
                 yield number, block
-        for first in range(0, len(missing), blocks.together):
-            some = {number: rows[number] for number in missing[first : first + blocks.together]}
+        together = blocks.together
+        for first in range(0, len(missing), together):
+            some = {number: rows[number] for number in missing[first : first + together]}
             yield from self._brought(blocks, some).items()
         if missing and contents.is_wasteful:
             self.advise(self._remedy_for_waste())

@@ -168,6 +168,7 @@ class Shelf:
         self._reached = 0  # The highest number among the blocks of the last read.
         self._usages: dict[Hashable, Usage] = {}
         self._active: OrderedDict[Usage, None] = OrderedDict()  # The least recently used comes first.
+        self._finished: set[Usage] = set()  # Those that have been read through since the last load.
         self._gone: OrderedDict[Hashable, Usage] = OrderedDict()
         self._longest_gap = 1  # By this shelf's clock, so that a source which is seldom read loses nothing by it.
         self._longest_lately = 1
@@ -197,13 +198,13 @@ class Shelf:
         """Keeps a block that has just been loaded."""
         if key in self.blocks:
             return
-        self._give_up_idle()
         usage = self._gone.pop(key, None)
         if usage is None:
             usage = Usage(weakref.ref(self), key, max(rows, 1))
             self._returns = 0
         else:
             self._note_gap(usage)
+        self._give_up_idle()
         usage.size = size + _BOOKKEEPING
         usage.rows_read_earlier = usage.rows_read
         self.latest_size = usage.size
@@ -222,6 +223,8 @@ class Shelf:
         usage.rows_read += rows
         self.budget.renew(usage)
         self._stamp(usage)
+        if usage.is_finished:
+            self._finished.add(usage)
         return self.blocks[key]
 
     def drop(self, usage: Usage, *, early: bool) -> None:
@@ -229,6 +232,7 @@ class Shelf:
         del self.blocks[usage.key]
         del self._usages[usage.key]
         self._active.pop(usage, None)
+        self._finished.discard(usage)
         self._gone[usage.key] = usage
         if len(self._gone) > _REMEMBERED:
             self._gone.popitem(last=False)
@@ -262,14 +266,19 @@ class Shelf:
         self._longest_gap = max(self._longest_gap, self._longest_lately)
 
     def _give_up_idle(self) -> None:
-        """Sets aside the blocks that have waited twice as long as any has lately, or longer if little was read."""
-        idle = []
+        """Sets aside the blocks that have waited twice as long as any has lately, or longer if little was read.
+
+        Those that have been read through do not wait at all, unless the data is going round.
+        """
+        idle = [usage for usage in self._finished if usage.is_finished and self._returns < _IN_A_ROW]
+        idle.sort(key=lambda usage: usage.last)
+        self._finished.clear()
         for usage in self._active:
             waited = self._clock - usage.last_on_shelf
             if waited <= 2 * self._longest_gap:
                 break
             if waited * usage.share_read > 1 or waited > _MOST_PATIENCE:
                 idle.append(usage)
-        for usage in idle:
+        for usage in dict.fromkeys(idle):
             del self._active[usage]
             self.budget.set_aside(usage)

@@ -105,11 +105,11 @@ class Pool:
             del task  # Or its result would be kept while the thread waits.
 
 
-def each(call: Callable[[T], R], items: Iterable[T], *, concurrent: bool) -> list[R]:
-    """Returns what `call` gives for each item. With `concurrent` they run at once, as suits waiting for a store."""
+def each(call: Callable[[T], R], items: Iterable[T], *, concurrent: bool, most: int = 64) -> list[R]:
+    """Returns what `call` gives for each item. With `concurrent`, up to `most` run at once, to wait for a store."""
     listed = list(items)
     if not concurrent or len(listed) < 2:
         return [call(item) for item in listed]
-    pool = Pool(64)
+    pool = Pool(most)
     tasks = [pool.submit(partial(call, item), "the object store") for item in listed]
     return [task.result() for task in tasks]
