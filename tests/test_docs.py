@@ -28,7 +28,7 @@ WITH_CODE = [page for page in PAGES if re.search("```(python|pycon|console)", pa
 WORDS = ["the", "river", "runs", "past", "a", "quiet", "town", "where", "people", "read", "old", "books"]
 
 # The TPU recipe runs on this machine's devices, and on a folder in place of its bucket.
-STAND_INS = {"jax.distributed.initialize()": "", "gs://my-bucket/web": "bucket"}
+STAND_INS = {"jax.distributed.initialize()": "", **{f"gs://my-bucket/{n}": "bucket" for n in ("web", "code", "math")}}
 
 
 def sentences(count, longest, salt=0):
