@@ -14,6 +14,7 @@ from benchmarks import (
     devices,
     images,
     latency,
+    mixtures,
     prepare,
     ragged,
     raw,
@@ -45,6 +46,7 @@ WORKLOADS = {
         *(arrays.chunked, arrays.offsets, arrays.graphs),
         *(latency.share, latency.stall, latency.restart, latency.cold, latency.edits),
         *(remote.remote, remote.quality, streaming.shards, streaming.shared, streaming.litdata, images.remote_images),
+        *(mixtures.mixture_30, mixtures.mixture_300),
         *(prepare.prepare, prepare.conversations, raw.raw, raw.raw_starts, scale.scale, accelerator),
     )
 }

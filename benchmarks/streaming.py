@@ -148,7 +148,7 @@ def shared(folder: Path, rounds: int) -> Iterator[Result]:
             )
 
 
-def _for_litdata(folder: Path, megabytes: int) -> str:
+def for_litdata(folder: Path, megabytes: int) -> str:
     """The same tokens in LitData's format for token streams."""
     from litdata.streaming import Cache
     from litdata.streaming.item_loader import TokensLoader
@@ -203,7 +203,7 @@ def litdata(folder: Path, rounds: int) -> Iterator[Result]:
             for shape, count in (("one shard", 1), ("2,000 shards", SHARDS))
         }
         peers = {
-            f"LitData ({size} MiB chunks)": partial(_litdata, store, _for_litdata(folder, size), 8)
+            f"LitData ({size} MiB chunks)": partial(_litdata, store, for_litdata(folder, size), 8)
             for size in (1, 8, 64)
         }
         figures = _turns(store, ours | peers, steps, rounds)
