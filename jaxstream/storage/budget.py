@@ -5,7 +5,7 @@ between uses, and gives up those that have waited far longer, so memory follows 
 shelves. When it is full, it drops the block that is likely to be needed last. In a cycle that is the one that was
 just used, so a cycle that is a tenth too large loads about a tenth of its blocks again.
 
-Whoever calls a method here holds the budget's lock.
+Whoever calls a method here holds the budget's lock. Ctrl-C may end one halfway, so none relies on a note being there.
 """
 
 import itertools
@@ -107,7 +107,7 @@ class Budget:
 
     def set_aside(self, usage: Usage) -> None:
         """Keeps a block that seems to be out of use only while there are few such."""
-        del self._active[usage]
+        self._active.pop(usage, None)
         self._spare[usage] = None
         self._spare_bytes += usage.size
         while self._spare_bytes > _SPARE:
@@ -229,10 +229,10 @@ class Shelf:
 
     def drop(self, usage: Usage, *, early: bool) -> None:
         """Lets a block go. It is `early` if the block was still in use."""
-        del self.blocks[usage.key]
-        del self._usages[usage.key]
-        self._active.pop(usage, None)
         self._finished.discard(usage)
+        self._active.pop(usage, None)
+        self._usages.pop(usage.key, None)
+        self.blocks.pop(usage.key, None)
         self._gone[usage.key] = usage
         if len(self._gone) > _REMEMBERED:
             self._gone.popitem(last=False)
@@ -280,5 +280,5 @@ class Shelf:
             if waited * usage.share_read > 1 or waited > _MOST_PATIENCE:
                 idle.append(usage)
         for usage in dict.fromkeys(idle):
-            del self._active[usage]
+            self._active.pop(usage, None)
             self.budget.set_aside(usage)
