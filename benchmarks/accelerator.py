@@ -53,7 +53,7 @@ def measure(folder: Path, rounds: int) -> Iterator[Result]:
         yield _attention(corpus, length, sizes, sharding, rounds)
 
 
-def _seconds_a_step(step: Step, state: Any, feed: Feed, seconds: float) -> float:
+def _seconds_a_step(step: Step, state: Any, feed: Feed, seconds: float, warm_up: int = 4) -> float:
     """Runs `state = step(state, batch)` for about so long after a warm-up, and waits for the devices only at times."""
     batches = feed()
 
@@ -63,7 +63,8 @@ def _seconds_a_step(step: Step, state: Any, feed: Feed, seconds: float) -> float
             state = step(state, batch)
         jax.block_until_ready(state)
 
-    run(4)
+    for _ in range(warm_up // 4):
+        run(4)
     steps = 0
     began = time.perf_counter()
     while time.perf_counter() - began < seconds:
@@ -114,7 +115,10 @@ def _small_step(sizes: Sizes, rounds: int) -> Result:
 
     other = "NumPy straight into jit"
     feeds: dict[str, Feed] = {"ours": lambda: js.Loader(batches, device), other: by_hand}
-    times = _race(step, jax.device_put(np.zeros(64, np.float32), device), feeds, sizes, rounds)
+    weights = jax.device_put(np.zeros(64, np.float32), device)
+    # The loader starts to place small batches together only after some hundreds of steps.
+    timers = {name: partial(_seconds_a_step, step, weights, feed, sizes.seconds, 1000) for name, feed in feeds.items()}
+    times = take_turns(timers, rounds)
     return compare("a step on 32 x 64 floats, one device", times, "ours", other, "us", 1e6, "<= 2")
 
 
