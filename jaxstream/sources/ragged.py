@@ -174,6 +174,8 @@ def ragged_value(value: Any, field: str, spec: Spec, record: Callable[[], str]) 
             f"field {field!r} of {record()} is null; say what stands for it, as in fill_nulls={{{field!r}: []}}"
         )
     array = as_array(value, field, record)
+    if array.dtype.hasobject and not spec.dtype.hasobject and any(entry is None for entry in array.flat):
+        raise ValueError(f"field {field!r} of {record()} has a null among its entries; fill it or drop it with map")
     if array.shape != (0,) and (not array.ndim or (array.shape[1:], array.dtype) != (spec.shape[1:], spec.dtype)):
         raise ValueError(
             f"field {field!r} of {record()} is {array.dtype}{list(array.shape)}, but the first record's is "

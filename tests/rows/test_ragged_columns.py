@@ -113,6 +113,13 @@ def test_null_lists_need_a_fill(tmp_path):
         assert both(batches) == padded([fill, [1], [2, 3], [4], fill], 2)
 
 
+def test_a_null_inside_a_list_is_an_error_of_its_own_row(tmp_path):
+    batches = js.records(parquet(tmp_path, x=[[1], [2, 3], [4, None]])).batch(2, pad={"x": 2})
+    assert batches[0]["x"].tolist() == [[1, 0], [2, 3]]
+    with pytest.raises(ValueError, match=r"'x' of record 2 .* has a null among its entries"):
+        batches[1]
+
+
 def test_lists_of_one_length_need_no_padding(tmp_path):
     batches = js.records(parquet(tmp_path, x=[[1, 2], [3, 4], [5, 6], [7]])).batch(2)
     assert batches[0]["x"].tolist() == [[1, 2], [3, 4]]
