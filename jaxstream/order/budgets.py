@@ -21,10 +21,10 @@ def budget_patterns(lengths: Array, counts: Array, budgets: list[int], most: int
     """
     sizes = np.vstack([lengths, np.ones(len(counts), np.int64)])  # The number of pieces is one more budget.
     widths = np.array([*budgets, most])
-    return repeated_rows(sizes, counts, lambda sizes, left: _Row(sizes, left, widths).filled())
+    return repeated_rows(sizes, counts, lambda sizes, left: _BudgetedRow(sizes, left, widths).filled())
 
 
-class _Row:
+class _BudgetedRow:
     """One row, which takes its pieces from `left`."""
 
     def __init__(self, sizes: Array, left: Array, widths: Array) -> None:

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import digest
@@ -13,14 +12,13 @@ from jaxstream.saved.states import FEW_ROWS
 from jaxstream.sources.fields import Spec, as_field, has_masked_values
 from jaxstream.sources.filelist import FileList
 from jaxstream.sources.hashing import HASHED_RECORDS, content_of, evenly
-from jaxstream.sources.lazy import LazyArray, SlidingArray
+from jaxstream.sources.holders import Holder, PlainArray
 from jaxstream.sources.loaded import Columns, Loaded
-from jaxstream.sources.memmaps import Memmap, memmap_of
+from jaxstream.sources.memmaps import memmap_of
 from jaxstream.sources.objects import fingerprint_by_rows
 from jaxstream.sources.source import Source
 from jaxstream.storage import job
 from jaxstream.storage.addresses import shown
-from jaxstream.storage.buffers import new_array
 
 _HASHED_BYTES = 64 << 20
 
@@ -31,31 +29,31 @@ class Arrays(Source):
     In a batch, an array of a compound type gives a field for each member.
     """
 
-    def __init__(self, arrays: Mapping[str, Any] | Array | LazyArray) -> None:
+    def __init__(self, arrays: Mapping[str, Any] | Array | Holder) -> None:
         self._lone = not isinstance(arrays, Mapping)
         given = arrays if isinstance(arrays, Mapping) else {"data": arrays}
-        self._held = {name: _as_column(name, value) for name, value in given.items()}
+        self._held = {name: _holder_of(name, value) for name, value in given.items()}
         lengths = {name: len(array) for name, array in self._arrays().items()}
         if len(set(lengths.values())) != 1:
             raise ValueError(f"records need one or more fields, all of one length, but the lengths are {lengths}")
         self._length = next(iter(lengths.values()))
-        self._lazy = {name: held for name, held in sorted(self._held.items()) if isinstance(held, LazyArray)}
+        self._lazy = {name: held for name, held in sorted(self._held.items()) if not held.at_hand}
         self.at_hand = not self._lazy
         if self._lazy:  # Where the chunks differ, those of the largest array cost most to read twice.
-            self.group_edges = max(self._lazy.values(), key=lambda array: array.nbytes).group_edges
+            self.group_edges = max(self._lazy.values(), key=lambda held: held.checked().nbytes).group_edges
 
     def __len__(self) -> int:
         return self._length
 
     def _arrays(self) -> dict[str, Any]:
-        return {name: _checked(held) for name, held in self._held.items()}
+        return {name: held.checked() for name, held in self._held.items()}
 
     def columns(self, indices: Array, fields: Collection[str] | None) -> dict[str, Array]:
         """Returns those fields of these records, or with None all of them, in new arrays."""
         columns = {}
         for name, held in self._held.items():
             if fields is None or name in fields or self._may_be_compound(name, fields):
-                rows = _rows(_checked(held), indices)
+                rows = held.rows(indices)
                 job.current.get().bytes_read += rows.nbytes
                 columns[name] = as_field(rows)
         return columns
@@ -68,7 +66,7 @@ class Arrays(Source):
             array.prefetch(indices)
 
     def stretches(self, length: int) -> "Arrays":
-        views = Arrays({name: _sliding(held, length) for name, held in self._held.items()})
+        views = Arrays({name: held.sliding(length) for name, held in self._held.items()})
         views._lone = self._lone
         return views
 
@@ -95,7 +93,7 @@ class Arrays(Source):
     def former_fingerprint(self) -> str:
         if not self.fingerprint.endswith(FEW_ROWS):
             return self.fingerprint
-        return fingerprint_by_rows(self._held["data"]) if self._lone else self._digest({})
+        return fingerprint_by_rows(self._held["data"].checked()) if self._lone else self._digest({})
 
     def _digest(self, samples: Mapping[str, Array | None]) -> str:
         """Returns a hash of each array's sample, or if it has none, of as many of its rows as are quick to hash."""
@@ -112,38 +110,11 @@ def _many_rows(array: Any) -> Array:
     return array[evenly(len(array), min(HASHED_RECORDS, max(2, _HASHED_BYTES * len(array) // array.nbytes)))]
 
 
-def _checked(held: Any) -> Any:
-    """Returns the array or dataset to read, once a memmap's file is known to be unchanged."""
-    if isinstance(held, Memmap):
-        held.check()
-        return held.array
-    return held
-
-
-def _rows(array: Any, indices: Array) -> Array:
-    if not isinstance(array, np.ndarray):
-        return array[indices]
-    array = np.asarray(array)
-    if not (array.flags.c_contiguous and array.flags.aligned):
-        return array[indices]  # `take` is faster, but would first copy all of such an array.
-    # In its default mode, `take` fills a second array and copies that.
-    return array.take(indices, 0, new_array((len(indices), *array.shape[1:]), array.dtype), "clip")
-
-
-def _sliding(held: Any, length: int) -> Any:
-    """Returns a view in which row i is the rows from i to i + length."""
-    if isinstance(held, LazyArray):
-        return SlidingArray(held, length)
-    view = np.moveaxis(sliding_window_view(_checked(held), length, 0), -1, 1)
-    return held.viewed_as(view) if isinstance(held, Memmap) else view
-
-
-def _as_column(name: str, value: Any) -> Any:
-    """Returns an array, a `Memmap` or a `LazyArray`."""
-    if isinstance(value, LazyArray | Memmap):
+def _holder_of(name: str, value: Any) -> Holder:
+    if isinstance(value, Holder):
         return value
     if isinstance(value, list | tuple) and value and isinstance(value[0], str | bytes):
-        return np.fromiter(value, object, len(value))
+        return PlainArray(np.fromiter(value, object, len(value)))
     try:
         array = np.asanyarray(value)
     except ValueError as error:
@@ -155,7 +126,7 @@ def _as_column(name: str, value: Any) -> Any:
             f"field {name!r} has masked values, and what lies under the mask would be read; give array.filled(value), "
             "with np.ma.getmaskarray(array) as another field if the loss needs it"
         )
-    return memmap_of(array) or array
+    return memmap_of(array) or PlainArray(array)
 
 
 class Files(Arrays):

@@ -1,7 +1,6 @@
 """Arrays that stay in their store, and are read a chunk or a slice at a time."""
 
 import math
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
@@ -14,6 +13,7 @@ from jaxstream.order.arrays import groups
 from jaxstream.perprocess import per_process
 from jaxstream.sources.fields import has_masked_values
 from jaxstream.sources.hashing import evenly
+from jaxstream.sources.holders import Holder
 from jaxstream.storage import job
 from jaxstream.storage.blocks import Blocks, Cache, Loading
 from jaxstream.storage.buffers import new_array
@@ -24,11 +24,10 @@ _AT_ONCE = 8  # Chunks that one read loads together.
 _LONG_RUN = 8192  # The bytes from which consecutive rows are quicker to copy as a slice than by their indices.
 
 
-class LazyArray(ABC):
+class LazyArray(Holder):
     """An array of which only the rows that are asked for are read. It is indexed by an integer or an array of them."""
 
-    group_edges: Array | None = None
-    """The edges of the chunks, if a shuffle should follow them. They decide the order, so they are a stored format."""
+    at_hand = False
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.shape = tuple(shape)
@@ -42,16 +41,11 @@ class LazyArray(ABC):
     def __getitem__(self, indices: Any) -> Any:
         return self.rows(np.array([indices]))[0] if np.ndim(indices) == 0 else self.rows(indices)
 
-    @abstractmethod
-    def rows(self, indices: Array) -> Array:
-        """Returns these rows in a new array."""
+    def checked(self) -> "LazyArray":
+        return self
 
-    def prefetch(self, indices: Array) -> None:  # noqa: B027
-        """Says that these rows are needed soon. It does not wait for them."""
-
-    def sample(self) -> Array | None:
-        """Returns the few rows that a fingerprint takes, or None if it takes as many as of an array in memory."""
-        return None
+    def sliding(self, length: int) -> Holder:
+        return SlidingArray(self, length)
 
 
 class SlidingArray(LazyArray):

@@ -8,33 +8,35 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.sources.changes import FileWatch
+from jaxstream.sources.holders import PlainArray, sliding_view
 from jaxstream.storage.files import DataError
 
 
-class Memmap:
+class Memmap(PlainArray):
     """An `array` that is mapped from a file. `memmap_of` makes one."""
 
     def __init__(self, array: Array, watch: FileWatch, place: tuple[Any, ...] | None) -> None:
-        self.array = array
+        super().__init__(array)
         self._watched = array
         self._watch = watch
         self._place = place  # The arguments with which `_mapped` gives the array, if another process can.
 
-    def check(self) -> None:
+    def checked(self) -> Array:
         """Raises `DataError` if the file has changed. Reading past its end would kill the process."""
         self._watch.check(self._watched)
+        return self.array
 
-    def viewed_as(self, view: Array) -> "Memmap":
+    def sliding(self, length: int) -> "Memmap":
         """Returns a view of the array, for this process alone, which is checked as the array is."""
         viewed = Memmap(self._watched, self._watch, None)
-        viewed.array = view
+        viewed.array = sliding_view(self.checked(), length)
         return viewed
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled memmap would carry all its data, so it goes by its path while that leads to its file."""
         if self._place is not None and self._watch.leads_to_file():
             return _reopened, (self._watch, self._place)
-        return np.asarray, (np.asarray(self.array),)
+        return PlainArray, (np.asarray(self.array),)
 
 
 def memmap_of(array: Array) -> Memmap | None:
