@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.gather.gather import Gather
 from jaxstream.layouts.consecutive import AT_ONCE, plain_source
 from jaxstream.pipeline.node import Node, Places
-from jaxstream.sources.fields import leaves_like, stack
+from jaxstream.sources.fields import stack
 
 _ONE_BY_ONE = 64  # Records that are read at a time where each is decoded whole.
 
@@ -36,16 +35,3 @@ def _fields(rows: Node, positions: Array, names: list[str]) -> dict[str, Array]:
         return direct.records(positions, names).stacked(direct.spec, names, lambda at: f"record {positions[at]}").arrays
     gather = Gather(rows.plan(Places.first_epoch(positions)), len(positions))
     return stack(gather.items(np.arange(len(positions))), rows.specs()[0], names, gather.describe)
-
-
-def lengths_in(rows: Node, name: str) -> Array:
-    """Returns a field's value in every row, or if it has an axis, its length there."""
-    spec = rows.specs()[0]
-    if not spec[checks.choice("a field in lengths", name, spec)].shape:
-        return np.concatenate([values for (values,) in key_values(rows, [name])])
-    lengths = np.empty(rows.end, np.int64)
-    for first in range(0, rows.end, _ONE_BY_ONE):
-        positions = np.arange(first, min(first + _ONE_BY_ONE, rows.end))
-        items = Gather(rows.plan(Places.first_epoch(positions)), len(positions)).items(np.arange(len(positions)))
-        lengths[positions] = [len(leaves_like(item, spec)[name]) for item in items]
-    return lengths

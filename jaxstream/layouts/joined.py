@@ -17,6 +17,7 @@ from jaxstream.order.arrays import offsets_of, spread
 from jaxstream.sources.fields import Spec, as_array, leaves_like
 from jaxstream.sources.generators import DrawWatch
 from jaxstream.sources.loaded import Call, Loaded, Namer
+from jaxstream.sources.ragged import ragged_value
 from jaxstream.storage import job
 
 _INT32 = np.dtype(np.int32)
@@ -109,15 +110,8 @@ class JoinedFields:
 
 def _joinable(value: Any, field: str, out: Array, record: Callable[[], str]) -> Array:
     """Returns a value as an array like `out`, but for its length."""
-    array = as_array(value, field, record)
-    if array.shape == (0,):  # An empty list shows no dtype.
-        return np.empty((0, *out.shape[1:]), out.dtype)
-    if not array.ndim or array.shape[1:] != out.shape[1:] or array.dtype != out.dtype:
-        raise ValueError(
-            f"field {field!r} of {record()} is {array.dtype}{list(array.shape)}, but the first record's is "
-            f"{out.dtype}[{', '.join(map(str, ('n', *out.shape[1:])))}]; only the first axis may differ"
-        )
-    return array
+    array = ragged_value(value, field, Spec(out.shape, out.dtype), record)
+    return array if len(array) else out[:0].copy()  # An empty list shows no dtype.
 
 
 @dataclass(frozen=True, eq=False)

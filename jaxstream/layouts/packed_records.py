@@ -13,8 +13,8 @@ from jaxstream.definitions.definition import node_of
 from jaxstream.definitions.rows import Rows
 from jaxstream.gather.pieces import Pieces, SourceUse
 from jaxstream.layouts.base import MeasuredRows
-from jaxstream.layouts.fieldvalues import lengths_in
 from jaxstream.layouts.joined import JoinedFields, JoinedRecords, segment_ids_of
+from jaxstream.layouts.listedlengths import listed_lengths
 from jaxstream.layouts.records import records
 from jaxstream.order.arrays import digest, offsets_of, stable_order
 from jaxstream.order.budgets import budget_patterns
@@ -39,8 +39,8 @@ def packed_records(
     Args:
         rows: Finite rows, or anything that `records` takes.
         lengths: For each field in `size`, the length of its first axis in every row, as an array. A record may turn out
-            shorter, but not longer. In place of an array, give the name of a field that holds the lengths, or that of
-            a ragged field, to measure it. A name means reading every record once, through any `map`.
+            shorter, but not longer. In place of an array, give the name of a column that holds the lengths, or that of
+            a ragged field, to measure it. It is read in one cached pass.
         size: For each ragged field, the slots that a packed row has for it. Every record must fit.
         max_segments: The most records in a row.
         seed: Decides the order of the rows, and which records of equal lengths share one.
@@ -85,7 +85,7 @@ def _checked_size(size: Any, lengths: Any) -> dict[str, int]:
 
 
 def _checked_lengths(rows: Node, name: str, given: Any, budget: int) -> Array:
-    given = lengths_in(rows, given) if isinstance(given, str) else given
+    given = listed_lengths(rows, given) if isinstance(given, str) else given
     lengths = checks.indices(f"the lengths of {name!r}", given, 2**31, ValueError)
     if lengths.shape != (rows.end,):
         raise ValueError(

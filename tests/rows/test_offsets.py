@@ -154,6 +154,16 @@ def test_files_of_records_and_ragged_fields_that_are_not_named(tmp_path):
             assert_same(ours, theirs)
 
 
+def test_list_columns_of_a_filtered_table(tmp_path):
+    table = pa.table({"x": range(12), "action": [[number, -number] for number in range(12)]})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=5)
+    for source in (table, tmp_path / "a.parquet"):
+        odd = js.records(source).filter(np.arange(12) % 2 == 1)
+        batches = js.sequences(odd, offsets={"x": -1, "action": [0, 2]}, pad="edge").batch(2)
+        assert batches[2]["x"].tolist() == [7, 9] and batches[2]["action"][0].tolist() == [[9, -9], [11, -11]]
+        assert batches.explain(2)[0].documents == [7, 9, 11] and batches.find(9) == [(1, 0), (2, 0), (2, 1)]
+
+
 def test_a_record_that_fails_takes_only_the_rows_that_read_it():
     def decode(row):
         if row["x"] == 5:

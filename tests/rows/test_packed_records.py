@@ -88,6 +88,16 @@ def test_lengths_by_name_and_a_table_of_lists(tmp_path):
         )
 
 
+def test_filtered_records_keep_their_own_numbers():
+    kept = NODES > 1
+    lengths = {"nodes": NODES[kept], "edges": EDGES[kept]}
+    batches = js.packed_records(numbers(40).filter(kept).map(graph), **OPTIONS | {"lengths": lengths}).batch(4)
+    batch = batches[0]
+    for row in batches.explain(0):
+        assert row.documents == batch["x"][row.row][batch["index"][row.row] >= 0].tolist()
+        assert batches.find(row.documents[-1]) == [(0, row.row)]
+
+
 def test_a_record_may_be_shorter_than_stated_and_is_augmented_anew_in_each_epoch():
     def cropped(row, rng):
         return {"nodes": np.full(3, rng.integers(1, 10**9))}
@@ -158,7 +168,7 @@ def test_a_state_knows_the_plan():
         ({"max_segments": 0}, "max_segments is 0"),
         ({"lengths": {"nodes": NODES[:9], "edges": EDGES}}, "give one for each of 40 rows"),
         ({"lengths": {"nodes": NODES / 2, "edges": EDGES}}, "must be integers"),
-        ({"lengths": {"nodes": "count", "edges": EDGES}}, "a field in lengths is 'count'"),
+        ({"lengths": {"nodes": "count", "edges": EDGES}}, "a column in lengths is 'count'"),
         ({"lengths": {"other": NODES}, "size": {"other": 16}}, "there is a size for 'other'"),
         ({"lengths": {"name": NODES}, "size": {"name": 16}}, "no axis to be joined on"),
         ({"lengths": {"nodes": NODES[::-1], "edges": EDGES}}, r"of record \d+ has the length \d, but its stated"),
