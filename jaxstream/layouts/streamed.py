@@ -59,6 +59,8 @@ def streamed_records(stream: Stream, columns: Sequence[Any] | None, fills: Mappi
     data = data_of(stream)
     if data.made_with is not None:
         raise ValueError(f"{stream!r} has a tokenizer; lay it out with js.windows or js.packed, or leave that out")
+    if not all(isinstance(name, str) for name in (*(columns or ()), *fills)):
+        raise ValueError("a stream's records have named fields, so a CSV file needs a header; give names in columns")
     fills = {name: _typed(data.units.table(0), name, fill) for name, fill in fills.items()}
     return Streamed(StreamRows(data, partial(_records_laid_out, columns, fills), RECORD_BYTES, {"rows": "records"}))
 

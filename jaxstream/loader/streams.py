@@ -38,7 +38,7 @@ def bookmarks_at(batches: Node, step: int) -> dict[str, Any]:
     layouts: dict[str, SavedBookmarks] = {}
     for (_, leaf), position in reached.items():
         (rows,) = leaf.traits.raw
-        saved = layouts.setdefault(rows.key, SavedBookmarks(rows.bookmarks.code, []))
+        saved = layouts.setdefault(rows.key, SavedBookmarks(rows.bookmarks.key, []))
         for stream in range(rows.data.streams):
             row = -((stream - position) // rows.data.streams)
             saved.marks += [mark for mark in rows.bookmarks.between(stream, row - _LAG, row) if mark.block]

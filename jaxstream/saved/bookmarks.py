@@ -27,8 +27,8 @@ HOST_FILE = "bookmarks-{}.json"
 class SavedBookmarks(msgspec.Struct):
     """Those of one layout of one stream."""
 
-    code: str | None
-    """A hash of the code of the functions and the tokenizer that counted them, if one could be made."""
+    key: str | None
+    """A hash of the code and the files' versions that they were counted with, if one could be made."""
     marks: list[tuple[Count, Count, Count, Count, Count]]
     """Each is a stream, the rows before a block, its number, and the place and offset of its first record."""
 

@@ -16,7 +16,7 @@ from jaxstream.order.permutation import permute
 from jaxstream.pipeline.node import Node, Places
 from jaxstream.streams.bookmarks import Bookmark
 from jaxstream.streams.data import StreamData
-from jaxstream.streams.walk import WATCHED, Walk
+from jaxstream.streams.walk import Walk
 
 BLOCK_ROWS = 256
 """About how many rows a block has, after the first few."""
@@ -76,9 +76,8 @@ class BlockMaker:
         # Taking the walk out keeps threads apart, and drops it if it fails.
         walk = self._walks.pop(start, None)
         if walk is None:
-            walk = data.walk(start.place, start.offset, data.streams, BLOCK_ROWS * self._width // 2)
+            walk = data.walk(start.place, start.offset, BLOCK_ROWS * self._width // 2)
         documents = walk.take(self._weight(start.block))
-        walk.check_special_tokens(WATCHED)
         order = self._shuffled(len(documents), "stream documents", start)
         layout = self._lay_out(data.source([documents[number] for number in order.tolist()]))
         end = Bookmark(start.stream, start.rows + layout.end, start.block + 1, walk.next.place, walk.next.offset)

@@ -60,11 +60,13 @@ class StreamData:
         if is_tried_again and self.source(self._probed()).digest() != self.probe_digest:
             watch.refuse("gives other results each time that it gets the same records")
 
-    def walk(self, place: int, offset: int, stride: int, slice_bytes: int) -> Walk:
-        return Walk(self.units, self.maker, self.seed, place, offset, stride=stride, slice_bytes=slice_bytes)
+    def walk(self, place: int, offset: int, slice_bytes: int) -> Walk:
+        """Only the probe is judged for special tokens. A verdict on later ones would depend on where a run resumed."""
+        maker = self.maker.unwatchful()
+        return Walk(self.units, maker, self.seed, place, offset, stride=self.streams, slice_bytes=slice_bytes)
 
     def _probed(self) -> list[Document]:
-        walk = self.walk(0, 0, 1, _PROBED_TOKENS)
+        walk = Walk(self.units, self.maker, self.seed, 0, 0, stride=1, slice_bytes=_PROBED_TOKENS)
         documents = walk.take(_PROBED_BYTES if self.made_with is None else _PROBED_TOKENS, _PROBED_UNITS)
         walk.check_special_tokens(_TO_JUDGE_SPECIAL_TOKENS)
         return documents

@@ -22,6 +22,7 @@ RandomFunction = Callable[[dict[str, Any], np.random.Generator], Any]
 
 _WHOLE = Fields((), whole=True)
 _LIGHTEST_RECORD = 1024
+_OPAQUE = 1 << 16  # What an object weighs that does not say how large it is, such as a picture.
 
 
 class Made(NamedTuple):
@@ -132,4 +133,6 @@ def _weight(value: Any) -> int:
         return sum(map(_weight, value.values()))
     if isinstance(value, list | tuple):
         return sum(map(_weight, value))
-    return getattr(value, "nbytes", 8)
+    if isinstance(value, int | float | None):
+        return 8
+    return getattr(value, "nbytes", _OPAQUE)

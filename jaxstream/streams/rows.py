@@ -48,11 +48,8 @@ class StreamRows:
         self.probe = lay_out(data.probe)
         self.new_maker = partial(BlockMaker, data, lay_out, width, rules.allowed())
         self._warned: set[str] = set()
-        parts = data.maker.identities()
-        code = None if None in parts else digest(*map(str, parts))
-        files = identity(data.units.files)
-        key = code and files and digest(code, files, repr(self.history(None)), repr(data.units.read_as))
-        self.bookmarks = Bookmarks(key, code, data.units.store)
+        parts = [*data.maker.identities(), identity(data.units.files), repr(self.history(None)), *data.units.read_as]
+        self.bookmarks = Bookmarks(None if None in parts else digest(*map(str, parts)), data.units.store)
 
     def history(self, files: Any) -> dict[str, Any]:
         """Returns all that decides the rows, with `files` for the files."""

@@ -130,7 +130,7 @@ def stream(
         maker = DocumentMaker(where, map, random_map, recipe)
     store = store or Store()
     files = _listed(inputs, format, checks.flag("sort", sort), store)
-    units = Units(open_tables(files, format, maker.fields, stream_formats()), seed, streams, store)
+    units = Units(open_tables(files, format, maker.fields, stream_formats()), maker.fields, seed, streams, store)
     return Stream(StreamData(units, maker, recipe, seed, streams))
 
 

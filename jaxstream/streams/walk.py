@@ -21,9 +21,6 @@ RECORDS_IN_A_UNIT = 10**10
 MOST_BARREN = 1 << 30
 """A stream gives up when it has read this many bytes without a document."""
 
-WATCHED = 1000
-"""So many documents show by themselves whether special tokens are rare."""
-
 _FIRST_SLICE = 1 << 13  # In bytes. Slices then double, so that little is tokenized beyond what is needed.
 _TURNS = 32  # A stream that has read so many times as many units as there are has surely met each of them.
 
@@ -134,10 +131,8 @@ def _documents(
             return keyed(seed, "stream random map", epoch, first + np.array(numbers, np.int64))
 
         made = maker.make(records, keys)
-        if tally.documents < WATCHED:
-            tally.documents += len(made.numbers)
-            tally.spelled += made.spelled
-            maker = maker if tally.documents < WATCHED else maker.unwatchful()
+        tally.documents += len(made.numbers)
+        tally.spelled += made.spelled
         barren += records.size
         if made.numbers:
             fruitful = place

@@ -99,3 +99,12 @@ def test_a_damaged_shard_is_named(tmp_path, ending, damage):
     path.write_bytes(data[: len(data) // 2 - 5] if damage == "cut" else data[:3] + bytes([data[3] ^ 255]) + data[4:])
     with pytest.raises(js.DataError, match=rf"0{ending} is truncated"):
         js.stream(path, seed=0, streams=1)
+
+
+@pytest.mark.parametrize("files, rows_in_a_group", [(8, 100), (2, 25), (16, 25)])
+def test_an_epochs_worth_of_rows_holds_nearly_every_record_of_large_row_groups(tmp_path, files, rows_in_a_group):
+    for number, part in enumerate(np.arange(800).reshape(files, -1)):
+        table = pa.table({"n": part, "padding": [os.urandom(200) for _ in part]})
+        pq.write_table(table, tmp_path / f"{number}.parquet", row_group_size=rows_in_a_group)
+    batches = js.records(js.stream(tmp_path, seed=0, streams=8), columns=["n"]).batch(800)
+    assert sorted(batches[0]["n"]) == list(range(800))

@@ -1,5 +1,6 @@
 """What a stream cannot do is refused, and bad files and filters give errors, never a hang."""
 
+import json
 import random
 
 import pyarrow as pa
@@ -161,3 +162,27 @@ def test_special_tokens_in_most_records_are_refused_as_in_prepare(tmp_path):
     with pytest.raises(js.DataError, match="special_tokens='ids'"):
         js.stream(folder, tokenizer="bytes", seed=0, streams=2)
     assert js.stream(folder, tokenizer="bytes", seed=0, streams=2, special_tokens="ids")
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("array.jsonl", json.dumps(records(500), indent=1)),
+        ("cr.txt", "5 6 7\r" * 2000),
+        ("long.txt", "5\n" + "6 " * 5000),
+    ],
+)
+def test_text_that_cannot_be_cut_is_one_unit(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    with pytest.raises(ValueError, match="only 1 units"):
+        streamed(tmp_path / name)
+    assert js.windows(streamed(tmp_path / name, 1), 8)[3]["weights"].any()
+
+
+def test_an_empty_file_is_an_error_unless_its_format_allows_it(tmp_path):
+    folder = spread(tmp_path, records(200), ".parquet")
+    (folder / "empty.jsonl").touch()
+    assert streamed(list(folder.iterdir()))
+    (folder / "4.parquet").touch()
+    with pytest.raises(js.DataError, match=r"4\.parquet is empty"):
+        streamed(list(folder.iterdir()))

@@ -105,7 +105,7 @@ def test_the_cache_gives_no_bookmark_to_other_code_or_changed_files(tmp_path, ca
     def late_batch(dropped):
         text = streamed(folder, 1, where=lambda record: record["n"] != dropped)
         with js.Loader(js.windows(text, SEQ_LEN).batch(4), one_device(), start_step=300, prefetch=0) as loader:
-            return plain(next(loader)), loader.get_state()["bookmarks"]
+            return plain(next(loader)), loader.get_state()["bookmarks"]["layouts"].popitem()[1]["marks"]
 
     late_batch(-1)
     spans = js.packed(streamed(folder, 1), SEQ_LEN).batch(4).explain(200)[0].spans
@@ -230,3 +230,25 @@ def test_what_a_skip_passes_over_is_counted_in_the_background(folder, log, cache
         eventually(is_counted)
         assert [plain(next(loader)) for _ in range(3)][-1] == expected
     assert not caplog.records
+
+
+def test_a_change_that_the_probe_misses_is_refused_at_the_first_batch(folder, cache):
+    def batches(where):
+        return js.packed(streamed(folder, where=where), SEQ_LEN).batch(4)
+
+    probed = set()
+    batches(lambda record: probed.add(record["n"]) or True)
+    state, _ = run_to(batches(lambda record: True), 500)
+    changed = batches(lambda record: record["n"] in probed or record["n"] % 8 < 4)
+    with restored(changed, state) as loader, pytest.raises(ValueError, match="no longer end where its bookmarks say"):
+        next(loader)
+
+
+def test_a_state_of_other_versions_of_the_files_adds_nothing_to_the_cache(tmp_path, cache):
+    folder = spread(tmp_path, records(3000))
+    state, batch = run_to(js.packed(streamed(folder, 1), SEQ_LEN).batch(4), 100)
+    shutil.rmtree(cache)
+    os.utime(folder / "0.jsonl", (0, 0))
+    with restored(js.packed(streamed(folder, 1), SEQ_LEN).batch(4), state) as loader:
+        assert plain(next(loader)) == batch and len(list(islice(loader, 100))) == 100
+    assert not list(cache.glob("*.bookmarks"))

@@ -26,6 +26,7 @@ from jaxstream.sources.text.jsonarray import array_items
 from jaxstream.sources.text.lines import (
     Lines,
     byte_ranges,
+    bytes_a_line,
     ends_lines_in_cr,
     is_compressed,
     read_blocks,
@@ -68,6 +69,9 @@ class JsonTable(FileTable):
     @property
     def is_divisible(self) -> bool:
         return self.format == "jsonl" and not is_compressed(self.file)
+
+    def grain(self) -> float:
+        return self.size if self._is_array else bytes_a_line(self.file)
 
     def read(self, fields: Fields) -> Iterator[RecordBlock]:
         if self._is_array:

@@ -1,7 +1,5 @@
 """Parquet files, which are decoded a row group at a time."""
 
-import bisect
-import itertools
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
@@ -103,23 +101,16 @@ class Parquet(ArrowTable, FileTable):
     def is_divisible(self) -> bool:
         return True
 
-    def _starts(self) -> list[int]:
-        """Returns the byte at which each row group starts."""
-        footer = self._footer
-        columns = (footer.row_group(group).column(0) for group in range(footer.num_row_groups))
-        starts = (column.dictionary_page_offset or column.data_page_offset for column in columns)
-        # Some writers give an empty group no place. Whatever a footer says, each group must fall in one range.
-        return [min(start, self.size - 1) for start in itertools.accumulate(starts, max)]
+    def grain(self) -> float:
+        return self.size / max(len(self.listed_groups()), 1)
 
-    def within(self, start: int, stop: int) -> Self:
-        starts = self._starts()
-        part = self.part(bisect.bisect_left(starts, start), bisect.bisect_left(starts, stop), stop - start)
-        part.first_row = sum(_counts(self._footer)[: part.start])
+    def share(self, number: int, count: int) -> Self:
+        counts = _counts(self._footer)
+        start, stop = (len(counts) * edge // count for edge in (number, number + 1))
+        part = self.part(start, stop, self.size // count)
+        part.first_row = sum(counts[:start])
         part._is_read_gradually = True
         return part
-
-    def count_ranges(self, size: int) -> int:
-        return len({start // size for start, count in zip(self._starts(), _counts(self._footer), strict=True) if count})
 
     def _groups(self) -> range:
         return range(self.start, self._footer.num_row_groups if self.stop is None else self.stop)
@@ -162,7 +153,8 @@ class Parquet(ArrowTable, FileTable):
         size = max(BATCH * listed.num_rows // max(listed.total_byte_size, 1), 1)
         done = 0
         with self.reading(lambda: sum(_counts(footer)[:group]) + done), self.file.open(4096) as stream:
-            reader = _parquet().ParquetFile(stream, metadata=footer, buffer_size=_GRADUAL_BUFFER, **_READING)
+            buffer = max(_GRADUAL_BUFFER // max(len(columns), 1), 1 << 16)  # Each column has its own.
+            reader = _parquet().ParquetFile(stream, metadata=footer, buffer_size=buffer, **_READING)
             for rows in reader.iter_batches(size, [group], columns, use_threads=False):
                 yield Batch(rows)
                 done += len(rows)

@@ -9,6 +9,7 @@ from jaxstream.sources.tables.paths import Missing, Name
 from jaxstream.sources.tables.table import FileTable
 from jaxstream.sources.text.lines import (
     byte_ranges,
+    bytes_a_line,
     is_compressed,
     read_blocks,
     read_whole,
@@ -35,6 +36,10 @@ class PlainText(FileTable):
     @property
     def is_divisible(self) -> bool:
         return self.format == "lines" and not is_compressed(self.file)
+
+    def grain(self) -> float:
+        self.check_kind()
+        return bytes_a_line(self.file)
 
     def check_kind(self) -> None:
         text_head(self.file)

@@ -16,7 +16,7 @@ from jaxstream.sources.source import Options
 from jaxstream.sources.spans import Spans, buffer_for
 from jaxstream.sources.tables.block import Fields, RecordBlock, batched, numbered
 from jaxstream.sources.tables.table import FileTable
-from jaxstream.sources.text.lines import MAX_DOCUMENT, opened
+from jaxstream.sources.text.lines import MAX_DOCUMENT, ending, opened
 from jaxstream.storage.files import DataError, File
 
 _HEADER = struct.Struct("<QI")
@@ -43,6 +43,8 @@ class TFRecordsInOrder(FileTable):
             first += len(records)
 
     def _records(self) -> Iterator[tuple[dict[str, bytes], int]]:
+        if ending(self.file).endswith((".z", ".zz", ".zlib")):
+            raise DataError(f"{self.name} is compressed with zlib, which cannot be read; use gzip, or unpack it")
         with opened(self.file) as stream:
             for number, header in enumerate(iter(functools.partial(stream.read, _HEADER.size), b"")):
                 length, checksum = _HEADER.unpack(header.ljust(_HEADER.size))

@@ -140,19 +140,20 @@ class FileTable(Table):
 
     @property
     def is_divisible(self) -> bool:
-        """Whether `within` can give the records of any range of the file's bytes. The file is not read to tell."""
+        """Whether a stream can read a `share` of the file without what comes before. The file is not read to tell."""
         return False
 
     def check_kind(self) -> None:
         """Refuses a file that is plainly of another kind, if reading it would not."""
 
-    def within(self, start: int, stop: int) -> Self:
-        """Returns the records that start in these bytes, as a part that is read in little memory, however large."""
-        return self.part(start, stop, min(stop, self.size) - start)
+    def grain(self) -> float:
+        """Returns about how many bytes lie between the places at which a share can begin. It reads little."""
+        return self.size
 
-    def count_ranges(self, size: int) -> int:
-        """Returns in how many of the file's ranges of so many bytes a record may start."""
-        return -(-self.size // size) if self.is_divisible else 1
+    def share(self, number: int, count: int) -> Self:
+        """Returns one of `count` equal parts, which is read in little memory however large it is."""
+        start, stop = (self.size * edge // count for edge in (number, number + 1))
+        return self.part(start, stop, stop - start)
 
 
 def with_folders(record: Any, folders: Mapping[str, Any]) -> Any:

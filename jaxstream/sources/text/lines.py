@@ -51,6 +51,12 @@ def byte_ranges(file: File, size: int) -> list[tuple[int, int | None, int]]:
     return [(at, at + size, min(size, file.size - at)) for at in range(0, file.size, size)]
 
 
+def bytes_a_line(file: File) -> float:
+    """Returns the mean length of a file's first lines. If they end in CR alone, the file can only be read whole."""
+    sample = file.read(0, min(file.size, _BLOCK))
+    return file.size if ends_lines_in_cr(sample) else len(sample) / max(sample.count(b"\n"), 1)
+
+
 @contextlib.contextmanager
 def opened(file: File, buffer: int | None = None) -> Iterator[Any]:
     """Gives a stream of the file's bytes, unpacked if its name says so."""
