@@ -23,6 +23,7 @@ from benchmarks import (
     scale,
     smallsteps,
     streaming,
+    tables,
     throughput,
     views,
 )
@@ -43,7 +44,7 @@ WORKLOADS = {
         *(throughput.threads, smallsteps.small_step, devices.first_batch, release.release),
         *(throughput.buckets, throughput.mixture, throughput.records, throughput.sampler, images.images),
         *(views.selection, views.views, ragged.pairs, ragged.widths, ragged.sequences),
-        *(arrays.chunked, arrays.offsets, arrays.graphs),
+        *(tables.tables, tables.filters, arrays.chunked, arrays.offsets, arrays.graphs),
         *(latency.share, latency.stall, latency.restart, latency.cold, latency.edits),
         *(remote.remote, remote.quality, streaming.shards, streaming.shared, streaming.litdata, images.remote_images),
         *(mixtures.mixture_30, mixtures.mixture_300),

@@ -28,7 +28,7 @@ RULES = {
     "source-ids": "Stages or parts in which one `source_id` stands for different sources.",
     "mask-as-indices": "A selection of zeros and ones, which would be read as the numbers of documents.",
     "unpaired": "Parallel corpora whose documents do not correspond.",
-    "empty": "Sequences that leave no row, or a `prepare` that leaves no document or no answer.",
+    "empty": "Sequences or a filter that leave no row, or a `prepare` that leaves no document or answer.",
     # The loader.
     "hosts-differ": "Hosts that share a mesh, but not a definition or a step.",
     "same-rows": "Hosts that each have a mesh of their own, and would all read the same rows.",

@@ -305,7 +305,8 @@ def parquet_column(data):
 
 @kind(since=SECOND)
 def arrow_column(data):
-    return js.windows(data.tokens("ids.arrow", column="ids"), 16).shuffle(1).repeat().batch(8)
+    unmasked = {"labels": False} if hasattr(js, "allow") else {}  # The releases took no labels unasked.
+    return js.windows(data.tokens("ids.arrow", column="ids", **unmasked), 16).shuffle(1).repeat().batch(8)
 
 
 @kind(since=FIRST, allow="leak")
