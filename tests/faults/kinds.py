@@ -447,7 +447,7 @@ def streamed_mixture(data):
 
 @kind()
 def streamed_records(data):
-    return js.records(data.stream("tar", streams=2)).map(number_of).batch(8)
+    return js.records(data.stream("tar/*", streams=2)).map(number_of).batch(8)
 
 
 @kind(remote=False)

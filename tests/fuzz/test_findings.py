@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxstream as js
-from tests.support import ROOT, command, numbers, one_device, restored, state_after
+from tests.support import ROOT, command, numbers, one_device, refused, restored, state_after
 
 GONE = object()
 NOT_JSON = [b"{", b'{"a": "\xff"}', b"[" * 100_000, b"9" * 5000]
@@ -161,11 +161,13 @@ def test_a_tar_extension_that_cannot_apply_is_an_error(tmp_path, members, messag
         js.records(tmp_path / "a.tar")
 
 
-def test_no_kind_of_tar_member_is_dropped_silently(tmp_path, caplog):
+def test_no_kind_of_tar_member_is_dropped_silently(tmp_path):
     members = ("pax", b"X", b"17 path=long.txt\n"), ("short.txt", b"0", b"a"), ("b.txt", b"M", b"b")
     (tmp_path / "a.tar").write_bytes(tar_of(*members))
-    assert [(row["__key__"], row["txt"]) for row in js.records(tmp_path / "a.tar")] == [("long", b"a")]
-    assert "passed over 1 member(s)" in caplog.text and "'b.txt'" in caplog.text
+    with refused("skipped-files", "'b.txt'"):
+        js.records(tmp_path / "a.tar")
+    with js.allow("skipped-files"):
+        assert [(row["__key__"], row["txt"]) for row in js.records(tmp_path / "a.tar")] == [("long", b"a")]
 
 
 def test_a_damaged_parquet_footer_is_named(tmp_path):

@@ -25,6 +25,10 @@ from jaxstream.order.arrays import digest
 from tests.fuzz import damage
 from tests.fuzz.case import REFUSED, Finding, plainly
 
+# The masks are random, and only their reading is tried here.
+_windows = js.allow("cut-answers")(js.windows)
+_packed = js.allow("cut-answers")(js.packed)
+
 EOS, WIDTH = 2, 5
 DOCUMENTS = [[11, 12, 13, EOS], [EOS], [*range(300, 311), EOS], [21, EOS], [31, 32, 33, 34, 35, EOS]]
 TOKENS = list(itertools.chain(*DOCUMENTS))
@@ -67,9 +71,9 @@ def _pairs(rows):
 USES = [
     (lambda corpus: [document.tolist() for document in corpus], Reading.documents),
     (lambda corpus: [corpus.loss_mask(i).tolist() for i in range(len(corpus))], Reading.masks),
-    (lambda corpus: _pairs(js.windows(corpus, WIDTH)), Reading.windows),
-    (lambda corpus: sorted(_pairs(js.packed(corpus, WIDTH))), Reading.packed),
-    (lambda corpus: sorted(_pairs(js.packed(corpus, WIDTH, block=2))), Reading.packed),
+    (lambda corpus: _pairs(_windows(corpus, WIDTH)), Reading.windows),
+    (lambda corpus: sorted(_pairs(_packed(corpus, WIDTH))), Reading.packed),
+    (lambda corpus: sorted(_pairs(_packed(corpus, WIDTH, block=2))), Reading.packed),
 ]
 
 
@@ -274,8 +278,8 @@ def _check_ours(case, files, names):
     if corpus is not REFUSED:
         kept = [plainly(_kept, each) for each in versions]
         case.expect(lambda: {name: values.tolist() for name, values in corpus.kept.items()}, names, *kept)
-        case.attempt(lambda: repr(js.windows(corpus, WIDTH).batch(2).explain(0)), names)
-        case.attempt(lambda: js.mix(dict.fromkeys("ab", js.windows(corpus, WIDTH)), {"a": 1, "b": 1}), names)
+        case.attempt(lambda: repr(_windows(corpus, WIDTH).batch(2).explain(0)), names)
+        case.attempt(lambda: js.mix(dict.fromkeys("ab", _windows(corpus, WIDTH)), {"a": 1, "b": 1}), names)
         case.attempt(lambda: corpus.vocab_size is None or range(corpus.vocab_size), names)
     for command in case.random.sample(["info", "show", "verify"], 1 if case.seed else 3):
         result = CliRunner().invoke(main, [command, path])
@@ -326,7 +330,7 @@ def token_cache(case):
     open_it = functools.partial(
         js.open_tokens, case.folder / "a.bin", dtype="uint16", eos_id=case.random.choice([EOS, None])
     )
-    js.packed(open_it(), WIDTH)
+    _packed(open_it(), WIDTH)
     damage_cache(case)
     check_uses(case, open_it(), [], [Reading(TOKENS, EDGES)])
 

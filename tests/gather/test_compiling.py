@@ -86,7 +86,7 @@ read_until(lambda: "numba" in sys.modules)
 child = os.fork()
 signal.alarm(300)
 read_until(is_settled)
-print(compiling.kernel is not None, flush=True)
+os.write(1, b"True " if compiling.kernel else b"False ")
 if child:
     assert os.waitpid(child, 0)[1] == 0
 """

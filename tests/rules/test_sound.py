@@ -1,4 +1,4 @@
-"""Definitions that are right by construction raise nothing, and log nothing."""
+"""Definitions that are right by construction raise nothing, and get no warning but advice on speed."""
 
 import numpy as np
 import pytest
@@ -72,7 +72,7 @@ def stage(draw, parts, names, augments):
 
 @settings(max_examples=120)
 @given(st.data())
-def test_a_sound_definition_raises_nothing(corpora, data):
+def test_a_sound_definition_raises_nothing(corpora, caplog, data):
     draw = data.draw
     parts, augments = draw(st.permutations(parts_of(draw, corpora))), draw(st.integers(0, 2))
     batches = stage(draw, parts[:3], "abc", augments).then(
@@ -87,3 +87,5 @@ def test_a_sound_definition_raises_nothing(corpora, data):
     assert set(batches.map(dict).select(*kept)[draw(st.integers(0, 40))]) == set(kept)
     held_out = parts[5].batch(4)
     assert held_out.then(held_out).repeat(2)[0]["mask"].any()
+    assert all("give mix() streams=" in message for message in caplog.messages)
+    caplog.clear()

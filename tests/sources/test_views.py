@@ -288,7 +288,7 @@ def test_corpora_that_cannot_be_joined(tmp_path):
     for parts, error, message in [
         ([one, corpus_in(tmp_path, [[5, 3]], eos_id=3)], ValueError, "eos_id is 2 in .* and 3 in"),
         ([one, written(tmp_path, [[5]], masked=True)], ValueError, "has a loss mask .* concat their rows"),
-        ([one, js.windows(one, 2)], TypeError, "part 1 is Rows"),
+        ([one, js.windows(one, 2)], TypeError, "part 1 is .*Rows"),
         ([], ValueError, "nothing to concat"),
         (one, TypeError, r"concat\(\[a, b\]\)"),
     ]:
