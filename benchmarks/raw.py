@@ -30,8 +30,8 @@ from benchmarks.slowstore import SlowStore
 ROWS = 16
 LENGTH = 2048
 EOS = 50_256
-TEXT_BYTES = {"0": 120_000_000, "1": 1_200_000_000}  # On tokenizers 1.0 the text repeats, as for `prepare`.
-PEER_SECONDS = 6
+TEXT_BYTES = {"0": 120_000_000, "1": 480_000_000}  # On tokenizers 1.0 the text repeats, as for `prepare`.
+PEER_SECONDS = 4
 
 
 def _texts(size: int) -> Iterator[str]:
@@ -89,16 +89,14 @@ def _prepare_rate(files: Path, model: Path) -> float:
     return _prepared(files, model)[0]
 
 
-def _ours(files: Path, model: Path, tokens: int, workers: int) -> float:
-    """Takes one epoch's tokens through a loader. As for `prepare`, the time includes the start."""
-    js.Loader(js.records(range(ROWS)).batch(ROWS)).close()  # A trainer has JAX running already.
+def _ours(files: Path, model: Path, tokens: int) -> float:
+    """Takes one epoch's tokens through a loader with a worker for each core. As for a peer, its first batch is free."""
     with tempfile.TemporaryDirectory() as cache:
         os.environ["JAXSTREAM_CACHE"] = cache
-        began = time.perf_counter()
-        with js.Loader(_batches(files, model), workers=workers) as loader:
-            for _ in itertools.islice(loader, tokens // (ROWS * LENGTH)):
-                pass
-            return tokens / (time.perf_counter() - began)
+        with js.Loader(_batches(files, model), workers=os.cpu_count() or 1) as loader:
+            next(loader)
+            steps = itertools.islice(loader, tokens // (ROWS * LENGTH))
+            return tokens / seconds(lambda: sum(1 for _ in steps))
 
 
 def _steady(batches: Any) -> float:
@@ -157,7 +155,7 @@ def raw(folder: Path, rounds: int) -> Iterator[Result]:
         call = partial(in_new_process, library=library)
         files = _files(folder, TEXT_BYTES[version[0]], 20)
         _, tokens = call(_prepared, files, model)
-        runs = _fastest("jaxstream", call, partial(_ours, files, model, tokens), processes)
+        runs: dict[str, Callable[[], float]] = {"ours": partial(call, _ours, files, model, tokens)}
         runs["prepare"] = partial(call, _prepare_rate, files, model)
         if library is None:  # The peers need transformers, which holds tokenizers below 1.0.
             runs |= _fastest(
@@ -168,7 +166,7 @@ def raw(folder: Path, rounds: int) -> Iterator[Result]:
         ours, *others = runs
         for other in others:
             target = ">= 0.7" if other == "prepare" else ">= 1.5"
-            yield compare(f"stream, tokenizers {version}, {ours}", rates, ours, other, "M tokens/s", 1e-6, target)
+            yield compare(f"stream, tokenizers {version}", rates, ours, other, "M tokens/s", 1e-6, target)
 
 
 def _first_batch(place: str, model: Path, options: dict[str, Any]) -> float:
@@ -210,7 +208,8 @@ def _one_host(files: Path, model: Path, streams: int) -> tuple[float, float]:
 
 def raw_starts(folder: Path, rounds: int) -> Iterator[Result]:
     model = _model(folder)
-    small, large = TEXT_BYTES.values()
+    small = TEXT_BYTES["0"]
+    large = 10 * small
     with SlowStore(folder) as store:
         for count in (20, 2000):
             files = _files(folder, small, count)

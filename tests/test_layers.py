@@ -104,3 +104,7 @@ def test_a_node_overrides_at_most_eight_members():
     members = {name for name in vars(Node) if not name.startswith("_")} | {"__repr__"}
     overridden = {name for cls in subclasses(Node) for name in members & vars(cls).keys()}
     assert overridden == {"size", "specs", "plan", "find", "history", "spans", "traits", "__repr__"}
+
+
+def test_a_worker_does_not_import_jax():
+    assert finish(start_python("-c", "import sys, jaxstream.loader.workers; print('jax' in sys.modules)")) == "False\n"

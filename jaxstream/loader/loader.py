@@ -16,6 +16,7 @@ from jaxstream import checks, perprocess, rules
 from jaxstream.definitions.batches import Batches
 from jaxstream.definitions.definition import node_of
 from jaxstream.loader import hosts, state, streams
+from jaxstream.loader.countahead import CountAhead
 from jaxstream.loader.cursor import Cursor
 from jaxstream.loader.feed import Feed, FeedOptions, Placed, Stats
 from jaxstream.loader.libraries import Checkpointable, grain_dataset
@@ -138,8 +139,8 @@ class Loader(Checkpointable):
             )
         return hosts.check_for(self._batches, holders)
 
-    def _new_count_ahead(self) -> streams.CountAhead | None:
-        return streams.CountAhead(self._batches, self._schedule) if self._batches.traits.raw else None
+    def _new_count_ahead(self) -> CountAhead | None:
+        return CountAhead(self._batches, self._schedule) if self._batches.traits.raw else None
 
     @property
     def step(self) -> int:
