@@ -6,7 +6,7 @@ Each measurement has a new process, since a tokenizer that has seen the words al
 import itertools
 import json
 import os
-import resource
+import re
 import shutil
 import statistics
 import sysconfig
@@ -203,7 +203,8 @@ def _one_host(files: Path, model: Path, streams: int) -> tuple[float, float]:
     batches = _batches(files, model, streams)
     for step in range(500):
         batches.read(step, slice(4))
-    return time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    peak = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]  # `getrusage` counts the parent's.
+    return time.process_time() - began, int(peak) / 1024
 
 
 def raw_starts(folder: Path, rounds: int) -> Iterator[Result]:

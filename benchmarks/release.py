@@ -20,7 +20,7 @@ from benchmarks.harness import Result, compare, take_turns
 _ROOT = Path(__file__).parent.parent
 _RELEASE = "f2520c0"
 _STEPS = 256  # A whole number of the reader's plans, so that each round does as much planning.
-_KINDS = ("windows", "packed", "mixture of 32", "array records", "small array records")
+_KINDS = ("windows", "packed", "packed in blocks", "mixture of 32", "array records", "small array records")
 
 
 def release(folder: Path, rounds: int) -> Iterator[Result]:
@@ -62,6 +62,7 @@ def main() -> None:
     kinds = (
         sources["s0"].batch(BATCH),
         js.packed(corpus, LENGTH).repeat().batch(BATCH),
+        js.packed(corpus, LENGTH, block=256).shuffle_blocks(0, streams=BATCH).repeat().batch(BATCH),
         js.mix(sources, {name: 1 / rank for rank, name in enumerate(sources, 1)}).batch(BATCH),
         js.records({"x": np.ones((50_000, 32, 32, 3), np.uint8), "y": labels}).shuffle(0).repeat().batch(256),
         js.records({"x": np.ones((50_000, 64), np.float32), "y": labels}).shuffle(0).repeat().batch(32),
