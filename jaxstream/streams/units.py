@@ -12,6 +12,7 @@ from jaxstream.sources.hashing import sampled
 from jaxstream.sources.tables.block import Fields
 from jaxstream.sources.tables.table import FileTable
 from jaxstream.storage.client import Store
+from jaxstream.storage.files import DataError
 from jaxstream.storage.pool import each
 
 _SMALLEST = 1 << 8
@@ -38,6 +39,8 @@ class Units:
         counts = [max(round(table.size / max(size, grains[table])), 1) if table.size else 0 for table in tables]
         self._firsts = offsets_of(counts)
         self.count = int(self._firsts[-1])
+        if not self.count:
+            raise DataError(f"{self.files[0].url} is empty, and so is every other file of the stream")
         if self.count < streams:  # Several streams would read the same records at once, each in another epoch.
             raise ValueError(
                 f"these {len(self.files)} files make only {self.count} units, fewer than the {streams} streams. A "

@@ -183,6 +183,8 @@ def test_an_empty_file_is_an_error_unless_its_format_allows_it(tmp_path):
     folder = spread(tmp_path, records(200), ".parquet")
     (folder / "empty.jsonl").touch()
     assert streamed(list(folder.iterdir()))
+    with pytest.raises(js.DataError, match="is empty, and so is every other"):
+        streamed(folder / "empty.jsonl")
     (folder / "4.parquet").touch()
     with pytest.raises(js.DataError, match=r"4\.parquet is empty"):
         streamed(list(folder.iterdir()))
