@@ -37,7 +37,7 @@ def masked(
     causal: bool,
     cudnn: bool = False,
 ) -> jax.Array:
-    """Attends through a [time, time] mask for each row. XLA also stores each head's scores, and cuDNN does not."""
+    """Dense attention: [time, time] booleans say which tokens may attend. XLA stores the scores too, but not cuDNN."""
     visible = query_ids[:, None, :, None] == key_ids[:, None, None, :]
     implementation = "cudnn" if cudnn else "xla"
     return jax.nn.dot_product_attention(q, k, v, mask=visible, is_causal=causal, implementation=implementation)

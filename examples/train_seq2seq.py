@@ -78,7 +78,7 @@ def as_packed(batch: Batch) -> Batch:
     return batch | {
         "encoder_segment_ids": (source < batch["encoder_lengths"][:, None]).astype(jnp.int32),
         "encoder_positions": source,
-        "segment_ids": jnp.ones_like(batch["targets"]),  # The causal mask hides this side's padding.
+        "segment_ids": jnp.ones_like(batch["targets"]),  # Causal attention hides this side's padding.
         "positions": target,
     }
 

@@ -61,7 +61,7 @@ def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
         store_option,
         click.option("--bos-id", type=int, help="The id that starts each document, in files with no index of them."),
         click.option("--eos-id", type=int, help="The id that ends each document, in files with no index of them."),
-        click.option("--no-labels", is_flag=True, help="With --column, ignore any columns of labels or masks."),
+        click.option("--no-labels", is_flag=True, help="With --column, ignore any columns of labels or loss masks."),
         click.option("--labels", help="With --column, the column that has -100 for each id that is not trained on."),
         click.option("--column", help="The column that holds each document's ids, in Parquet or Arrow files."),
         click.option("--dtype", type=dtypes, help="The type of the ids, in files that have no header to say it."),

@@ -95,7 +95,7 @@ class _SpanReader:
         tokens = span.tokens()
         decoder = self._given or self._tokenizer_of(span.corpus)
         fields |= {"text": decoder.decode(tokens)} if decoder else {"tokens": tokens.tolist()}
-        trained = np.zeros(len(tokens), bool)  # With no mask, every token is, and none needs a mark.
+        trained = np.zeros(len(tokens), bool)  # Only a loss mask makes marks worth showing.
         if span.corpus.loss_mask is not None:
             trained = span.corpus.trained(np.array([span.first]), np.array([len(tokens)]))
             fields["trained"] = trained.tolist()

@@ -117,7 +117,7 @@ class Corpus:
 
         Args:
             documents: Their numbers, in any order and with any repeats, or a boolean for each document of this corpus.
-                At least one must be selected. A mask of zeros and ones in place of booleans is refused.
+                At least one must be selected. Zeros and ones in place of booleans are refused.
 
         Examples:
             >>> corpus = js.write_tokens(folder / "three", [[1, 2, 3], [4], [5, 6]])

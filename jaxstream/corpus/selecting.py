@@ -22,7 +22,7 @@ MAX_NESTING = 200
 """Each `concat` goes through all that the earlier ones joined, so a chain of them takes quadratic time."""
 
 _LARGE_PART = 0.75  # Past this share of the documents, it takes less memory to list the others.
-_LONG_MASK = 16  # This many zeros and ones are a mask, even if it is for a corpus of another length.
+_MANY_FLAGS = 16  # This many zeros and ones are meant as booleans, even if they are for a corpus of another length.
 
 
 def _numbers(tokens: Tokens) -> Iterator[Array]:
@@ -41,62 +41,62 @@ def lengths_of(tokens: Tokens) -> Array:
     return lengths
 
 
-def _masked(tokens: Tokens, mask: Array) -> Tokens:
-    chosen = (np.flatnonzero(mask[span]) + span.start for span in _spans(len(mask)))
-    return tokens.view(tokens.documents.select(int(np.count_nonzero(mask)), chosen))
+def _where_true(tokens: Tokens, booleans: Array) -> Tokens:
+    chosen = (np.flatnonzero(booleans[span]) + span.start for span in _spans(len(booleans)))
+    return tokens.view(tokens.documents.select(int(np.count_nonzero(booleans)), chosen))
 
 
-def _indices_or_mask(given: Any) -> range | Array:
+def _indices_or_booleans(given: Any) -> range | Array:
     if isinstance(given, range):
         return given
     if isinstance(given, set | frozenset):
         raise TypeError("a set has no order, and the documents need one; pass sorted(indices)")
     if isinstance(given, slice):
-        raise TypeError(f"select takes indices or a mask, not a slice; pass range(len(corpus))[...] for {given}")
+        raise TypeError(f"select takes indices or booleans, not a slice; pass range(len(corpus))[...] for {given}")
     if np.ma.is_masked(given):
         raise ValueError("the selection has masked entries; fill them first, as in selection.filled(False)")
     array = np.asarray(list(given) if isinstance(given, Iterator) else given)
     if array.ndim == 0:
-        raise TypeError(f"select takes a flat list of indices or a mask, not {given!r:.60}")
+        raise TypeError(f"select takes a flat list of indices or booleans, not {given!r:.60}")
     if array.ndim > 1:
-        raise ValueError(f"select takes a flat list of indices or a mask, not an array of shape {array.shape}")
+        raise ValueError(f"select takes a flat list of indices or booleans, not an array of shape {array.shape}")
     if len(array) and array.dtype.kind not in "biu":
         raise TypeError(
-            f"select takes integer indices or a mask of booleans, not values of type {array.dtype}; "
+            f"select takes integer indices or booleans, not values of type {array.dtype}; "
             "to select by a score, compare it, as in scores > 0.5"
         )
     return array
 
 
-def _looks_like_a_mask(indices: range | Array, count: int) -> bool:
+def _look_like_booleans(indices: range | Array, count: int) -> bool:
     """Returns whether integers are more likely a flag for each of `count` documents than numbers of documents."""
     if isinstance(indices, range) or len(indices) < 2 or indices.min() < 0 or indices.max() > 1:
         return False
     has_both = indices.min() < indices.max()
     if len(indices) == count:
         return count > 2 or not has_both  # [1, 0] is just another order of two documents.
-    return bool(has_both) and min(len(indices), count) >= _LONG_MASK
+    return bool(has_both) and min(len(indices), count) >= _MANY_FLAGS
 
 
 def selected(tokens: Tokens, given: Any) -> Tokens:
-    """Returns the view that holds the documents with these indices, or those for which a mask is true."""
-    listed = _indices_or_mask(given)
+    """Returns the view that holds the documents with these indices, or those whose boolean is true."""
+    listed = _indices_or_booleans(given)
     count = len(tokens)
     if isinstance(listed, np.ndarray) and listed.dtype == bool:
         if len(listed) != count:
-            raise ValueError(f"the mask has {len(listed)} entries, but there are {count} documents; give one each")
-        view = _masked(tokens, listed)
+            raise ValueError(f"select got {len(listed)} booleans, but there are {count} documents; give one each")
+        view = _where_true(tokens, listed)
     else:
-        if _looks_like_a_mask(listed, count):
+        if _look_like_booleans(listed, count):
             rules.refuse(
                 "mask-as-indices",
                 f"all {len(listed)} values of the selection are 0 or 1, so it would repeat the first two of the "
-                f"{count} documents; for a mask, pass booleans, as in np.asarray(selection) != 0",
+                f"{count} documents; if they are flags, pass booleans, as in np.asarray(selection) != 0",
             )
         chosen = (checks.indices("the selected documents", listed[span], count) for span in _spans(len(listed)))
         view = tokens.view(tokens.documents.select(len(listed), chosen))
     if not len(view):
-        raise ValueError(f"the selection leaves none of the {count} documents; keep at least one")
+        raise ValueError(f"the selection leaves none of the {count} documents; select at least one")
     return view
 
 
@@ -135,7 +135,7 @@ def _random_parts(tokens: Tokens, weights: Iterable[float], seed: int) -> list[T
         _, first, which = np.unique(tokens.documents.numbers, return_index=True, return_inverse=True)
         ranges = split_ranges(len(first), weights)
         ranks = permute(np.argsort(np.argsort(first)), len(first), key)[which]
-        views = [_masked(tokens, (ranks >= part.start) & (ranks < part.stop)) for part in ranges]
+        views = [_where_true(tokens, (ranks >= part.start) & (ranks < part.stop)) for part in ranges]
     for number, view in enumerate(views):
         view.draws = (*tokens.draws, f"part {number} of a split of {list(map(len, ranges))} with seed={seed}")
     return views
@@ -204,9 +204,11 @@ def _whole_of(members: list[Tokens]) -> Tokens:
             (one, first), (two, second), *_ = known.items()
             raise ValueError(f"{name} is {one} in {first!r} and {two} in {second!r}; concat their rows instead")
         ids[name] = next(iter(known), None)
-    masked = {member.loss_mask is not None: member for member in members if member.shards}
-    if len(masked) > 1:
-        raise ValueError(f"{masked[True]!r} has a loss mask and {masked[False]!r} does not; concat their rows instead")
+    by_loss_mask = {member.loss_mask is not None: member for member in members if member.shards}
+    if len(by_loss_mask) > 1:
+        raise ValueError(
+            f"{by_loss_mask[True]!r} has a loss mask and {by_loss_mask[False]!r} does not; concat their rows instead"
+        )
     label = corpora.concatenation_label(offsets_of([member.count for member in members]))
     return Tokens(
         f"{members[0].name} and {len(members) - 1} more",

@@ -33,10 +33,10 @@ class Chunk:
     def cut(self, documents: int) -> tuple["Chunk", "Chunk"]:
         """Returns the first `documents` documents, and the rest."""
         at = int(self.lengths[:documents].sum())
-        mask = self.loss_mask
+        loss_mask = self.loss_mask
         return (
-            Chunk(self.tokens[:at], self.lengths[:documents], None if mask is None else mask[:at]),
-            Chunk(self.tokens[at:], self.lengths[documents:], None if mask is None else mask[at:]),
+            Chunk(self.tokens[:at], self.lengths[:documents], None if loss_mask is None else loss_mask[:at]),
+            Chunk(self.tokens[at:], self.lengths[documents:], None if loss_mask is None else loss_mask[at:]),
         )
 
 
@@ -92,11 +92,11 @@ class _GrowingFile:
 
 
 class _ShardWriter:
-    def __init__(self, folder: Folder, masked: bool, eos_id: int | None, cleanup: ExitStack) -> None:
+    def __init__(self, folder: Folder, has_loss_mask: bool, eos_id: int | None, cleanup: ExitStack) -> None:
         self.tokens = _GrowingFile(folder, "u1", cleanup)
         self._offsets = _GrowingFile(folder, "<i8", cleanup)
         self._offsets.append(np.zeros(1, np.int64))
-        self._mask = _GrowingFile(folder, "u1", cleanup) if masked else None
+        self._loss_mask = _GrowingFile(folder, "u1", cleanup) if has_loss_mask else None
         self._eos_id = eos_id
         self._delimited = eos_id is not None
 
@@ -113,11 +113,11 @@ class _ShardWriter:
             )
         self._offsets.append(ends + self.tokens.count)
         self.tokens.append(tokens)
-        if self._mask is not None and chunk.loss_mask is not None:
-            self._mask.append(chunk.loss_mask)
+        if self._loss_mask is not None and chunk.loss_mask is not None:
+            self._loss_mask.append(chunk.loss_mask)
 
     def publish(self, label: str) -> dict[str, Any]:
-        parts = {"tokens": self.tokens, "offsets": self._offsets, "mask": self._mask}
+        parts = {"tokens": self.tokens, "offsets": self._offsets, "mask": self._loss_mask}
         return {
             "tokens": self.tokens.count,
             "documents": self._offsets.count - 1,

@@ -60,8 +60,8 @@ class HeldTokens:
 
     def __init__(self, source: Tokens, excerpts: list[Excerpt]) -> None:
         self.tape = Tape([ArrayColumn(source.name, excerpt.tokens) for excerpt in excerpts])
-        masks = [ArrayColumn(source.name, excerpt.trained) for excerpt in excerpts if excerpt.trained is not None]
-        self.loss_mask = Tape(masks) if masks else None
+        loss_masks = [ArrayColumn(source.name, excerpt.trained) for excerpt in excerpts if excerpt.trained is not None]
+        self.loss_mask = Tape(loss_masks) if loss_masks else None
         starts = np.concatenate([excerpt.starts for excerpt in excerpts])
         order = np.argsort(starts)
         self._starts = starts[order]

@@ -76,8 +76,9 @@ class Tokens(Source):
         self._members = members
         self.content = Content(shards, store)
         self.tape = Tape([shard.tokens for shard in shards])
-        masked = _all_or_none(shards, "a loss mask", [shard.loss_mask is not None for shard in shards])
-        self.loss_mask = Tape([shard.loss_mask for shard in shards if shard.loss_mask is not None]) if masked else None
+        has_loss_mask = _all_or_none(shards, "a loss mask", [shard.loss_mask is not None for shard in shards])
+        loss_masks = [shard.loss_mask for shard in shards if shard.loss_mask is not None]
+        self.loss_mask = Tape(loss_masks) if has_loss_mask else None
         delimiters = {shard.delimiter for shard in shards}
         self.usual_delimiter = delimiters.pop() if len(delimiters) == 1 else None
         self.by_delimiter = documents is None and any(shard.by_delimiter for shard in shards)

@@ -111,14 +111,14 @@ def _chunks(documents: Iterable[Any], loss_masks: Iterable[Any] | None) -> Itera
     def flush() -> Chunk:
         nonlocal first, size
         chunk = join_ids(held, first)
-        mask = None if loss_masks is None else np.concatenate(flags)
+        loss_mask = None if loss_masks is None else np.concatenate(flags)
         first += len(held)
         size = 0
         held.clear()
         flags.clear()
-        return Chunk(chunk.tokens, chunk.lengths, mask)
+        return Chunk(chunk.tokens, chunk.lengths, loss_mask)
 
-    masks = itertools.repeat(None) if loss_masks is None else iter(loss_masks)
+    given_flags = itertools.repeat(None) if loss_masks is None else iter(loss_masks)
     for number, document in enumerate(documents):
         ids = as_ids(document, f"document {number}")
         large = len(ids) > 1 << 20
@@ -127,13 +127,13 @@ def _chunks(documents: Iterable[Any], loss_masks: Iterable[Any] | None) -> Itera
         held.append(ids if large else ids.copy())  # A generator may reuse its buffer.
         size += len(ids) + 16
         if loss_masks is not None:
-            mask = np.asarray(next(masks, None))
-            if mask.shape != ids.shape or not ((mask == 0) | (mask == 1)).all():
+            loss_mask = np.asarray(next(given_flags, None))
+            if loss_mask.shape != ids.shape or not ((loss_mask == 0) | (loss_mask == 1)).all():
                 raise ValueError(f"document {number} has {len(ids)} tokens; its loss mask needs a 0 or 1 for each")
-            flags.append(mask.astype(np.uint8))
+            flags.append(loss_mask.astype(np.uint8))
         if size > 1 << 20:
             yield flush()
-    if loss_masks is not None and next(masks, None) is not None:
+    if loss_masks is not None and next(given_flags, None) is not None:
         raise ValueError(f"there are more loss masks than the {first + len(held)} documents")
     if held:
         yield flush()

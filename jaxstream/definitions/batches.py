@@ -19,9 +19,9 @@ from jaxstream.perprocess import per_process
 from jaxstream.pipeline.batchmap import batch_mapped
 from jaxstream.pipeline.edits import Edited
 from jaxstream.pipeline.hits import Query
+from jaxstream.pipeline.keptfields import KeptFields
 from jaxstream.pipeline.node import Places, leaves, refuse_streams
 from jaxstream.pipeline.reader import Reader
-from jaxstream.pipeline.selected import Selected
 from jaxstream.pipeline.stages import Chained
 from jaxstream.sources.fields import Spec
 
@@ -137,14 +137,14 @@ class Batches(Definition):
             raise ValueError("the first stage is endless; give the step at which the next begins, as at=")
         at = first.end if at is None else checks.integer("at", at, 0, first.end)
         with rules.inherited(self, later):
-            staged = Batches(Chained((first, second), at))
+            chained = Batches(Chained((first, second), at))
             if at and later:
                 check_tokenizers({"first": first, "next": second}, "stage")
                 check_source_ids([first, second], "stage")
                 if rules.applies("replay"):
                     check_no_replay(first, at, second)
                 advise_on_new_fields(first, second)
-            return staged
+            return chained
 
     @rules.remembering
     def map(self, fn: Callable[[dict[str, Array]], Any]) -> "Batches":
@@ -179,9 +179,9 @@ class Batches(Definition):
             >>> js.records({"x": np.arange(4), "y": np.ones(4)}).batch(2).select("x")[0]
             {'x': array([0, 1])}
         """
-        selected = Selected((self._node,), fields)
+        kept = KeptFields((self._node,), fields)
         check_marks_kept(self._node, fields)
-        return Batches(selected)
+        return Batches(kept)
 
     @rules.remembering
     def skip(self, steps: range | Iterable[int | range]) -> "Batches":

@@ -49,12 +49,12 @@ def mix(
         stop: `"first"` ends the mixture when a source would run out, and `"all"` goes on with the others.
         seed: Without one the pattern is regular, so a source can keep landing on the same host. A seed shuffles the
             pattern within blocks of 4,096, and the bound of 2 then holds at the ends of blocks.
-        schedule: Later weights, as `{first step: weights}`. A source that a stage leaves out weighs 0 there.
+        schedule: Later weights, as `{first step: weights}`. A source that an entry leaves out weighs 0 in its period.
         batch_size: A `schedule` over rows needs this to turn its steps into rows. Give the `size` that `batch` will
             get, or 1 for a schedule that counts rows.
         streams: For endless rows that are read in blocks: the `streams` of their `shuffle_blocks`, which is best the
             batch size. Each row of a batch then follows one stream of each source, so a host reads only its own blocks.
-            Each stream keeps within 4 of the shares, `seed` decides where they round, and a stage must begin at a
+            Each stream keeps within 4 of the shares, `seed` decides where they round, and a period must begin at a
             multiple of this many rows. If a source reads a `stream`, the default is that stream's.
 
     Returns:
@@ -80,17 +80,17 @@ def mix(
     schedule = schedule or {}
     if not isinstance(schedule, Mapping):
         raise TypeError(f"schedule must be a dict, as in {{first step: weights}}, not {schedule!r:.60}")
-    stages = {0: weights} | {checks.integer("a later stage's first step", step, 1): schedule[step] for step in schedule}
-    shares = {step: _shares(sources, stage) for step, stage in stages.items()}
+    periods = {0: weights} | {checks.integer("a period's first step", step, 1): schedule[step] for step in schedule}
+    shares = {step: _shares(sources, period) for step, period in periods.items()}
     for name in sources:
-        if not any(name in stage for stage in stages.values()):
+        if not any(name in period for period in periods.values()):
             raise ValueError(f"source {name!r} has no weight; give it one, or 0 to leave it out")
     stop = checks.choice("stop", stop, ("first", "all"))
     seed = None if seed is None else checks.random_seed(seed)
     if kind is Batches and batch_size is not None:
         raise ValueError("batch_size is for mixtures of rows; these sources are batched already")
     if kind is Rows and schedule and batch_size is None:
-        raise ValueError("a schedule's stages are steps, so mix() needs the batch_size; pass 1 to count in rows")
+        raise ValueError("a schedule counts in steps, so mix() needs the batch_size; pass 1 to count in rows")
     sizes = None if batch_size is None or batch_size == 1 else Ramp(batch_size)
     nodes = {name: node_of(source) for name, source in sources.items()}
     with rules.inherited(*sources.values()):

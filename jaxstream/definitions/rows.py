@@ -293,7 +293,7 @@ class Rows(Definition):
         if seq_len is None:
             return Batches(Batched((self._node,), sizes, drop, mask_field))
         batches = shortened(self._node, sizes, Ramp(seq_len, "seq_len"), drop, mask_field)
-        lengths = [length for step, length in batches.lengths.stages if step < batches.end]
+        lengths = [length for step, length in batches.lengths.periods if step < batches.end]
         check_answers_fit(self._node, batches.longest, lengths)
         return Batches(batches)
 

@@ -117,7 +117,7 @@ def fill(
     matrix: Array,
     cuts: Array,
     tokens: Array,
-    masks: Array,
+    loss_mask: Array,
     pad_id: int,
     bos_id: int,
     eos_id: int,
@@ -129,7 +129,7 @@ def fill(
     positions: Array,
     scratch: Array,
 ) -> bool:
-    """Does what `plain.fill` does, with `tokens` and `masks` as `Reads.addresses` gives them.
+    """Does what `plain.fill` does, with `tokens` and `loss_mask` as `Reads.addresses` gives them.
 
     `scratch` has room for two sequences. An array that is not wanted is empty, and so is every slice of it.
     """
@@ -141,7 +141,7 @@ def fill(
     ids = _flat(scratch)[: width + 2]
     flags = _flat(scratch)[width + 2 :]
     tokens = _flat(tokens).reshape(-1, 3)
-    masks = _flat(masks).reshape(-1, 3)
+    loss_mask = _flat(loss_mask).reshape(-1, 3)
     for run in range(len(tokens)):  # The processor looks for all the pages at once, and need not wait for each.
         _prefetch(tokens[run, 0])
         _prefetch(tokens[run, 0] + tokens[run, 1] * abs(tokens[run, 2]) - 1)
@@ -186,8 +186,8 @@ def fill(
         _copy(targets[at:ended], ids[1:])
         _ahead(tokens, coming, 2)
         scored = weights[at:ended]
-        if len(masks):
-            _load(flags[lead:], masks, run, run + runs)
+        if len(loss_mask):
+            _load(flags[lead:], loss_mask, run, run + runs)
             for i in range(len(scored)):
                 scored[i] = flags[i + 1] != 0
         else:

@@ -11,7 +11,7 @@ from jaxstream.gather.kernel import fill
 _TABLE = types.int64[:, ::1]
 _IDS = types.int32[:, ::1]
 _ARGUMENTS = (
-    *(_TABLE, types.int64[::1], _TABLE, _TABLE),  # The matrix, the cuts, and the runs of tokens and of masks.
+    *(_TABLE, types.int64[::1], _TABLE, _TABLE),  # The matrix, the cuts, and the runs of tokens and loss masks.
     *(types.int64,) * 4,  # Three ids, and the width.
     *(_IDS, _IDS, types.float32[:, ::1], _IDS, _IDS),  # The five fields.
     types.int32[::1],  # The scratch space.

@@ -32,7 +32,7 @@ def fill(
     matrix: Array,
     cuts: Array,
     tokens: Array,
-    masks: Array,
+    loss_mask: Array,
     pad_id: int,
     bos_id: int,
     eos_id: int,
@@ -45,7 +45,7 @@ def fill(
 ) -> bool:
     """Writes those of the five [rows, width] arrays that are not empty. Returns whether every id fits them.
 
-    `tokens` and `masks` are the runs, end to end. If `masks` is empty, every target is trained on. A piece's
+    `tokens` and `loss_mask` are the runs, end to end. If `loss_mask` is empty, every target is trained on. A piece's
     sequence is `bos_id`, its tokens and `eos_id`, without those that are -1.
     """
     slots = _Slots(PieceColumns(*matrix.T), len(tokens), bos_id >= 0, eos_id >= 0, width)
@@ -65,7 +65,7 @@ def fill(
         if targets.size:
             slots.put_targets(laid, ids, pad_id, targets)
     if weights.size:
-        _put_weights(slots, masks, weights)
+        _put_weights(slots, loss_mask, weights)
     if segments is not None:
         _put_segments(slots, segments, segment_ids, positions)
     return True
@@ -157,16 +157,16 @@ def _covered(starts: Array, counts: Array, size: int) -> Array:
 
 
 def _outside(starts: Array, counts: Array, size: int) -> Array:
-    """Returns an index of the places that lie in none of these ranges: their numbers if they are few, or a mask."""
+    """Returns an index of the places that lie in none of these ranges: their numbers if they are few, or booleans."""
     if 16 * (size - int(counts.sum())) > size:
         return ~_covered(starts, counts, size)
     ends = np.append(0, starts + counts)
     return spread(ends, np.append(starts, size) - ends)[1]
 
 
-def _put_weights(slots: _Slots, masks: Array, weights: Array) -> None:
-    if len(masks):
-        scored = slots.sequences(masks, 1, 1) != 0
+def _put_weights(slots: _Slots, loss_mask: Array, weights: Array) -> None:
+    if len(loss_mask):
+        scored = slots.sequences(loss_mask, 1, 1) != 0
         slots.put_targets(slots.laid(scored), scored, 0, weights)
     else:
         weights.fill(1)

@@ -121,7 +121,7 @@ class TokenGroup:
         """Finds where each piece's tokens lie, as runs of columns."""
         pieces = self._pieces
         tokens: list[BaseColumn] = []
-        masks: list[BaseColumn] = []
+        loss_masks: list[BaseColumn] = []
         found = []
         for use, members in self._by_use:
             corpus = cast(Tokens, use.source)
@@ -134,11 +134,11 @@ class TokenGroup:
             found.append((members[which[stretch]], numbers[shards], starts, counts))
             listed = np.flatnonzero(used).tolist()
             tokens += [held.tape.columns[shard] for shard in listed]
-            masks += [held.loss_mask.columns[shard] for shard in listed] if held.loss_mask else []
+            loss_masks += [held.loss_mask.columns[shard] for shard in listed] if held.loss_mask else []
         run_pieces, *runs = _in_order(found, 4)
         table.runs[:] = np.bincount(run_pieces, minlength=len(pieces))
         self._tokens = Reads(tokens, *runs)
-        self._masks = Reads(masks, *runs) if masks else None
+        self._loss_masks = Reads(loss_masks, *runs) if loss_masks else None
         self._is_remote = any(column.remote for column in tokens)
         self._dtypes = {column.kind: column.dtype for column in tokens}.values()
 
@@ -165,8 +165,8 @@ class TokenGroup:
     def fetch(self, first: int, stop: int) -> None:
         runs = self._before[first].runs, self._before[stop].runs
         self._tokens.fetch(*runs)
-        if self._masks is not None:
-            self._masks.fetch(*runs)
+        if self._loss_masks is not None:
+            self._loss_masks.fetch(*runs)
 
     def begin(self, place: int, spec: dict[str, Spec], helpers: Helpers) -> bool:
         """Hands a place's rows to the helpers, unless they are few or in a store. Returns whether it has."""
@@ -224,17 +224,17 @@ class TokenGroup:
         inputs, targets, weights, segment_ids, positions = arrays.values()
         with_tokens = inputs.size or targets.size or (self._delimited and (segment_ids.size or positions.size))
         tokens = self._tokens if with_tokens else None
-        masks = self._masks if weights.size else None
+        loss_masks = self._loss_masks if weights.size else None
         pieces = (self._table[low.pieces : high.pieces], self._cuts[low.cuts : high.cuts])
         rest = (*self._ids, wanted.width, inputs, targets, weights, segment_ids, positions)
         if self._kernel_setting == "1" and compiling.kernel is None:
             compiling.settle()
         if self._kernel_setting == "0" or compiling.kernel is None:
             ids = tokens.arrays(low.runs, high.runs) if tokens else []
-            flags = masks.arrays(low.runs, high.runs) if masks else []
+            flags = loss_masks.arrays(low.runs, high.runs) if loss_masks else []
             return _Filling(arrays, partial(self._fill_by_numpy, pieces, ids, flags, rest))
         id_runs = tokens.addresses(low.runs, high.runs) if tokens else _NOTHING
-        flag_runs = masks.addresses(low.runs, high.runs) if masks else _NOTHING
+        flag_runs = loss_masks.addresses(low.runs, high.runs) if loss_masks else _NOTHING
         scratch = np.empty(2 * wanted.width + 4, np.int32)
         return _Filling(arrays, partial(self._fill_by_kernel, pieces, id_runs, flag_runs, (*rest, scratch)))
 

@@ -1,7 +1,7 @@
 """The rule `cut-answers`: a row that trains on an answer must hold its prompt too.
 
-A prompt is what a loss mask hides before an answer. A document's first token is never its own target, so a mask that
-hides only that one makes no prompt. The checks here read a bounded part of the masks, however large the corpus is.
+A prompt is what a loss mask hides before an answer. A document's first token is never its own target, so a loss mask
+that hides only that one makes no prompt. The checks here read a bounded part of the loss mask, however large it is.
 """
 
 from collections.abc import Iterator, Sequence
@@ -91,7 +91,7 @@ def refuse_prompts(source: Tokens, cause: str, remedy: str) -> None:
         rules.refuse("cut-answers", f"{cause} would cut some answers of {source!r} from their prompts; {remedy}")
 
 
-def _masked_corpus(leaf: Node) -> Tokens | None:
+def _corpus_to_check(leaf: Node) -> Tokens | None:
     source = leaf.traits.corpora[0]
     return source if source.loss_mask is not None and rules.applies("cut-answers") else None
 
@@ -128,7 +128,7 @@ def _check_pieces(source: Tokens, pieces: Pieces, width: int, cause: str, remedy
 
 def check_answers_whole(leaf: Node, width: int, epochs: int, cause: str, remedy: str) -> None:
     """Refuses a layout of rows of `width` slots if it cuts an answer from its prompt in one of its first `epochs`."""
-    source = _masked_corpus(leaf)
+    source = _corpus_to_check(leaf)
     if source is not None:
         for pieces in _sample(leaf, width, epochs):
             _check_pieces(source, pieces, width, cause, remedy)
@@ -139,7 +139,7 @@ def check_answers_fit(rows: Node, width: int, lengths: Sequence[int]) -> None:
     shorter = sorted(set(lengths) - {width})
     remedy = "pack the conversations at each length, and bring them in with then()"
     for leaf in leaves(rows) if shorter else ():
-        source = _masked_corpus(leaf)
+        source = _corpus_to_check(leaf)
         if source is not None and leaf.traits.raw:
             refuse_prompts(source, f"seq_len={shorter[0]}", remedy)
         elif source is not None:

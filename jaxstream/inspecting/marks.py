@@ -16,7 +16,7 @@ def check_marks_kept(batches: Node, kept: Collection[str]) -> None:
     traits = batches.traits
     known = {name for spec in batches.specs() for name in spec}
     targets = [name for name in sorted(known) if _is_target(name, traits)]
-    # With no field of targets, any field may be trained on, but only a mask is sure to have been meant.
+    # With no field of targets, any field may be trained on, but only what the user masked is sure not to count.
     for target in [name for name in targets if name in kept] if targets else [""]:
         prefix = _prefix(target)
         weights = {f"{prefix}weights", "subword_weights"} | (traits.marks - traits.weights)
@@ -32,7 +32,7 @@ def check_marks_kept(batches: Node, kept: Collection[str]) -> None:
                 rules.refuse(
                     "lost-mask",
                     f"these batches hold {what}, and select leaves out every field that marks that, so it would be "
-                    f"trained on; select {best!r} too, and use it in the loss",
+                    f"trained on; keep {best!r} too, and use it in the loss",
                 )
 
 

@@ -6,13 +6,13 @@ from jaxstream import rules
 from jaxstream.pipeline.mixed import Mixed
 from jaxstream.pipeline.node import Node
 
-# The rounding of a schedule's stages is refused once it has cost a source both this many rows and this share of them.
+# The rounding of a schedule's periods is refused once it has cost a source both this many rows and this share of them.
 _FEWEST_ROWS = 8
 _SMALLEST_SHARE = 0.1
 
 
 def check_shares(mixture: Mixed) -> None:
-    """Refuses a schedule whose stages are so short that rounding each one's shares adds up.
+    """Refuses a schedule whose periods are so short that rounding each one's shares adds up.
 
     A seed prevents that, except by streams, where it moves the roundings between the streams but keeps their sum.
     """
@@ -24,18 +24,18 @@ def check_shares(mixture: Mixed) -> None:
     tolerance = np.maximum(_FEWEST_ROWS, _SMALLEST_SHARE * due)
     if mixture.streams:
         tolerance = np.maximum(tolerance, 6 * np.sqrt(due))  # The streams' counts vary at most as independent draws do.
-    if (2 * (weights > 0).sum(axis=0) <= tolerance).all():  # A stage's rounding is about 2 rows at most.
+    if (2 * (weights > 0).sum(axis=0) <= tolerance).all():  # A period's rounding is about 2 rows at most.
         return
     given = mixture.order.counts(starts[-1])
     for number in np.flatnonzero(abs(given - due) > tolerance).tolist():
         if given[number] < mixture.parents[number].end:
             remedy = (
-                "make the stages longer" if mixture.streams else "give mix() a seed, as in seed=0, or longer stages"
+                "make the periods longer" if mixture.streams else "give mix() a seed, as in seed=0, or longer periods"
             )
             rules.refuse(
                 "starved-source",
-                f"the schedule's stages are too short for a regular pattern, so source {mixture.names[number]!r} would "
-                f"get {given[number]} turns in them where {due[number]:.0f} are due; {remedy}",
+                f"the schedule's periods are too short for a regular pattern, so source {mixture.names[number]!r} "
+                f"would get {given[number]} turns in them where {due[number]:.0f} are due; {remedy}",
             )
 
 

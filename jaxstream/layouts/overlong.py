@@ -13,7 +13,7 @@ from jaxstream.inspecting.answers import cut_documents, hides_tokens, refuse_cut
 from jaxstream.order.arrays import groups, offsets_of, spread
 from jaxstream.storage.indexcache import cached_integers
 
-# The largest corpus whose long documents' masks are read. Those for fine-tuning are far smaller.
+# The largest corpus whose long documents' loss masks are read. Those for fine-tuning are far smaller.
 _MOST_CHECKED = 1 << 30
 _AT_ONCE = 1 << 22  # Tokens whose loss mask is read at a time.
 

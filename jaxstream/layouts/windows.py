@@ -64,7 +64,7 @@ def windows(
         max_segments: The highest segment id, for a kernel that needs a bound. The documents of a row that come after
             so many share the last segment, and `lost` counts them. No token moves.
         shift: If false, one field `tokens` takes the place of `inputs` and `targets`, and `weights` lines up with it.
-            The rows then hold every token once. It is for losses that shift for themselves, and for masked models.
+            The rows then hold every token once. It is for losses that shift for themselves, and for models like BERT.
 
     Returns:
         Rows with five fields of `seq_len` values each.

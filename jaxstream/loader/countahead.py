@@ -58,8 +58,8 @@ def _count(batches: Node, schedule: Schedule, jump: int, own_at: int | None) -> 
 
 def _first_rows(batches: Node, schedule: Schedule, steps: range) -> dict[tuple[StreamRows, int], int]:
     """Returns the first row that this host reads of each stream, in the first few of these steps."""
-    stage, placement = schedule.at(steps.start)
-    seen = np.arange(steps.start, min(steps.stop, stage.stop, steps.start + _STEPS_SEEN))
+    period, placement = schedule.at(steps.start)
+    seen = np.arange(steps.start, min(steps.stop, period.stop, steps.start + _STEPS_SEEN))
     with noting() as noted:
         batches.plan(Places.first_epoch(seen, placement.rows.__getitem__))
     firsts: dict[tuple[StreamRows, int], int] = {}

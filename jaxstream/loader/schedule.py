@@ -29,8 +29,8 @@ class Schedule:
     ) -> None:
         counts: dict[int, int | None] = {0: None}  # The number of microbatches, by the first step that has it.
         if microbatches is not None:
-            stages = Ramp(microbatches, "microbatch count").stages
-            counts = {first: count for first, count in stages if first < max(batches.end, 1)}
+            periods = Ramp(microbatches, "microbatch count").periods
+            counts = {first: count for first, count in periods if first < max(batches.end, 1)}
         self._batches = batches
         specs = batches.specs()
         self._stack = stack
@@ -45,18 +45,20 @@ class Schedule:
             for count in dict.fromkeys(counts.values())
         }
         ends = [*list(counts)[1:], batches.end]
-        self._stages = [(range(start, end), placements[counts[start]]) for start, end in zip(counts, ends, strict=True)]
+        self._periods = [
+            (range(start, end), placements[counts[start]]) for start, end in zip(counts, ends, strict=True)
+        ]
         first = placements[counts[0]]
         self.fixed = first if len(counts) == 1 and not first.refusals else None
         """The placement of every step, if one serves them all and can place each of their shapes."""
 
     @property
     def first_steps(self) -> list[int]:
-        return [steps.start for steps, _ in self._stages]
+        return [steps.start for steps, _ in self._periods]
 
     def at(self, step: int) -> tuple[range, Placement]:
         """Returns the steps from this one on that are placed alike, and their placement."""
-        return next((range(step, steps.stop), placement) for steps, placement in self._stages if step < steps.stop)
+        return next((range(step, steps.stop), placement) for steps, placement in self._periods if step < steps.stop)
 
     def steps_at_once(self, step: int, stop: int) -> int:
         """Returns how many steps are delivered together with this one, in a run that is placed alike until `stop`."""
@@ -87,31 +89,31 @@ class Schedule:
 
     def check(self, step: int) -> None:
         """Refuses if a batch from this step on cannot be placed."""
-        for steps, placement in self._stages:
+        for steps, placement in self._periods:
             if not placement.refusals:
                 continue
             specs = self._batches.specs(range(max(step, steps.start), steps.stop) if steps else None)
             try:
                 placement.check(specs)
             except ValueError as error:
-                if len(self._stages) > 1:
+                if len(self._periods) > 1:
                     error.add_note(f"the microbatches are those from step {steps.start}")
                 raise
 
     def after_fork(self) -> None:
-        for _, placement in self._stages:
+        for _, placement in self._periods:
             placement.after_fork()
 
     @property
     def hosts(self) -> set[int]:
         """The hosts whose devices get a part of some batch."""
-        return {device.process_index for _, placement in self._stages for device in placement.devices}
+        return {device.process_index for _, placement in self._periods for device in placement.devices}
 
     def specs(self, first_steps: set[int]) -> list[dict[str, Any]]:
         """Returns every shape that is delivered. Which stacks are short depends on the step at which a pass begins."""
         found: list[dict[str, Any]] = []
-        for steps, placement in self._stages:
-            specs = self._batches.specs() if len(self._stages) == 1 else self._batches.specs(steps)
+        for steps, placement in self._periods:
+            specs = self._batches.specs() if len(self._periods) == 1 else self._batches.specs(steps)
             found += placement.delivered(specs, self._stack or 1)
         for step in sorted(first_steps):
             found += self._short_stacks(step)
@@ -125,7 +127,7 @@ class Schedule:
         stack = self._stack or 1
         runs = list(itertools.islice(self._runs(step), _MOST_RUNS)) if stack > 1 else []
         if len(runs) == _MOST_RUNS:
-            for (steps, placement), length in itertools.product(self._stages, range(1, stack)):
+            for (steps, placement), length in itertools.product(self._periods, range(1, stack)):
                 yield from placement.delivered(self._batches.specs(steps), length)
             return
         for steps, placement in runs:

@@ -20,23 +20,23 @@ _AT_ONCE = 16  # Blocks laid out in one go: enough to spread NumPy's call costs,
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
-    """A stretch with fixed weights. Positions and counts here start from the stage's own start."""
+class Period:
+    """A stretch with fixed weights. Positions and counts here start from the period's own start."""
 
     start: int
     before: Array
-    """Each source's count in the earlier stages."""
+    """Each source's count in the earlier periods."""
     weights: list[Fraction]
     tree: Interleave
     reach: int
-    """How long the stage could go on before a source runs out."""
+    """How long the period could go on before a source runs out."""
     seed: int | None
 
     def _blocks(self, blocks: Array) -> tuple[Array, Array]:
         """Returns the source and rank at every position of these blocks, as [blocks, BLOCK].
 
         Only the sources trade places; ranks are dealt out afterwards, so each source keeps its own order. The
-        shuffle ends where a source runs out and ignores later stages, so adding one never changes the past.
+        shuffle ends where a source runs out and ignores later periods, so adding one never changes the past.
         """
         assert self.seed is not None
         first = blocks * BLOCK
@@ -98,7 +98,7 @@ class Stage:
 class MixtureOrder:
     """The source that fills each position, and the position in that source.
 
-    `schedule` maps first positions to weights, and each stage starts from the last one's counts. A source's size is
+    `schedule` maps first positions to weights, and each period starts from the last one's counts. A source's size is
     None if it is endless.
     """
 
@@ -106,7 +106,7 @@ class MixtureOrder:
         self, sizes: list[int | None], schedule: dict[int, list[Fraction]], stop: str, seed: int | None
     ) -> None:
         available = np.array([LIMIT if size is None else size for size in sizes])
-        self.stages: list[Stage] = []
+        self.periods: list[Period] = []
         position = 0
         used = np.zeros(len(sizes), np.int64)
         starts = sorted(schedule)
@@ -121,32 +121,32 @@ class MixtureOrder:
                 tree = Interleave(weights)
                 # An endless source never runs out, whatever it has given so far.
                 reach = tree.reach([LIMIT if size is None else n for size, n in zip(sizes, left, strict=True)])
-                stage = Stage(position, used, weights, tree, reach, seed)
-                self.stages.append(stage)
+                period = Period(position, used, weights, tree, reach, seed)
+                self.periods.append(period)
                 length = min(reach, end - position)
                 position += length
-                used = used + stage.counts(length)  # A new array, since the stage keeps the old one.
+                used = used + period.counts(length)  # A new array, since the period keeps the old one.
                 if stop == "first":
                     break
             if stop == "first" and position < end:
                 break
         self.length = None if position == LIMIT else position
         self.totals = used
-        self._starts = np.array([stage.start for stage in self.stages])
+        self._starts = np.array([period.start for period in self.periods])
 
     def at(self, positions: Array) -> tuple[Array, Array]:
         source, rank = np.empty((2, len(positions)), np.int64)
         for number, members in groups(np.searchsorted(self._starts, positions, "right") - 1):
-            stage = self.stages[number]
-            source[members], within = stage.at(positions[members] - stage.start)
-            rank[members] = within + stage.before[source[members]]
+            period = self.periods[number]
+            source[members], within = period.at(positions[members] - period.start)
+            rank[members] = within + period.before[source[members]]
         return source, rank
 
     def counts(self, position: int) -> Array:
         """Returns each source's count before `position`, which may lie in a later epoch of a finite mixture."""
         epochs, position = divmod(position, self.length) if self.length else (0, position)
-        stage = self.stages[np.searchsorted(self._starts, position, "right") - 1]
-        return epochs * self.totals + stage.before + stage.counts(position - stage.start)
+        period = self.periods[np.searchsorted(self._starts, position, "right") - 1]
+        return epochs * self.totals + period.before + period.counts(position - period.start)
 
     def bounds(self, start: int, stop: int) -> tuple[Array, Array]:
         """Returns, for each source, the range of its positions that [start, stop) take."""
@@ -154,21 +154,21 @@ class MixtureOrder:
 
     @property
     def starts(self) -> list[int]:
-        """Each stage's first position."""
-        return [stage.start for stage in self.stages]
+        """Each period's first position."""
+        return [period.start for period in self.periods]
 
     @property
     def weights(self) -> list[list[Fraction]]:
-        """Each stage's weights."""
-        return [stage.weights for stage in self.stages]
+        """Each period's weights."""
+        return [period.weights for period in self.periods]
 
     def position(self, source: int, ranks: Array) -> Array:
         """Returns the position of each of one source's ranks, which must be below its total."""
-        befores = np.array([stage.before[source] for stage in self.stages])
+        befores = np.array([period.before[source] for period in self.periods])
         positions = np.empty(len(ranks), np.int64)
         for number, members in groups(np.searchsorted(befores, ranks, "right") - 1):
-            stage = self.stages[number]
-            positions[members] = stage.start + stage.position(source, ranks[members] - befores[number])
+            period = self.periods[number]
+            positions[members] = period.start + period.position(source, ranks[members] - befores[number])
         return positions
 
     def history(self, count: int, names: list[str]) -> dict[str, Any]:
@@ -177,15 +177,15 @@ class MixtureOrder:
         history: dict[str, Any] = {}
         previous = [_NONE] * len(names)
         ends = [*self._starts[1:].tolist(), LIMIT]
-        for stage, end in zip(self.stages, ends, strict=True):
-            if stage.start >= count or stage.start == end:
+        for period, end in zip(self.periods, ends, strict=True):
+            if period.start >= count or period.start == end:
                 continue
             # Only changes are listed, which keeps the state small as hundreds of sources run out in turn.
-            changes = zip(names, stage.weights, previous, strict=True)
+            changes = zip(names, period.weights, previous, strict=True)
             entry: dict[str, Any] = {"weights": {name: float(now) for name, now, was in changes if now != was}}
-            last_block = stage.reach // BLOCK * BLOCK
-            if stage.seed is not None and min(count, end) - stage.start > last_block:
-                entry["a source runs out at"] = stage.start + stage.reach
-            history[f"from position {stage.start}"] = entry
-            previous = stage.weights
+            last_block = period.reach // BLOCK * BLOCK
+            if period.seed is not None and min(count, end) - period.start > last_block:
+                entry["a source runs out at"] = period.start + period.reach
+            history[f"from position {period.start}"] = entry
+            previous = period.weights
         return history

@@ -81,12 +81,12 @@ def _feistel(x: Array, size: Array, key: Array, rounds: int, inverse: bool) -> A
     Rounds add, where the textbook network uses XOR: XOR reaches only the even permutations.
     """
     bits = (np.searchsorted(_POWERS_OF_FOUR, size, "right") - 1).astype(np.uint64)
-    mask = (np.uint64(1) << bits) - np.uint64(1)
-    height = (size.astype(np.uint64) + mask) >> bits
+    low_bits = (np.uint64(1) << bits) - np.uint64(1)
+    height = (size.astype(np.uint64) + low_bits) >> bits
     top = np.uint64(64) - bits
     cell = x.astype(np.uint64)
     high = cell >> bits
-    low = cell & mask
+    low = cell & low_bits
     shift = np.empty_like(cell)
     spare = np.empty_like(cell)
     keys = _ROUND_KEYS[:rounds, None] * key
@@ -105,7 +105,7 @@ def _feistel(x: Array, size: Array, key: Array, rounds: int, inverse: bool) -> A
         else:
             shift >>= top
             (np.subtract if inverse else np.add)(low, shift, out=low)
-            low &= mask
+            low &= low_bits
     return (high << bits | low).view(np.int64)
 
 

@@ -21,34 +21,34 @@ class Ramp:
 
     def __init__(self, size: int | Mapping[int, int], what: str = "batch size") -> None:
         given: Mapping[Any, Any] = size if isinstance(size, Mapping) else {0: size}
-        stages = sorted(
+        periods = sorted(
             (checks.integer(f"a {what}'s first step", step), checks.integer(what, n, 1, MAX_BATCH))
             for step, n in given.items()
         )
-        if not stages or stages[0][0]:
+        if not periods or periods[0][0]:
             raise ValueError(f"the {what}s {size!r} must start at step 0; add an entry for it")
-        self.stages = [stage for i, stage in enumerate(stages) if i == 0 or stage[1] != stages[i - 1][1]]
-        self.first_steps, self.sizes = np.array(self.stages).T
-        self._first_positions = np.array([min(self.position(step), LIMIT) for step, _ in self.stages])
+        self.periods = [period for i, period in enumerate(periods) if i == 0 or period[1] != periods[i - 1][1]]
+        self.first_steps, self.sizes = np.array(self.periods).T
+        self._first_positions = np.array([min(self.position(step), LIMIT) for step, _ in self.periods])
 
     def position(self, step: int) -> int:
         """Returns how many rows come before `step`."""
-        ends = [first for first, _ in self.stages[1:]] + [step]
-        spans = zip(self.stages, ends, strict=True)
+        ends = [first for first, _ in self.periods[1:]] + [step]
+        spans = zip(self.periods, ends, strict=True)
         return sum(size * max(min(end, step) - first, 0) for (first, size), end in spans)
 
-    def stage(self, steps: Array) -> Array:
+    def period(self, steps: Array) -> Array:
         return np.searchsorted(self.first_steps, steps, "right") - 1
 
     def positions(self, steps: Array) -> Array:
-        stage = self.stage(steps)
-        return self._first_positions[stage] + (steps - self.first_steps[stage]) * self.sizes[stage]
+        period = self.period(steps)
+        return self._first_positions[period] + (steps - self.first_steps[period]) * self.sizes[period]
 
     def locate(self, positions: Array) -> tuple[Array, Array]:
         """Returns the step and the row of each position."""
-        stage = np.searchsorted(self._first_positions, positions, "right") - 1
-        steps, rows = np.divmod(positions - self._first_positions[stage], self.sizes[stage])
-        return self.first_steps[stage] + steps, rows
+        period = np.searchsorted(self._first_positions, positions, "right") - 1
+        steps, rows = np.divmod(positions - self._first_positions[period], self.sizes[period])
+        return self.first_steps[period] + steps, rows
 
     def steps_for(self, rows: int, whole: bool = False) -> int:
         """Returns how many steps so many rows make. With `whole`, a last, partial step does not count."""
@@ -56,4 +56,4 @@ class Ramp:
         return int(steps[0]) + bool(rest[0] and not whole)
 
     def __repr__(self) -> str:
-        return repr(dict(self.stages) if len(self.stages) > 1 else self.stages[0][1])
+        return repr(dict(self.periods) if len(self.periods) > 1 else self.periods[0][1])

@@ -13,7 +13,7 @@ from jaxstream.order.interleave import Interleave
 from jaxstream.order.memo import Memo
 from jaxstream.order.permutation import permute
 
-_KEPT_COUNTS = 1 << 23  # Of all stages together. Those of the stages between are worked out again.
+_KEPT_COUNTS = 1 << 23  # Of all periods together. Those of the periods between are worked out again.
 
 
 class StreamMixtureOrder:
@@ -53,27 +53,27 @@ class StreamMixtureOrder:
         by_source = zip(*self.weights, strict=True)
         return np.array([-(-sum(map(Fraction.__mul__, weights, lengths)) // 1) for weights in by_source])
 
-    def _phases(self, stage: int) -> Array:
-        """Returns, for each node of the stage's tree, a permutation of the fractions (i + 0.5) / S of 2**64."""
+    def _phases(self, period: int) -> Array:
+        """Returns, for each node of the period's tree, a permutation of the fractions (i + 0.5) / S of 2**64."""
 
-        def draw(stage: int) -> Array:
-            nodes = self._trees[stage].inner_nodes
-            keys = keyed(self._seed, "stream phases", self.starts[stage], np.arange(nodes)).repeat(self.streams)
+        def draw(period: int) -> Array:
+            nodes = self._trees[period].inner_nodes
+            keys = keyed(self._seed, "stream phases", self.starts[period], np.arange(nodes)).repeat(self.streams)
             ranks = permute(np.tile(np.arange(self.streams), nodes), self.streams, keys)
             return ((2 * ranks + 1).astype(np.uint64) * np.uint64(2**63 // self.streams)).reshape(nodes, self.streams)
 
-        return self._recent_phases.get(stage, draw)
+        return self._recent_phases.get(period, draw)
 
-    def _before(self, stage: int) -> Array:
-        """Returns how many rows each stream has had from each source when the stage begins, as [streams, sources]."""
-        return self._kept[stage] if stage in self._kept else self._recent_counts.get(stage, self._count_up_to)
+    def _before(self, period: int) -> Array:
+        """Returns how many rows each stream has had from each source when the period begins, as [streams, sources]."""
+        return self._kept[period] if period in self._kept else self._recent_counts.get(period, self._count_up_to)
 
-    def _count_up_to(self, stage: int) -> Array:
-        known = stage
+    def _count_up_to(self, period: int) -> Array:
+        known = period
         while known not in self._kept:
             known -= 1
         counts = self._kept[known]
-        for earlier in range(known, stage):
+        for earlier in range(known, period):
             turns = np.full(self.streams, self._first_turns[earlier + 1] - self._first_turns[earlier])
             counts = counts + self._trees[earlier].counts(turns, self._phases(earlier))
             if (earlier + 1) % self._keep_every == 0:
@@ -83,18 +83,18 @@ class StreamMixtureOrder:
     def _by_stream(self, position: int) -> Array:
         """Returns how many rows each stream has had from each source before a position, as [streams, sources]."""
         turn, ahead = divmod(position, self.streams)
-        stage = int(self._first_turns.searchsorted(turn, "right")) - 1
-        turns = turn - self._first_turns[stage] + (np.arange(self.streams) < ahead)
-        return self._before(stage) + self._trees[stage].counts(turns, self._phases(stage))
+        period = int(self._first_turns.searchsorted(turn, "right")) - 1
+        turns = turn - self._first_turns[period] + (np.arange(self.streams) < ahead)
+        return self._before(period) + self._trees[period].counts(turns, self._phases(period))
 
     def at(self, positions: Array) -> tuple[Array, Array]:
         turn, stream = np.divmod(positions, self.streams)
         source, rank = np.empty((2, len(positions)), np.int64)
-        for stage, members in groups(self._first_turns.searchsorted(turn, "right") - 1):
+        for period, members in groups(self._first_turns.searchsorted(turn, "right") - 1):
             own = stream[members]
-            found, within = self._trees[stage].at(turn[members] - self._first_turns[stage], self._phases(stage), own)
+            found, within = self._trees[period].at(turn[members] - self._first_turns[period], self._phases(period), own)
             source[members] = found
-            rank[members] = within + self._before(stage)[own, found]
+            rank[members] = within + self._before(period)[own, found]
         return source, rank * self.streams + stream
 
     def counts(self, position: int) -> Array:
@@ -115,17 +115,17 @@ class StreamMixtureOrder:
         rank, stream = np.divmod(positions, self.streams)
         found = np.full(len(positions), -1)
         waiting = np.arange(len(positions))
-        for stage, tree in enumerate(self._trees):
+        for period, tree in enumerate(self._trees):
             due = np.ones(len(waiting), bool)
-            if stage + 1 < len(self._trees):
-                due = rank[waiting] < self._before(stage + 1)[stream[waiting], source]
+            if period + 1 < len(self._trees):
+                due = rank[waiting] < self._before(period + 1)[stream[waiting], source]
             members = waiting[due]
-            if len(members) and self.weights[stage][source]:
+            if len(members) and self.weights[period][source]:
                 own = stream[members]
                 turns = tree.position(
-                    source, rank[members] - self._before(stage)[own, source], self._phases(stage)[:, own]
+                    source, rank[members] - self._before(period)[own, source], self._phases(period)[:, own]
                 )
-                turns = np.minimum(turns + self._first_turns[stage], LIMIT // self.streams + 1)
+                turns = np.minimum(turns + self._first_turns[period], LIMIT // self.streams + 1)
                 found[members] = turns * self.streams + own
             waiting = waiting[~due]
             if not len(waiting):

@@ -32,10 +32,10 @@ def row_spec_of(batch: Mapping[str, Any]) -> dict[str, Spec]:
     return {name: Spec(each.shape[1:], each.dtype) for name, each in batch.items()}
 
 
-def specs_of_stages(stages: Sequence[tuple[int, dict[str, Spec]]], steps: range) -> Specs:
-    """Returns the shapes that these steps have, given each stage's first step and shape."""
-    ends = [first for first, _ in stages[1:]] + [LIMIT]
-    listed = zip(stages, ends, strict=True)
+def specs_of_periods(periods: Sequence[tuple[int, dict[str, Spec]]], steps: range) -> Specs:
+    """Returns the shapes that these steps have, given each period's first step and shape."""
+    ends = [first for first, _ in periods[1:]] + [LIMIT]
+    listed = zip(periods, ends, strict=True)
     return distinct(spec for (first, spec), end in listed if first < steps.stop and end > steps.start)
 
 
@@ -93,10 +93,10 @@ class Batched(Node):
 
     @cached_property
     def _forms(self) -> list[BatchForm]:
-        """A whole batch of each stage."""
+        """A whole batch of each period."""
         spec = with_mask(self._row_spec, self.mask_field)
         return [
-            BatchForm(size, size, spec, self.parent.traits.filler, self.mask_field) for _, size in self.sizes.stages
+            BatchForm(size, size, spec, self.parent.traits.filler, self.mask_field) for _, size in self.sizes.periods
         ]
 
     @cached_property
@@ -121,20 +121,20 @@ class Batched(Node):
 
     def specs(self, within: range | None = None) -> Specs:
         shapes = [batch_spec(form.size, form.spec) for form in self._forms]
-        stages = list(zip(self.sizes.first_steps.tolist(), shapes, strict=True))
-        return specs_of_stages(stages, range(max(self._steps, 1)) if within is None else within)
+        periods = list(zip(self.sizes.first_steps.tolist(), shapes, strict=True))
+        return specs_of_periods(periods, range(max(self._steps, 1)) if within is None else within)
 
     def plan(self, places: Places) -> Pieces:
         if places.position.max() >= self._steps:
             raise IndexError(f"step {places.position.max()} lies past row 2**62, the last that can be addressed")
         steps = places.position
         if len(self._forms) == 1:
-            stages = np.zeros_like(steps)
+            periods = np.zeros_like(steps)
             firsts = steps * self._forms[0].size
         else:
-            stages = self.sizes.stage(steps)
+            periods = self.sizes.period(steps)
             firsts = self.sizes.positions(steps)
-        rows = chosen_rows(self._forms, stages, places.choice)
+        rows = chosen_rows(self._forms, periods, places.choice)
         positions = firsts[rows.step] + rows.row
         real = positions < self._rows
         if not real.all():
@@ -150,10 +150,10 @@ class Batched(Node):
 
     def history(self, count: int) -> dict[str, Any]:
         epochs, last = divmod(count - 1, max(self._steps, 1))
-        stages = [(step, size) for step, size in self.sizes.stages if epochs or step <= last]
-        history: dict[str, Any] = {"batch size": {f"from step {step}": size for step, size in stages}}
+        periods = [(step, size) for step, size in self.sizes.periods if epochs or step <= last]
+        history: dict[str, Any] = {"batch size": {f"from step {step}": size for step, size in periods}}
         filled = count >= self._steps and self._slots > self._rows
-        if filled or (epochs and (self._slots < self._rows or len(stages) > 1)):
+        if filled or (epochs and (self._slots < self._rows or len(periods) > 1)):
             history["last batch"] = f"ends at row {min(self._slots, self._rows)} of {self._rows}"
         reached = min(epochs * self._rows + self._rows_before(last + 1), LIMIT)
         return {**history, "of": self.parent.history(max(reached, 1))}

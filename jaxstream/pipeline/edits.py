@@ -51,7 +51,7 @@ class Edited(Node):
         marks = [*sorted(traits.weights | traits.marks), traits.mask_field]
         if not self._by_slots and any(spec.keys().isdisjoint(marks) for spec in self.specs()):
             fields = " or ".join(map(repr, marks))
-            raise ValueError(f"documents are masked through {fields}, which these batches lack; select one of them too")
+            raise ValueError(f"documents are masked through {fields}, which these batches lack; keep one of them too")
         epoch, step = self.in_epochs(from_step)
         return self.edited(Mask(documents, from_step, source, (epoch, int(self.gaps.original(step)))))
 

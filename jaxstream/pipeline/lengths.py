@@ -12,7 +12,7 @@ from jaxstream.gather.origins import origins_of
 from jaxstream.gather.pieces import BatchForm, Pieces
 from jaxstream.order.arrays import groups, matches, spread
 from jaxstream.order.ramp import Ramp
-from jaxstream.pipeline.batch import Batched, batch_spec, options_of, specs_of_stages, with_mask
+from jaxstream.pipeline.batch import Batched, batch_spec, options_of, specs_of_periods, with_mask
 from jaxstream.pipeline.hits import Hits, Query
 from jaxstream.pipeline.node import Node, Places, Specs
 from jaxstream.sources.fields import Spec
@@ -21,7 +21,7 @@ _AT_ONCE = 1024  # Long rows that `find` plans together.
 _UNCUT = "source_id", "documents"  # The fields that do not have a value for each slot.
 
 
-class _LengthStage(NamedTuple):
+class _LengthPeriod(NamedTuple):
     step: int
     size: int
     length: int
@@ -30,18 +30,18 @@ class _LengthStage(NamedTuple):
 def shortened(rows: Node, sizes: Ramp, lengths: Ramp, drop_remainder: bool, mask_field: str) -> "Shortened":
     """Returns batches of `sizes` rows of `lengths` tokens, which are cut from these longer rows."""
     longest = _longest(rows)
-    stages = _stages(sizes, lengths)
-    for stage in stages:
-        _check_stage(*stage, longest)
-    taken = Ramp({stage.step: stage.size * stage.length // longest for stage in stages})
+    periods = _periods(sizes, lengths)
+    for period in periods:
+        _check_period(*period, longest)
+    taken = Ramp({period.step: period.size * period.length // longest for period in periods})
     long = Batched((_retimed(rows, sizes, taken),), taken, drop_remainder, mask_field)
     return Shortened((long,), sizes, lengths, longest)
 
 
-def _stages(sizes: Ramp, lengths: Ramp) -> list[_LengthStage]:
+def _periods(sizes: Ramp, lengths: Ramp) -> list[_LengthPeriod]:
     steps = np.union1d(sizes.first_steps, lengths.first_steps)
-    columns = [steps, sizes.sizes[sizes.stage(steps)], lengths.sizes[lengths.stage(steps)]]
-    return [_LengthStage(*stage) for stage in np.column_stack(columns).tolist()]
+    columns = [steps, sizes.sizes[sizes.period(steps)], lengths.sizes[lengths.period(steps)]]
+    return [_LengthPeriod(*period) for period in np.column_stack(columns).tolist()]
 
 
 def _longest(rows: Node) -> int:
@@ -55,7 +55,7 @@ def _longest(rows: Node) -> int:
     return spec["positions"].shape[0]
 
 
-def _check_stage(step: int, size: int, length: int, longest: int) -> None:
+def _check_period(step: int, size: int, length: int, longest: int) -> None:
     if length > longest:
         raise ValueError(f"seq_len is {length} from step {step}, but the rows have {longest}; define them at {length}")
     if longest % length:
@@ -120,35 +120,35 @@ class Shortened(Node):
         return cast(Batched, self.parent)
 
     @cached_property
-    def _stages(self) -> list[_LengthStage]:
-        return _stages(self.sizes, self.lengths)
+    def _periods(self) -> list[_LengthPeriod]:
+        return _periods(self.sizes, self.lengths)
 
     @cached_property
     def _first_steps(self) -> Array:
-        return np.array([stage.step for stage in self._stages])
+        return np.array([period.step for period in self._periods])
 
     @cached_property
     def _forms(self) -> list[BatchForm]:
-        """A whole batch of each stage."""
+        """A whole batch of each period."""
         long_spec = self.long.parent.specs()[0]
         mask_field = self.long.mask_field
         forms = []
-        for _, size, length in self._stages:
+        for _, size, length in self._periods:
             spec = {name: each if name in _UNCUT else Spec((length,), each.dtype) for name, each in long_spec.items()}
             forms.append(BatchForm(size, size, with_mask(spec, mask_field), self.traits.filler, mask_field))
         return forms
 
     def specs(self, within: range | None = None) -> Specs:
         shapes = [batch_spec(form.size, form.spec) for form in self._forms]
-        stages = list(zip(self._first_steps.tolist(), shapes, strict=True))
-        return specs_of_stages(stages, range(max(self.end, 1)) if within is None else within)
+        periods = list(zip(self._first_steps.tolist(), shapes, strict=True))
+        return specs_of_periods(periods, range(max(self.end, 1)) if within is None else within)
 
     def plan(self, places: Places) -> Pieces:
-        stages = groups(self._first_steps.searchsorted(places.position, "right") - 1)
-        return Pieces.interleave([(members, self._plan(stage, places[members])) for stage, members in stages])
+        periods = groups(self._first_steps.searchsorted(places.position, "right") - 1)
+        return Pieces.interleave([(members, self._plan(period, places[members])) for period, members in periods])
 
-    def _plan(self, stage: int, places: Places) -> Pieces:
-        _, size, length = self._stages[stage]
+    def _plan(self, period: int, places: Places) -> Pieces:
+        _, size, length = self._periods[period]
         rows = places.choice(size)
         parts = self.longest // length
         needed = np.unique(rows // parts)
@@ -159,7 +159,7 @@ class Shortened(Node):
         uses = tuple(
             replace(t, token_fields=t.token_fields and replace(t.token_fields, width=length)) for t in pieces.uses
         )
-        forms = [replace(self._forms[stage], count=len(rows))] * len(places)
+        forms = [replace(self._forms[period], count=len(rows))] * len(places)
         return replace(pieces[which], uses=uses, forms=forms, row=order[chosen])
 
     def find(self, query: Query, source: str, epochs: Array, start: int, stop: int) -> Hits:
@@ -168,7 +168,7 @@ class Shortened(Node):
         found = []
         for first in range(0, long_rows.shape[1], _AT_ONCE):
             epoch_index, step, row = long_rows[:, first : first + _AT_ONCE]
-            lengths = self.lengths.sizes[self.lengths.stage(step)]
+            lengths = self.lengths.sizes[self.lengths.period(step)]
             places = Places(self.long.sizes.positions(step) + row, epochs[epoch_index], epochs[epoch_index])
             pieces = self.long.parent.plan(places)
             pieces, part = cut(pieces, lengths[pieces.place])
@@ -184,7 +184,7 @@ class Shortened(Node):
         epochs, last = self.in_epochs(count - 1)
 
         def begun(ramp: Ramp) -> dict[str, int]:
-            return {f"from step {step}": value for step, value in ramp.stages if epochs or step <= last}
+            return {f"from step {step}": value for step, value in ramp.periods if epochs or step <= last}
 
         history = {**self.long.history(count), "batch size": begun(self.sizes)}
         if list(begun(self.lengths).values()) != [self.longest]:

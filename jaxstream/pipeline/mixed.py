@@ -61,7 +61,7 @@ class Mixed(Node):
         if self.sizes is not None:
             schedule = {self.sizes.position(step): weights for step, weights in schedule.items()}
         if self.streams is not None:
-            _check_stages(list(self.schedule), list(schedule), self.streams)
+            _check_periods(list(self.schedule), list(schedule), self.streams)
             return StreamMixtureOrder(schedule, self.streams, self.seed or 0)
         return MixtureOrder([source.size for source in self.parents], schedule, self.stop, self.seed)
 
@@ -132,8 +132,8 @@ class Mixed(Node):
                     sources[span.name]["length"] = span.parent.size
         if list(sources) == [self.names[0]] and not epochs:  # So a run on one source can become a mixture later.
             return sources[self.names[0]]["of"]
-        stages = self.order.history(count, list(self.names))
-        return {"mixture": stages, "seed": self.seed, "sources": sources, **self.wrapped(count)}
+        periods = self.order.history(count, list(self.names))
+        return {"mixture": periods, "seed": self.seed, "sources": sources, **self.wrapped(count)}
 
     def spans(self, start: int, stop: int) -> list[ParentSpan]:
         """By streams, the spans have the right lengths, but each stream's own ends lie a few turns to either side."""
@@ -169,7 +169,7 @@ class Mixed(Node):
 
 
 class _ScheduledSteps(Timing):
-    """The stages of a mixture of rows must begin at the steps that its schedule names."""
+    """The periods of a mixture of rows must begin at the steps that its schedule names."""
 
     def _misplaced(self, sizes: Ramp) -> list[int]:
         return [step for step in self.owner.schedule if sizes.position(step) != self.owner.sizes.position(step)]
@@ -186,9 +186,9 @@ class _ScheduledSteps(Timing):
         if self.shifted or self.scattered:
             rules.refuse(
                 "moved-rows",
-                f"the schedule of {self.owner!r} counts its own rows, which are then moved, so its stages do not begin "
-                "at the steps that it names; split, shuffle and mix the sources first, and give the schedule to the "
-                "last mixture",
+                f"the schedule of {self.owner!r} counts its own rows, which are then moved, so its periods do not "
+                "begin at the steps that it names; split, shuffle and mix the sources first, and give the schedule to "
+                "the last mixture",
             )
 
     def under_seq_len(self, sizes: Ramp, taken: Ramp) -> dict[str, Any]:
@@ -198,12 +198,12 @@ class _ScheduledSteps(Timing):
         return {"sizes": taken}
 
 
-def _check_stages(steps: list[int], positions: list[int], streams: int) -> None:
+def _check_periods(steps: list[int], positions: list[int], streams: int) -> None:
     for step, position in zip(steps, positions, strict=True):
         if position % streams:
             raise ValueError(
-                f"the stage at {step} would begin at row {position}, which is not a multiple of the {streams} streams; "
-                "begin it where all the streams have had as many turns"
+                f"the period at {step} would begin at row {position}, which is not a multiple of the {streams} "
+                "streams; begin it where all the streams have had as many turns"
             )
 
 

@@ -48,7 +48,7 @@ def tokenized(recipe: Recipe, block: RecordBlock) -> Tokenized:
         records.block = _mapped(recipe, recipe.map, records.block)
         records.counts["mapped"] += len(records.block)
     chunk, spelled = _texts(recipe, records) if recipe.chat is None else _conversations(recipe, recipe.chat, records)
-    if not recipe.masked:
+    if not recipe.has_loss_mask:
         chunk = Chunk(chunk.tokens, chunk.lengths)
     kept = {str(name): records.block.columns[name] for name in recipe.keep}
     return Tokenized(chunk, records.numbers, kept, records.counts, spelled)
@@ -195,10 +195,10 @@ def _inserted(chunk: Chunk, chosen: Array, id: int, at_end: bool) -> Chunk:
     edges = offsets_of(chunk.lengths)
     places = (edges[1:] if at_end else edges[:-1])[chosen]
     tokens = chunk.tokens.astype(np.promote_types(chunk.tokens.dtype, np.min_scalar_type(id)), copy=False)
-    mask = None if chunk.loss_mask is None else np.insert(chunk.loss_mask, places, at_end)
+    loss_mask = None if chunk.loss_mask is None else np.insert(chunk.loss_mask, places, at_end)
     if len(tokens) < 512 * len(places):
-        return Chunk(np.insert(tokens, places, id), chunk.lengths + chosen, mask)
+        return Chunk(np.insert(tokens, places, id), chunk.lengths + chosen, loss_mask)
     # Long documents are copied whole, which is several times as fast.
     stretches = [tokens.data[start:stop] for start, stop in itertools.pairwise([0, *places.tolist(), len(tokens)])]
     data = np.array(id, tokens.dtype).tobytes().join(stretches)
-    return Chunk(np.frombuffer(data, tokens.dtype), chunk.lengths + chosen, mask)
+    return Chunk(np.frombuffer(data, tokens.dtype), chunk.lengths + chosen, loss_mask)

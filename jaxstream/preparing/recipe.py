@@ -29,8 +29,7 @@ class Recipe:
     """This field holds the text or, if there is a `chat`, the messages."""
     prompt_field: Name | None
     chat: Chat | None
-    masked: bool
-    """The documents have a loss mask."""
+    has_loss_mask: bool
     prefix: tuple[int, ...]
     """These ids start each document."""
     suffix: tuple[int, ...]
@@ -93,7 +92,7 @@ class Recipe:
             "field": self.field,
             "prompt_field": self.prompt_field,
             "chat": self.chat and _chat_text(self.chat),
-            "masked": self.masked,
+            "masked": self.has_loss_mask,
             "bos_id": tokenizer.bos_id,
             "eos_id": tokenizer.eos_id,
             "pad_id": tokenizer.pad_id,
@@ -174,7 +173,7 @@ def recipe_of(
         field=next(name for name in (messages_field, field, TEXT) if name is not None),
         prompt_field=prompt_field,
         chat=chat,
-        masked=train_on != "all" and (is_chat or prompt_field is not None),
+        has_loss_mask=train_on != "all" and (is_chat or prompt_field is not None),
         prefix=prefix,
         suffix=suffix,
         add_eos=add_eos,

@@ -53,7 +53,7 @@ class Report:
         if records and not self._documents:
             cause = "where passes none" if self._counts["filtered_out"] == records else "skip_empty leaves none"
             rules.refuse("empty", f"{cause} of the {records} records, so the corpus would be empty")
-        if recipe.masked and self._counts["no_answer"] == self._documents > 0:
+        if recipe.has_loss_mask and self._counts["no_answer"] == self._documents > 0:
             rules.refuse(
                 "empty",
                 "no conversation has an assistant turn to train on; name the role 'assistant', or for prompts to "
@@ -109,7 +109,7 @@ class Report:
         counts = self._counts
         if counts["skipped_missing"]:
             log.warning("%d records with no text were skipped", counts["skipped_missing"])
-        if counts["no_answer"] and self._recipe.masked:
+        if counts["no_answer"] and self._recipe.has_loss_mask:
             log.warning(
                 "%d conversations have no assistant turn to train on, so they only take up room in the batches; "
                 "skip_empty leaves them out",

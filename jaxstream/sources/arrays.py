@@ -123,7 +123,7 @@ def _holder_of(name: str, value: Any) -> Holder:
         raise TypeError(f"field {name!r} must be an array with one row for each record, not {value!r:.60}")
     if has_masked_values(value if isinstance(value, list | tuple) else array):
         raise ValueError(
-            f"field {name!r} has masked values, and what lies under the mask would be read; give array.filled(value), "
+            f"field {name!r} has masked values, and what they hide would be read; give array.filled(value), "
             "with np.ma.getmaskarray(array) as another field if the loss needs it"
         )
     return memmap_of(array) or PlainArray(array)

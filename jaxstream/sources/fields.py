@@ -99,7 +99,7 @@ def has_masked_values(value: Any) -> bool:
         return bool(value) and isinstance(value[0], np.ndarray) and any(map(has_masked_values, value))
     if type(value) is np.ndarray or not isinstance(value, np.ndarray):  # This spares the import of `np.ma`.
         return False
-    # The mask of a compound type is compound too, so it is seen as bytes.
+    # NumPy keeps a flag for each member of a compound type, so the flags are seen as bytes.
     return isinstance(value, np.ma.MaskedArray) and b"\1" in np.ma.getmask(value).tobytes()
 
 
@@ -110,7 +110,7 @@ def as_array(value: Any, field: str, record: Callable[[], str]) -> Array:
             return np.array(value, object)  # NumPy's own string types drop trailing NULs.
         if has_masked_values(value):
             raise ValueError(
-                f"field {field!r} of {record()} has masked values, and what lies under the mask would be read; "
+                f"field {field!r} of {record()} has masked values, and what they hide would be read; "
                 "fill them with map, as in array.filled(value)"
             )
     try:

@@ -14,7 +14,7 @@ from jaxstream.storage.blocks import Cache
 from jaxstream.storage.files import DataError
 
 _UNPACKED_ONCE = 64 << 20
-_SELECTED = 64  # Rows in one selection, whose cost in HDF5 grows faster than its length.
+_ROWS_AT_ONCE = 64  # The cost of one read in HDF5 grows faster than its number of rows.
 
 
 def in_place(dataset: Any, cache: Cache) -> Any:
@@ -84,10 +84,10 @@ class Hdf5Dataset(LazyArray):
             return self._unpacked[indices]
         if self._by_chunks is not None:
             return self._by_chunks.rows(indices)
-        rows, which = np.unique(indices, return_inverse=True)  # HDF5 wants a selection in order.
+        rows, which = np.unique(indices, return_inverse=True)  # HDF5 wants the rows in order.
         parts = [dataset[:0]]
-        for first in range(0, len(rows), _SELECTED):
-            part = rows[first : first + _SELECTED]
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            part = rows[first : first + _ROWS_AT_ONCE]
             is_run = part[-1] - part[0] < len(part)
             parts.append(dataset[slice(part[0], part[-1] + 1) if is_run else part])
         return np.concatenate(parts, dtype=parts[0].dtype)[which]

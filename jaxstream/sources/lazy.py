@@ -105,7 +105,7 @@ class ChunkedArray(LazyArray):
         return deque(maxlen=_FETCHED_STEPS)
 
     def prefetch(self, indices: Array) -> None:
-        """An array of which no row has been read may be a field that nobody selected, so it is not fetched."""
+        """An array of which no row has been read may be a field that the batches do not keep, so it is not fetched."""
         if self._coming:
             numbers = np.unique(self._chunks.holding(indices)).tolist()
             if len(numbers) * _AT_ONCE <= self._room:  # More would push out the chunks of the steps before.
@@ -175,7 +175,7 @@ class _Chunks(Blocks[Array]):
             error.add_note(f"jaxstream was reading rows {start} to {stop} of {self._name}")
             raise
         if has_masked_values(rows):
-            raise ValueError(f"{self._name} has masked values, and what lies under the mask would be read; fill them")
+            raise ValueError(f"{self._name} has masked values, and what they hide would be read; fill them")
         return np.asarray(rows)
 
 

@@ -78,19 +78,19 @@ class Ragged:
         out = new_array((len(self), width, *values.shape[1:]), values.dtype)
         if not out.size:
             return out
-        # Each row is copied with whatever follows it, in one move, and that part is then cleared by a mask of bits.
+        # Each row is copied with whatever follows it, in one move, and that part is then cleared by a bitwise and.
         last = len(values) - width
         if last >= 0:
             entry = out.nbytes // len(self) // width
             word = np.dtype(f"u{np.gcd(entry, 8)}")
             windows = _windows(values, width * entry, entry)
-            masks = _windows(np.repeat(np.array([255, 0], np.uint8), width * entry), width * entry, entry)
+            bits = _windows(np.repeat(np.array([255, 0], np.uint8), width * entry), width * entry, entry)
             words = out.reshape(len(self), -1).view(word)
             step = max(_BYTES_AT_ONCE // (width * entry), 1)
             for first in range(0, len(self), step):
                 some = slice(first, first + step)
                 copied = windows[np.minimum(self.starts[some], last)].view(word)
-                kept = masks[width - self.lengths[some]].view(word)
+                kept = bits[width - self.lengths[some]].view(word)
                 np.bitwise_and(copied, kept, out=words[some].reshape(-1))
         at_the_end = np.flatnonzero(self.starts > last)
         if len(at_the_end):

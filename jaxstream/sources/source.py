@@ -170,7 +170,7 @@ class Options:
     def refuse_columns(self) -> None:
         if self.columns is not None:
             raise ValueError(
-                "columns= is for Parquet files and other tables; choose other sources' fields with batches.select"
+                "columns= is for Parquet files and other tables; keep other sources' fields with batches.select"
             )
         if self.fills:
             raise ValueError("fill_nulls= is for Parquet files and other tables; fill other sources' values with map")

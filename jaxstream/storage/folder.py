@@ -67,7 +67,7 @@ class Folder:
             _sync(Path(self.url))
 
     @contextlib.contextmanager
-    def _staged(self, data: bytes) -> Iterator[Path]:
+    def _in_scratch(self, data: bytes) -> Iterator[Path]:
         scratch = self.scratch()
         try:
             scratch.write_bytes(data)
@@ -76,7 +76,7 @@ class Folder:
             scratch.unlink(missing_ok=True)
 
     def write(self, name: str, data: bytes) -> None:
-        with self._staged(data) as scratch:
+        with self._in_scratch(data) as scratch:
             self.publish(scratch, name)
 
     def replace(self, name: str, data: bytes, old: File | None) -> None:
@@ -85,7 +85,7 @@ class Folder:
         version = old.version if old else None
         if not is_remote(self.url) or version == "":
             return self.write(name, data)
-        with self._staged(data) as scratch:
+        with self._in_scratch(data) as scratch:
             client_of(self.store).request(address, lambda backend: backend.put_over(str(scratch), address, version))
 
     def remove(self, name: str) -> None:

@@ -79,13 +79,13 @@ class BlockTokens(_FromStream, Tokens):
         _FromStream.__init__(self, units, fields, numbers)
         ids = np.concatenate([tokens for tokens, _ in documents])
         ids = ids.astype(np.uint16 if ids.max(initial=0) < 1 << 16 else np.int32, copy=False)
-        mask = None
+        loss_mask = None
         if documents[0][1] is not None:
-            mask = ArrayColumn(name, np.concatenate([trained for _, trained in documents]).astype(np.uint8))
+            loss_mask = ArrayColumn(name, np.concatenate([trained for _, trained in documents]).astype(np.uint8))
         Tokens.__init__(
             self,
             name,
-            [Shard("stream", ArrayColumn(name, ids), loss_mask=mask)],
+            [Shard("stream", ArrayColumn(name, ids), loss_mask=loss_mask)],
             {role: made_with.manifest[role] for role in ("eos_id", "bos_id", "pad_id")},
             UNKEPT,
             _OffsetsInMemory([len(tokens) for tokens, _ in documents]),

@@ -41,22 +41,22 @@ def cut(long, length):
     return out | ({"source_id": np.where(out["mask"], out["source_id"], -1)} if "source_id" in out else {})
 
 
-stages = st.dictionaries(
+periods = st.dictionaries(
     st.integers(1, 6), st.tuples(st.integers(1, 4), st.sampled_from([1, 2, 3, 4, 6, 12])), max_size=3
 )
 
 
-@given(st.sampled_from(list(ROWS)), stages, st.booleans())
+@given(st.sampled_from(list(ROWS)), periods, st.booleans())
 @pytest.mark.usefixtures("either_gather")
 @js.allow("cut-answers")
 def test_each_step_is_its_long_rows_cut_up(corpora, name, later, drop):
-    rows, stages = ROWS[name](*corpora), {0: (2, 4), **later}
-    sizes = {step: count * 12 // length for step, (count, length) in stages.items()}
-    batches = rows.batch(sizes, seq_len={step: length for step, (_, length) in stages.items()}, drop_remainder=drop)
-    long = rows.batch({step: count for step, (count, _) in stages.items()}, drop_remainder=drop)
+    rows, periods = ROWS[name](*corpora), {0: (2, 4), **later}
+    sizes = {step: count * 12 // length for step, (count, length) in periods.items()}
+    batches = rows.batch(sizes, seq_len={step: length for step, (_, length) in periods.items()}, drop_remainder=drop)
+    long = rows.batch({step: count for step, (count, _) in periods.items()}, drop_remainder=drop)
     assert len(batches) == len(long)
     for step, (batch, whole) in enumerate(zip(batches, long, strict=True)):
-        assert_same(batch, cut(whole, stages[max(first for first in stages if first <= step)][1]))
+        assert_same(batch, cut(whole, periods[max(first for first in periods if first <= step)][1]))
         assert {name: (array.shape, array.dtype) for name, array in batch.items()} in batches.specs
 
 
@@ -77,7 +77,7 @@ def test_masks_fall_on_the_same_slots(corpora):
         assert_same(batch, cut(long, 4))
 
 
-def test_a_restore_accepts_a_later_stage_and_no_earlier_one(corpora):
+def test_a_restore_accepts_a_later_period_and_no_earlier_one(corpora):
     rows = js.windows(corpora[1], 12).shuffle(0).repeat()
     state = state_after(rows.batch(8, seq_len=3), 5)
     assert restored(rows.batch({0: 8, 5: 2}, seq_len={0: 3, 5: 12}), state).step == 5

@@ -103,7 +103,7 @@ def recipes(draw):
         "seed": draw(few([0, 1])),
         "epochs": draw(few([1, 2, 5, None])),
         "mix": draw(few([None, (None, "first"), (None, "all"), (1, "first"), (1, "all")])),
-        "stage": draw(few([None, 5, 16])),
+        "period": draw(few([None, 5, 16])),
         "outer": draw(few([1, 3])),
         "size": draw(few([3, 4, {0: 3, 4: 5}, {0: 3, 7: 5}])),
         "drop": draw(st.booleans()),
@@ -117,7 +117,7 @@ def recipes(draw):
 def built(recipe):
     rows = numbers(10, 1).shuffle(recipe["seed"]).repeat(recipe["epochs"])
     if recipe["mix"]:
-        later = {recipe["stage"]: {"a": 1, "b": 5}} if recipe["stage"] else None
+        later = {recipe["period"]: {"a": 1, "b": 5}} if recipe["period"] else None
         seed, stop = recipe["mix"]
         sources = {"a": rows, "b": numbers(14, 100).shuffle(0)}
         rows = js.mix(sources, {"a": 1, "b": 1}, seed=seed, stop=stop, schedule=later, batch_size=1)

@@ -91,19 +91,19 @@ def test_an_endless_source_carries_on_when_the_mixture_repeats():
 
 
 @pytest.mark.parametrize("seed", [None, 2])
-@pytest.mark.parametrize("stage", [7, 9])
-def test_a_stage_and_a_source_can_be_added_on_restore(seed, stage):
+@pytest.mark.parametrize("period", [7, 9])
+def test_a_period_and_a_source_can_be_added_on_restore(seed, period):
     sources = {"a": numbers(9000), "b": numbers(9000)}
     before = js.mix(sources, {"a": 1, "b": 1}, seed=seed).batch(8)
-    later = {stage: {"a": 1, "c": 3}}
+    later = {period: {"a": 1, "c": 3}}
     after = js.mix({**sources, "c": numbers(9000)}, {"a": 1, "b": 1}, seed=seed, schedule=later, batch_size=8).batch(8)
     assert restored(after, state_after(before, 7)).step == 7
-    assert column(after, steps=stage) == column(before, steps=stage)
+    assert column(after, steps=period) == column(before, steps=period)
     ids = np.array(column(after, "source_id", 700))
     assert_in_order(ids, np.array(column(after, steps=700)))
-    assert np.bincount(ids[stage * 8 :][:4096]).tolist() == [1024, 0, 3072]
-    with pytest.raises(ValueError, match=f"from position {stage * 8}"):
-        restored(after, state_after(before, stage + 1))
+    assert np.bincount(ids[period * 8 :][:4096]).tolist() == [1024, 0, 3072]
+    with pytest.raises(ValueError, match=f"from position {period * 8}"):
+        restored(after, state_after(before, period + 1))
 
 
 def test_changing_the_past_is_refused():
@@ -118,7 +118,7 @@ def test_changing_the_past_is_refused():
         restored(js.mix({"a": a, "b": a}, {"a": 1, "b": 1}).batch(4), state)
 
 
-def test_stages_follow_a_batch_size_ramp():
+def test_periods_follow_a_batch_size_ramp():
     sizes, sources = {0: 2, 3: 8}, {"a": numbers(99), "b": numbers(99)}
     rows = js.mix(sources, {"a": 1}, schedule={5: {"b": 1}}, batch_size=sizes)
     assert [set(rows.batch(sizes)[step]["source_id"]) for step in (4, 5)] == [{0}, {1}]

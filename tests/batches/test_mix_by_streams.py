@@ -71,7 +71,7 @@ def test_a_host_reads_only_its_own_blocks_at_any_batch_size_that_fits():
     assert column(rows.batch(4), steps=20) == column(rows.batch(8), steps=10)
 
 
-def test_a_restore_accepts_later_stages_and_sources_and_refuses_other_streams():
+def test_a_restore_accepts_later_periods_and_sources_and_refuses_other_streams():
     def run(names="ab", streams=8, **options):
         return js.mix(counting(names), {"a": 2, "b": 1}, streams=streams, batch_size=8, **options).batch(8)
 
@@ -86,7 +86,7 @@ def test_a_restore_accepts_later_stages_and_sources_and_refuses_other_streams():
     assert restored(alone, state_after(counting("a")["a"].batch(8), 10)).step == 10
 
 
-def test_a_stage_at_every_step_keeps_the_shares_or_is_refused(monkeypatch):
+def test_a_period_at_every_step_keeps_the_shares_or_is_refused(monkeypatch):
     monkeypatch.setattr("jaxstream.order.streammixture._KEPT_COUNTS", 2000)
 
     def run(weights):
@@ -109,7 +109,7 @@ def test_a_stage_at_every_step_keeps_the_shares_or_is_refused(monkeypatch):
         (lambda: numbers(9), {}, "'b' ends.*repeat"),
         (lambda: in_blocks(0, 4), {}, "'b' has 4 streams, but the mixture has 8"),
         (lambda: js.mix({"c": in_blocks(0)}, {"c": 1}), {}, "'b' is a mixture with no streams"),
-        (lambda: in_blocks(0), {"schedule": {3: {"a": 1}}, "batch_size": 4}, "stage at 3 would begin at row 12"),
+        (lambda: in_blocks(0), {"schedule": {3: {"a": 1}}, "batch_size": 4}, "period at 3 would begin at row 12"),
         (lambda: in_blocks(0), {"streams": 2**24}, "at most 8388608"),
     ],
 )

@@ -103,7 +103,7 @@ def test_a_field_of_ones_own_may_be_called_mask(mapped):
     for each in (batches, doubled):
         masked = each.mask_documents([1], from_step=0)[0]
         assert masked["real"].tolist() == [True, False, True, False] and masked["mask"][2].all()
-    with pytest.raises(ValueError, match="select one of them too"):
+    with pytest.raises(ValueError, match="keep one of them too"):
         batches.select("mask").mask_documents([1], from_step=0)
 
 

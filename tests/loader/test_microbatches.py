@@ -23,7 +23,7 @@ def rows(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"prefetch": 0}, {"prefetch": 8}, {"workers": 1}], ids=str)
-def test_each_step_has_its_stages_count(options):
+def test_each_step_has_its_periods_count(options):
     batches = numbers(90).batch({0: 8, 3: 16})
     with js.Loader(batches, microbatches={0: 1, 2: 2, 4: 4, 99: 5}, **options) as loader:
         assert [plain(batch) for batch in loader] == list(map(split, batches, [1, 1, 2, 2, 4, 4, 4, 4]))

@@ -45,7 +45,7 @@ UNMARKED = {
 def test_targets_are_refused_without_a_field_that_marks_what_must_not_count(name, full, tmp_path):
     define, reason = UNMARKED[name]
     batches = define(full, tmp_path)
-    with refused("lost-mask", f"{reason}.*select 'weights' too"):
+    with refused("lost-mask", f"{reason}.*keep 'weights' too"):
         batches.select("targets")
     with refused("lost-mask"):
         batches.select("targets", "weights").select("targets")
@@ -75,7 +75,7 @@ def test_masked_records_keep_the_field_that_masks_them():
     batches = js.records({"x": np.ones(4), "a": {"weights": np.ones((4, 2))}}).batch(2, mask_field="real")
     masked = batches.mask_documents([1], from_step=0)
     assert masked.select("real")[0]["real"].tolist() == [True, False]
-    with refused("lost-mask", "select 'real' too"):
+    with refused("lost-mask", "keep 'real' too"):
         masked.select("x", "a/weights")
     with pytest.raises(ValueError, match="through 'real', which"):
         batches.select("a/weights").mask_documents([1], from_step=0)

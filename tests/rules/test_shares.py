@@ -10,13 +10,13 @@ from tests.support import column, corpus_in, numbers, refused
 WEIGHTS = {"a": 0.60, "b": 0.39, "rare": 0.01}
 
 
-def drifting(stages, every=1, **options):
+def drifting(periods, every=1, **options):
     sources = {name: numbers(10).repeat() for name in WEIGHTS}
-    schedule = {every * step: WEIGHTS for step in range(1, stages)}
+    schedule = {every * step: WEIGHTS for step in range(1, periods)}
     return js.mix(sources, WEIGHTS, schedule=schedule, batch_size=32, **options).batch(32)
 
 
-def test_stages_that_are_too_short_for_a_rare_source_need_a_seed():
+def test_periods_that_are_too_short_for_a_rare_source_need_a_seed():
     with refused("starved-source", "source 'rare' would get 0 turns in them where 320 are due; give mix.. a seed"):
         drifting(1000)
     assert 20 < Counter(column(drifting(100, seed=0), "source_id", 100))[2] < 45

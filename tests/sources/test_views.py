@@ -173,7 +173,7 @@ def test_the_documents_are_the_fingerprint(tmp_path):
     [
         ([0, 5], IndexError, "below 5, but one is 5"),
         ([-1], IndexError, "at least 0 and below 5, but one is -1"),
-        ([True] * 4, ValueError, "mask has 4 entries, but there are 5 documents"),
+        ([True] * 4, ValueError, "got 4 booleans, but there are 5 documents"),
         ([0.0, 1.0], TypeError, "not values of type float64"),
         (["1"], TypeError, "integer indices"),
         ([], ValueError, "leaves none of the 5"),

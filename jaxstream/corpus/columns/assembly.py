@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from jaxstream.corpus.columns.decoded import NO_MASK, DecodedTable, Labels
+from jaxstream.corpus.columns.decoded import NO_LOSS_MASK, DecodedTable, Labels
 from jaxstream.corpus.columns.labels import usual_names
 from jaxstream.corpus.columns.parts import AllTrained, DecodedColumn, DecodedOffsets
 from jaxstream.corpus.offsets import ConcatenatedOffsets
@@ -124,7 +124,7 @@ def _assembled(
     decoded: list[DecodedTable],
     files: Sequence[File | None],
     label: str,
-    masked: bool,
+    has_loss_mask: bool,
     ids: dict[str, int | None],
     store: Store,
 ) -> Tokens:
@@ -133,11 +133,11 @@ def _assembled(
         for entry in table.entries:
             place = entry.ids, chr(entry.dtype), entry.tokens
             tokens: BaseColumn = Column(file, *place) if file and entry.in_place else DecodedColumn(table, file, *place)
-            mask: BaseColumn | None = AllTrained(table.table.name, entry.tokens) if masked else None
-            if entry.mask != NO_MASK:
-                mask = DecodedColumn(table, file, entry.mask, "u1", entry.tokens)
+            loss_mask: BaseColumn | None = AllTrained(table.table.name, entry.tokens) if has_loss_mask else None
+            if entry.loss_mask != NO_LOSS_MASK:
+                loss_mask = DecodedColumn(table, file, entry.loss_mask, "u1", entry.tokens)
             format = "Arrow" if entry.in_place else "decoded column"
-            shards.append(Shard(format, tokens, loss_mask=mask, columns=label))
+            shards.append(Shard(format, tokens, loss_mask=loss_mask, columns=label))
     return Tokens(name, shards, ids, store, ConcatenatedOffsets([DecodedOffsets(table) for table in decoded]))
 
 

@@ -1,7 +1,7 @@
 """What the index cache keeps of a table: where its documents start, its loss mask, and any ids that were decoded.
 
-The values are, for each block, its decoded ids and its mask, each padded to 8 bytes; then where each document starts
-and the last one ends; then a `BlockEntry` for each block; then a `_Trailer`.
+The values are, for each block, its decoded ids and its loss mask, each padded to 8 bytes; then where each document
+starts and the last one ends; then a `BlockEntry` for each block; then a `_Trailer`.
 """
 
 from collections.abc import Callable, Collection
@@ -25,7 +25,7 @@ from jaxstream.storage.indexcache import Integers
 Labels = str | Literal[False] | None
 """The argument `labels` of `open_tokens`."""
 
-NO_MASK = -1
+NO_LOSS_MASK = -1
 _VERSION = "token column 2"
 
 
@@ -35,7 +35,7 @@ class BlockEntry(NamedTuple):
     in_place: int
     ids: int
     dtype: int  # The code of NumPy's character for it.
-    mask: int  # The byte at which its mask starts, or NO_MASK if all its tokens are trained on.
+    loss_mask: int  # The byte at which its loss mask starts, or NO_LOSS_MASK if all its tokens are trained on.
     tokens: int
 
 
@@ -116,8 +116,8 @@ class DecodedTable:
             dtype = rows.ids.dtype if place is not None or rows.ids.itemsize < 8 else np.dtype("<i4")
             at = _append(out, rows.ids.astype(dtype, copy=False)) if place is None else place
             trained = labels.trained(columns, rows)
-            mask = NO_MASK if trained is None else _append(out, trained)
-            entries.append(BlockEntry(place is not None, at, ord(dtype.char), mask, len(rows.ids)))
+            loss_mask = NO_LOSS_MASK if trained is None else _append(out, trained)
+            entries.append(BlockEntry(place is not None, at, ord(dtype.char), loss_mask, len(rows.ids)))
             starts.append(starts[-1][-1] + rows.edges[1:])
             documents += len(rows.edges) - 1
         bits = [_bits(usual_names(self._column), names) for names in (labels.used, labels.ignored)]

@@ -1,4 +1,4 @@
-"""Which tokens of a column of ids are trained on, by the labels and masks in the columns beside it."""
+"""Which tokens of a column of ids are trained on, by the labels and loss masks in the columns beside it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""The ids, masks and offsets that a `DecodedTable` keeps, in the forms that a corpus reads."""
+"""The ids, loss masks and offsets that a `DecodedTable` keeps, in the forms that a corpus reads."""
 
 import functools
 import math
@@ -55,7 +55,7 @@ def _ones(bits: int) -> Array:
 
 
 class AllTrained(BaseColumn):
-    """The loss mask of a block in which every token is trained on. All such masks share their memory."""
+    """The loss mask of a block in which every token is trained on. All of them share their memory."""
 
     def __init__(self, url: str, count: int) -> None:
         super().__init__(url, np.uint8, count)

@@ -31,5 +31,5 @@ def open_shard(file: File, head: bytes, hints: Hints) -> Shard | None:
     index = hints.beside(f"{file.url}.index")
     loss = hints.beside(f"{file.url}.loss")
     ends = Ends(whole_column(index, 0, np.dtype("<i8")), tokens.count) if index else None
-    mask = whole_column(loss, 0, np.dtype("u1"), tokens.count) if loss else None
-    return Shard("datatrove", tokens, ends, None if ends else hints.delimiter, mask, tokenizer or None)
+    loss_mask = whole_column(loss, 0, np.dtype("u1"), tokens.count) if loss else None
+    return Shard("datatrove", tokens, ends, None if ends else hints.delimiter, loss_mask, tokenizer or None)

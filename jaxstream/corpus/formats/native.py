@@ -87,7 +87,9 @@ def open_folder(folder: Folder, unchecked: dict[str, Any]) -> tuple[CorpusFolder
         files = entry["files"]
         tokens = column(files["tokens"], entry["dtype"], count)
         index = Ends(column(files["offsets"], "<i8", entry["documents"], skip=1), count)
-        mask = column(files["mask"], "u1", count) if "mask" in files else None
-        return Shard("jaxstream", tokens, index, delimiter if entry["delimited"] else None, mask, manifest["tokenizer"])
+        loss_mask = column(files["mask"], "u1", count) if "mask" in files else None
+        return Shard(
+            "jaxstream", tokens, index, delimiter if entry["delimited"] else None, loss_mask, manifest["tokenizer"]
+        )
 
     return CorpusFolder(folder, {**manifest, "shards": []}), [shard(entry) for entry in manifest["shards"]]

@@ -11,13 +11,13 @@ from jaxstream.sources.fields import Spec
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Selected(Node):
+class KeptFields(Node):
     fields: tuple[str, ...]
 
     def __post_init__(self) -> None:
         known = list(dict.fromkeys(name for spec in self.parent.specs() for name in spec))
         if not self.fields:
-            raise ValueError(f"select at least one of {known}")
+            raise ValueError(f"select was given no fields; keep at least one of {known}")
         for name in self.fields:
             checks.choice("field", name, known)
 
