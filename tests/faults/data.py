@@ -1,5 +1,6 @@
 """The files that the campaign reads."""
 
+import gzip
 import json
 
 import pyarrow as pa
@@ -31,6 +32,13 @@ def write_data(folder):
         own = made(name)
         for part in range(3):
             write(own / f"{part}.{name}", range(40 * part, 40 * part + 37))
+    own = made("tar.gz")
+    for shard in (folder / "tar").iterdir():
+        (own / f"{shard.name}.gz").write_bytes(gzip.compress(shard.read_bytes()))
+    for part in range(2):
+        rows = (f"{record},{record / 4}\n" for record in range(30 * part, 30 * part + 30))
+        (folder / f"csv/year={2020 + part}").mkdir(parents=True)
+        (folder / f"csv/year={2020 + part}/a.csv").write_text("record,score\n" + "".join(rows))
     own = made("files")
     for number in range(21):
         (own / f"{number:02}.txt").write_text(f"<{number}>")
@@ -39,10 +47,13 @@ def write_data(folder):
     for part in range(4):
         records = [{"text": " ".join(map(str, ids)), "score": len(ids) % 5} for ids in web[part::4]]
         (own / f"{part}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+        (own / f"{part}.jsonl.gz").write_bytes(gzip.compress((own / f"{part}.jsonl").read_bytes()))
+        (own / f"{part}.txt").write_text("".join(record["text"] + "\n" for record in records))
         pq.write_table(pa.Table.from_pylist(records), own / f"{part}.parquet", row_group_size=10)
 
     ids = pa.table({"ids": chat, "labels": [[token if token % 3 else -100 for token in row] for row in chat]})
     pq.write_table(ids, folder / "ids.parquet", row_group_size=64)
+    (folder / "ids.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ids.to_pylist()))
     with pa.ipc.new_stream(folder / "ids.arrow", ids.schema) as out:
         out.write_table(ids, 64)
     pq.write_table(pa.table(series()), folder / "series.parquet", row_group_size=32)

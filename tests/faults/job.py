@@ -47,9 +47,18 @@ def freeze_while_writing(folder, writes, delay):
     sys.addaudithook(heard)
 
 
-def save(path, state):
-    path.with_suffix(".saving").write_text(json.dumps(state))
+def write(path, text):
+    path.parent.mkdir(exist_ok=True)
+    path.with_suffix(".saving").write_text(text)
     path.with_suffix(".saving").replace(path)
+
+
+def save(loader, states, kind):
+    """Writes what Orbax would have the loader write. Importing Orbax would take longer than a life does."""
+    for name, text in loader._host_files().items():
+        write(states / kind / name, text)
+    if jax.process_index() == 0:
+        write(states / f"{kind}.json", json.dumps(loader.get_state()))
 
 
 def main(life):
@@ -69,17 +78,20 @@ def main(life):
         loaders[kind] = loader = js.Loader(batches, sharding, **read["options"])
         if read["state"]:
             loader.set_state(read["state"])
+        if read["host files"]:
+            loader._read_host_files(states / kind)
         if read["check hosts"]:
             loader.check_hosts()
         loader.start_prefetch()
     total = jax.jit(lambda mask: mask.sum())
     for turn in itertools.count():
         for number, (kind, loader) in enumerate(loaders.items()):
+            step = loader.step
             batch = next(loader)
             pieces = {name: [[at, checksum(data)] for at, data in local_pieces(array)] for name, array in batch.items()}
             # A collective, as in a training step, keeps the hosts together. One a turn needs few compiles.
             rows = int(total(batch["mask"])) if number == 0 else None
-            say(kind=kind, step=loader.step - 1, rows=rows, pieces=pieces)
-            if host == 0 and turn % life["save every"] == 0:
-                save(states / f"{kind}.json", loader.get_state())
+            say(kind=kind, step=step, stop=loader.step, rows=rows, pieces=pieces)
+            if turn % life["save every"] == 0:
+                save(loader, states, kind)
         time.sleep(0.03)  # The loaders prefetch meanwhile.

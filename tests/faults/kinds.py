@@ -1,7 +1,7 @@
 """What the campaign reads. To add a kind, write a function of a `Data`, and mark it with `@kind()`.
 
 Its batches must be endless and hold numbers. Their size must divide by 8, and each field's second axis by 4. Workers
-and the releases import this module, so it needs nothing but NumPy and jaxstream.
+and the releases import this module, so it imports nothing but NumPy and jaxstream at its top.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ import numpy as np
 import jaxstream as js
 
 FIRST, SECOND = "ae763ff", "f2520c0"
+RAW, BY_STREAMS = "raw streams", "mixtures by streams"
 KINDS = {}
 
 
@@ -20,17 +21,19 @@ class Kind:
     define: Callable
     since: str | None
     remote: bool
+    families: tuple[str, ...]
 
 
-def kind(*, since=None, remote=True, allow=None):
+def kind(*, since=None, remote=True, allow=None, families=()):
     """`since` is the first release that can define it, if any can, and `remote` says that it can be read from a store.
 
-    `allow` names a rule that refuses it, which the releases did not have.
+    `allow` names a rule that refuses it, which the releases did not have. The summary adds up the lives of each of the
+    `families`.
     """
 
     def register(define):
         lifted = js.allow(allow)(define) if allow and hasattr(js, "allow") else define
-        KINDS[define.__name__] = Kind(lifted, since, remote)
+        KINDS[define.__name__] = Kind(lifted, since, remote, families)
         return define
 
     return register
@@ -142,6 +145,12 @@ def subwords(data):
     return js.windows(data.tokens("chat"), 16, subwords=pieces).shuffle(0).repeat().batch(8)
 
 
+@kind()
+def unshifted_windows(data):
+    rows = js.windows(data.tokens("web"), 32, offset_seed=1, max_segments=4, shift=False)
+    return rows.shuffle(0).repeat().batch(8)
+
+
 # Packing and padding
 
 
@@ -187,6 +196,22 @@ def preference_pairs(data):
     return js.padded(corpora, 16, overlong="truncate").shuffle(2).batch(8).repeat()
 
 
+@kind()
+def listed_documents(data):
+    rows = js.packed(data.tokens("web"), 64, max_segments=4, documents=True, shift=False)
+    return rows.repeat().batch({0: 16, 6: 8}, seq_len={0: 32, 6: 64}).mask_documents(range(0, 300, 7), from_step=1)
+
+
+@kind()
+def bounded_blocks(data):
+    return js.packed(data.tokens("web"), 64, block=4, max_segments=4, documents=True).repeat().batch(8)
+
+
+@kind()
+def prompt_ends(data):
+    return js.padded(data.tokens("web"), 16, side="left", overlong="keep_end", shift=False).shuffle(1).repeat().batch(8)
+
+
 # Buckets
 
 
@@ -224,6 +249,18 @@ def record_buckets(data):
     return js.bucketed(rows, lengths=lengths, batch_size=8, boundaries=[(12, 8), (24, 8)], seed=1).repeat()
 
 
+@kind(since=SECOND)
+def mapped_buckets(data):
+    return js.bucketed(*data.pairs(), batch_size=8, boundaries=[32, 64], seed=0).map(counted).repeat()
+
+
+@kind(since=SECOND)
+def drawn_record_buckets(data):
+    options = {"boundaries": [(8, 8), (16, 8)], "overlong": "drop", "replacement": True, "sort": False}
+    lengths = {"audio": np.arange(100) ** 2 % 23, "text": np.arange(100) * 5 % 9}
+    return js.bucketed(data.records("clips.jsonl").map(decoded), lengths=lengths, batch_size=8, seed=2, **options)
+
+
 # Records and sequences
 
 
@@ -251,6 +288,29 @@ def array_records(data):
 @kind(since=FIRST)
 def parquet(data):
     return data.records("series.parquet").shuffle_blocks(1, streams=4).repeat().batch(8)
+
+
+@kind()
+def csv_in_partitions(data):
+    return data.records("csv/*/*.csv").shuffle_blocks(1, streams=2).repeat().batch(8)
+
+
+@kind()
+def arrow_records(data):
+    return data.records("ids.arrow").shuffle_blocks(1, streams=2).repeat().batch(8, pad={"ids": 40, "labels": 40})
+
+
+@kind(since=FIRST, remote=False)
+def hugging_face(data):
+    import datasets
+
+    return js.records(datasets.Dataset.from_dict({"x": range(18)})).shuffle(2).repeat().batch(8)
+
+
+@kind(since=FIRST, remote=False)
+def file_list(data):
+    files = js.FileList("/data", tuple(f"{'abc'[i // 6]}/{i:02d}.txt" for i in range(18))).labelled()
+    return js.records(files).shuffle(3).repeat().batch(8).select("label", "mask")
 
 
 @kind(since=SECOND)
@@ -307,6 +367,11 @@ def parquet_column(data):
 def arrow_column(data):
     unmasked = {"labels": False} if hasattr(js, "allow") else {}  # The releases took no labels unasked.
     return js.windows(data.tokens("ids.arrow", column="ids", **unmasked), 16).shuffle(1).repeat().batch(8)
+
+
+@kind()
+def json_lines_column(data):
+    return js.padded(data.tokens("ids.jsonl", column="ids"), 40).shuffle(1).repeat().batch(8)
 
 
 @kind(since=FIRST, allow="leak")
@@ -368,16 +433,6 @@ def mixture(data):
     return js.mix(sources, {"web": 2, "chat": 1}, seed=3, schedule={10: {"web": 1, "chat": 3}}, batch_size=8).batch(8)
 
 
-@kind()
-def mixture_by_streams(data):
-    sources = {
-        "web": js.packed(data.tokens("web"), 16, block=4).shuffle_blocks(1, streams=8).repeat(),
-        "code": js.windows(data.tokens("megatron/*"), 16).shuffle_blocks(2, streams=8, block=5).repeat(),
-    }
-    later = {10: {"web": 1, "code": 3}}
-    return js.mix(sources, {"web": 2, "code": 1}, streams=8, schedule=later, batch_size=8).batch(8)
-
-
 @kind(since=FIRST, remote=False)
 def exhausted_mixture(data):
     inner = js.mix({"a": numbers(15), "b": numbers(47, 100).shuffle(0)}, {"a": 1, "b": 1})
@@ -423,6 +478,49 @@ def edited(data):
     return batches.select("inputs", "weights", "source_id", "mask")
 
 
+@kind(since=SECOND, allow="cut-answers")
+def mixture_with_lengths(data):
+    web, chat = data.pairs()
+    sources = {
+        "web": js.windows(web, 16).shuffle(0).repeat(1.5).shuffle(1).repeat(),
+        "chat": js.packed(chat, 16).repeat(),
+    }
+    sizes = {0: 16, 7: 8}
+    rows = js.mix(sources, {"web": 1, "chat": 1}, seed=1, schedule={5: {"web": 3, "chat": 1}}, batch_size=sizes)
+    return rows.batch(sizes, seq_len={0: 4, 7: 16})
+
+
+# Mixtures by streams
+
+
+@kind(families=(BY_STREAMS,))
+def mixture_by_streams(data):
+    sources = {
+        "web": js.packed(data.tokens("web"), 16, block=4).shuffle_blocks(1, streams=8).repeat(),
+        "code": js.windows(data.tokens("megatron/*"), 16).shuffle_blocks(2, streams=8, block=5).repeat(),
+    }
+    later = {10: {"web": 1, "code": 3}}
+    return js.mix(sources, {"web": 2, "code": 1}, streams=8, schedule=later, batch_size=8).batch(8)
+
+
+@kind(families=(BY_STREAMS,))
+def nested_by_streams(data):
+    inner = {
+        "code": js.packed(data.tokens("megatron/*"), 16, block=3).shuffle_blocks(0, streams=4).repeat(),
+        "maths": js.windows(data.tokens("datatrove/*"), 16).shuffle(1).repeat(),
+    }
+    sources = {
+        "web": js.packed(data.tokens("web"), 16, block=4).shuffle_blocks(1, streams=4).repeat(),
+        "rest": js.mix(inner, {"code": 2, "maths": 1}, streams=4, seed=1),
+    }
+    later = {2: {"rest": 1}, 9: {"web": 1, "rest": 2}}
+    sizes = {0: 8, 6: 16}
+    return js.mix(sources, {"web": 5, "rest": 2}, streams=4, seed=2, schedule=later, batch_size=sizes).batch(sizes)
+
+
+# Raw streams. A stream's bookmarks reach the cache after 84 of its rows, which few streams and large batches soon pass.
+
+
 def scores_well(record):
     return record["score"] > 0
 
@@ -432,22 +530,70 @@ def turned(record, rng):
     return {"text": record["text"][cut:] + record["text"][:cut]}
 
 
-@kind()
+@kind(families=(RAW,))
 def streamed_ramp(data):
     text = data.stream("raw/*.parquet", tokenizer="bytes", streams=16, where=scores_well, random_map=turned)
     return js.packed(text, 32, max_segments=3).batch({0: 8, 5: 16, 25: 32}).skip([2, range(8, 30)])
 
 
-@kind()
+@kind(families=(RAW,))
+def streamed_packed(data):
+    return js.packed(data.stream("raw/*.jsonl.gz", tokenizer="bytes", streams=2), 16).batch(32)
+
+
+@kind(families=(RAW,))
+def streamed_windows(data):
+    return js.windows(data.stream("raw/*.txt", tokenizer="bytes", streams=4), 8).batch(64)
+
+
+@kind(families=(RAW,))
+def streamed_records(data):
+    return js.records(data.stream("tar/*", streams=2)).map(number_of).batch(8)
+
+
+@kind(families=(RAW,))
+def streamed_tar_gz(data):
+    return js.records(data.stream("tar.gz/*", streams=2)).map(number_of).random_map(jittered, 1).batch(16)
+
+
+@kind(families=(RAW,))
+def streamed_tfrecords(data):
+    return js.records(data.stream("tfrecord/*", streams=1)).map(number_of).batch(8)
+
+
+@kind(families=(RAW,))
+def streamed_columns(data):
+    return js.records(data.stream("raw/*.parquet", streams=8, where=scores_well), columns=["score"]).batch(16)
+
+
+@kind(families=(RAW, BY_STREAMS))
 def streamed_mixture(data):
     raw = js.windows(data.stream("raw/*.jsonl", tokenizer="bytes", streams=8), 16)
     sources = {"raw": raw, "web": js.windows(data.tokens("web"), 16).shuffle(0).repeat()}
     return js.mix(sources, {"raw": 2, "web": 1}, schedule={7: {"raw": 1, "web": 3}}, batch_size=8).batch(8)
 
 
-@kind()
-def streamed_records(data):
-    return js.records(data.stream("tar/*", streams=2)).map(number_of).batch(8)
+@kind(families=(RAW, BY_STREAMS))
+def two_streams_and_blocks(data):
+    sources = {
+        "lines": js.packed(data.stream("raw/*.jsonl", tokenizer="bytes", streams=4), 16),
+        "groups": js.packed(data.stream("raw/*.parquet", tokenizer="bytes", streams=4, where=scores_well), 16),
+        "web": js.packed(data.tokens("web"), 16, block=4).shuffle_blocks(1, streams=4).repeat(),
+    }
+    later = {4: {"groups": 1, "web": 1}, 12: {"lines": 3, "groups": 1, "web": 1}}
+    return js.mix(sources, {"lines": 2, "groups": 1, "web": 1}, seed=1, schedule=later, batch_size=32).batch(32)
+
+
+# Chunked arrays, offsets, filters and ragged fields
+
+
+@kind(remote=False)
+def chunked_records(data):
+    import zarr
+
+    return (
+        js.records(zarr.open_group(f"{data.root}/series.zarr", mode="r")).shuffle_blocks(0, streams=2).repeat().batch(8)
+    )
 
 
 @kind(remote=False)
@@ -466,6 +612,13 @@ def offsets_in_episodes(data):
 
 
 @kind()
+def offsets_of_results(data):
+    rows = data.records("series.parquet").random_map(jittered, 0)
+    offsets = {"record": [-3, -1, 0, 2], "noise": 1}
+    return js.sequences(rows, offsets=offsets, stride=2, group=series()["sensor"]).shuffle(0).repeat().batch(8)
+
+
+@kind()
 def packed_clips(data):
     clips = data.records("clips.jsonl").map(decoded).random_map(cropped, seed=0)
     lengths = {"audio": np.arange(100) ** 2 % 23, "text": np.arange(100) * 5 % 9}
@@ -480,6 +633,23 @@ def is_long(columns):
 def filtered_lists(data):
     rows = data.records("ids.parquet").filter(is_long, columns=["ids"]).split([9, 1], seed=1)[0]
     return rows.shuffle_blocks(0, streams=2).repeat().batch(8, pad={"ids": 16, "labels": 40}, overlong="keep_end")
+
+
+def is_kept(columns):
+    return columns["record"] % 3 > 0
+
+
+@kind()
+def filtered_shuffle(data):
+    return data.records("series.parquet").shuffle(3).filter(is_kept).repeat().batch(8)
+
+
+@kind(remote=False)
+def lists_in_memory(data):
+    import pyarrow as pa
+
+    table = pa.table({"record": np.arange(60), "history": [list(range(i, i + i * i % 7)) for i in range(60)]})
+    return js.records(table).shuffle(1).repeat().batch(8, pad={"history": 4}, overlong="keep_end")
 
 
 @kind()

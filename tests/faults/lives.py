@@ -48,18 +48,20 @@ class Job:
         return json.loads(path.read_text()) if path.exists() else None
 
     def plan(self, rng, reads, death):
-        """All the settings of a life. `reads` has each kind's place and state."""
+        """All the settings of a life. `reads` has each kind's place and state, and whether its steps can be stacked."""
         hosts = rng.choice([1, 2, 2, 4] if len(reads) < 8 else [1, 2])
         # A worker is a new interpreter, and costs as much as a whole life. So few lives have any, and for one kind.
         served = rng.choice(list(reads)) if rng.random() < 0.3 / hosts else None
         checked = rng.choice(list(reads)) if rng.random() < 0.3 else None
         for kind, read in reads.items():
             read["check hosts"] = kind == checked
+            read["host files"] = rng.random() < 0.5
             read["options"] = {
                 "prefetch": rng.choice([0, 1, 2, 8]),
                 "workers": rng.choice([1, 2] if hosts < 4 else [1]) if kind == served else 0,
                 "threads": rng.choice([0, 0, 1, 3]),
                 "microbatches": rng.choice([None, None, None, 2]),
+                "steps": rng.choice([None, None, None, None, 1, 2, 5]) if read["stacks"] else None,
             }
         mending = self.last and self.last["death"] == "writing"
         self.last = {

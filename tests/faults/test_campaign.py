@@ -6,6 +6,7 @@ test prints its progress and a summary.
 """
 
 import contextlib
+import functools
 import json
 import os
 import random
@@ -14,14 +15,26 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+import jaxstream as js
 from benchmarks.slowstore import SlowStore
 from tests.faults.data import write_data
 from tests.faults.job import checksum
-from tests.faults.kinds import KINDS, Data
+from tests.faults.kinds import BY_STREAMS, KINDS, RAW, Data
 from tests.faults.lives import Job
-from tests.support import RELEASES, ROOT, finish, release, restored, start_python, state_after, without_bookmarks
+from tests.support import (
+    RELEASES,
+    ROOT,
+    finish,
+    one_device,
+    release,
+    restored,
+    start_python,
+    state_after,
+    without_bookmarks,
+)
 
 KILLS = int(os.environ.get("JAXSTREAM_KILLS", "4"))
 SEED = int(os.environ.get("JAXSTREAM_SEED", "0"))
@@ -51,11 +64,27 @@ class Unbroken:
             self._read.append(next(self._run))
         return self._read[step]
 
-    def check(self, entry, microbatches):
-        batch = self[entry["step"]]
-        assert entry["pieces"].keys() == batch.keys() and entry["rows"] in (None, batch["mask"].sum()), entry
+    @functools.cached_property
+    def stacks(self):
+        """Whether a loader takes `steps=`, as it does not for buckets of several shapes."""
+        try:
+            js.Loader(self.batches, one_device(), steps=2).close()
+        except ValueError as error:
+            assert "stacks steps of one shape" in str(error)
+            return False
+        return True
+
+    def check(self, entry, options):
+        batches = [self[step] for step in range(entry["step"], entry["stop"])]
+        assert 1 <= len(batches) <= (options["steps"] or 1), entry
+        assert entry["pieces"].keys() == batches[0].keys(), entry
+        assert entry["rows"] in (None, sum(batch["mask"].sum() for batch in batches)), entry
         for name, pieces in entry["pieces"].items():
-            whole = batch[name].reshape(microbatches, -1, *batch[name].shape[1:]) if microbatches else batch[name]
+            whole = np.stack([batch[name] for batch in batches])
+            if options["microbatches"]:
+                whole = whole.reshape(len(batches), options["microbatches"], -1, *whole.shape[2:])
+            if not options["steps"]:
+                whole = whole[0]
             assert pieces and all(checksum(whole[tuple(slice(*b) for b in at)]) == crc for at, crc in pieces), entry
 
 
@@ -67,6 +96,7 @@ class Campaign:
         self.turn, self.unstarted, self._booked = threading.Lock(), list(range(KILLS)), Counter()
         self.lives, self.checked, self.starts, self.kills = Counter(), Counter(), Counter(), Counter()
         self.shapes, self.faults, self.half_written = Counter(), Counter(), 0
+        self.family_kills = Counter()
 
     def next_life(self, job):
         """The life's number and settings. It goes on with some of the last life's kinds, and adds those read least."""
@@ -88,37 +118,48 @@ class Campaign:
         chosen |= [pair for pair in pairs if pair[0] not in chosen][:count]
         if death == "reading":
             self._booked.update(chosen.items())
-        reads = {kind: {"place": place, **self._start(job, kind, rng)} for kind, place in chosen.items()}
+        reads = {}
+        for kind, place in chosen.items():
+            reads[kind] = {"place": place, "stacks": self._unbroken[kind].stacks, **self._start(job, kind, rng)}
         return number, job.plan(rng, reads, death)
 
     def _start(self, job, kind, rng):
         saved, chance = job.saved(kind), rng.random()
         if kind in self._old_states and chance < (0.15 if saved else 0.7):
-            return {"start": "a state of a release", "state": rng.choice(self._old_states[kind])}
+            commit, state = rng.choice(self._old_states[kind])
+            return {"start": f"a state of {commit}", "state": state}
         if saved and chance < 0.95:  # Now and then a run starts afresh, to cross its schedule's changes again.
             return {"start": "the job's last checkpoint", "state": saved}
+        if rng.random() < 0.3:  # A stream has to count its rows up to such a step, or find bookmarks in the cache.
+            state = state_after(self._unbroken[kind].batches, rng.randrange(1, 100))
+            return {"start": "a later step, without bookmarks", "state": state}
         return {"start": "step 0", "state": None}
 
     def check(self, job, life, logs):
+        families = set()
         for kind, read in life["reads"].items():
             first, unbroken = read["state"]["step"] if read["state"] else 0, self._unbroken[kind]
             own = [[entry for entry in log if entry.get("kind") == kind] for log in logs]
             for entries in own:
-                assert [entry["step"] for entry in entries] == list(range(first, first + len(entries))), kind
+                step = first
                 for entry in entries:
-                    unbroken.check(entry, read["options"]["microbatches"])
-                self.checked[kind] += len(entries)
+                    assert entry["step"] == step, kind
+                    unbroken.check(entry, read["options"])
+                    step = entry["stop"]
+                self.checked[kind] += step - first
             if saved := job.saved(kind):
                 assert without_bookmarks(saved) == state_after(unbroken.batches, saved["step"]), kind
             if len(own[0]) > 1:
-                assert first < saved["step"] <= first + len(own[0]), kind
+                assert saved["step"] in [entry["stop"] for entry in own[0]], kind
             if all(own):
+                families.update(KINDS[kind].families)
                 self.lives[kind, read["place"]] += 1
                 self.starts[read["start"]] += 1
-                self.shapes.update(name for name in ("workers", "threads", "microbatches") if read["options"][name])
+                self.shapes.update(name for name, value in read["options"].items() if value and name != "prefetch")
                 if read["place"] == "store":
                     cached = "with" if life["storage"]["page cache"] else "without"
                     self.shapes[f"{life['storage']['protocol']} {cached} a disk cache"] += 1
+        self.family_kills.update(families)
         said = {word for log in logs for entry in log for word in entry}
         moment = "writing a cache" if "frozen" in said else "reading" if "kind" in said else "starting"
         self.kills[moment, life["hosts"]] += 1
@@ -129,6 +170,15 @@ class Campaign:
         seconds = time.monotonic() - self._began
         return (
             f"{self.kills.total()} of {KILLS} kills in {seconds:.0f} s, {self.checked.total():,} host batches checked"
+        )
+
+    def _of_family(self, family):
+        names = [name for name, kind in KINDS.items() if family in kind.families]
+        lives = sum(count for (name, _), count in self.lives.items() if name in names)
+        checked = sum(self.checked[name] for name in names)
+        return (
+            f"{family}: {len(names)} kinds, {lives:,} lives of their loaders, "
+            f"in {self.family_kills[family]:,} of the kills, {checked:,} host batches checked"
         )
 
     def summary(self):
@@ -152,6 +202,8 @@ class Campaign:
                 f"loaders that gave batches, by place: {listed(summed(self.lives, 1))}",
                 f"the same, by start: {listed(self.starts)}",
                 f"among them: {', '.join(f'{name}: {count:,}' for name, count in sorted(self.shapes.items()))}",
+                self._of_family(RAW),
+                self._of_family(BY_STREAMS),
                 f"faults injected: {listed(self.faults)}",
             ]
         )
@@ -196,12 +248,12 @@ def test_a_killed_job_gives_the_unbroken_runs_batches(tmp_path):
         (tmp_path / commit).mkdir()
         if package := release(commit, tmp_path / commit):  # A copy of the project without its history does without.
             path = {"PYTHONPATH": f"{package}{os.pathsep}{ROOT}", "JAXSTREAM_CACHE": str(package / "cache")}
-            old[package] = start_python(ROOT / "tests/faults/released.py", data, commit, env=path)
+            old[commit] = start_python(ROOT / "tests/faults/released.py", data, commit, env=path)
     unbroken = {name: Unbroken(kind.define(Data(str(data)))) for name, kind in KINDS.items()}
     states = {}
-    for package, process in old.items():
-        for kind, saved in old_states(process, package, unbroken).items():
-            states.setdefault(kind, []).extend(saved)
+    for commit, process in old.items():
+        for kind, saved in old_states(process, tmp_path / commit, unbroken).items():
+            states.setdefault(kind, []).extend((commit, state) for state in saved)
     campaign = Campaign(unbroken, states)
     with SlowStore(data.parent) as s3, contextlib.ExitStack() as stack, ThreadPoolExecutor(JOBS) as pool:
         port = int(s3.url.rpartition(":")[2])
@@ -214,4 +266,5 @@ def test_a_killed_job_gives_the_unbroken_runs_batches(tmp_path):
             campaign.unstarted.clear()
             print(f"\n{campaign.summary()}")
     assert not [pair for pair in PAIRS if not campaign.lives[pair]], "these were never read"
-    assert campaign.faults and (campaign.starts["a state of a release"] or not old)
+    assert not [commit for commit in old if not campaign.starts[f"a state of {commit}"]], "no life began with these"
+    assert campaign.faults and campaign.shapes["steps"]
