@@ -23,7 +23,7 @@ RULES = {
     "same-seed": "Two `random_map`s that would draw the same numbers.",
     "impure": "A function whose result depends on more than its row.",
     "frozen-sampler": "Another library's random sampler, of which one pass would be used for ever.",
-    "starved-source": "A mixture whose stages or epochs are too short for some of its data ever to come.",
+    "starved-source": "A mixture whose periods or epochs are too short for some of its data ever to come.",
     "moved-rows": "Lanes or a mixture's schedule, whose rows are then moved from the steps that they were meant for.",
     "source-ids": "Stages or parts in which one `source_id` stands for different sources.",
     "mask-as-indices": "A selection of zeros and ones, which would be read as the numbers of documents.",

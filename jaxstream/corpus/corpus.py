@@ -115,6 +115,10 @@ class Corpus:
         It takes about 12 bytes of memory for each of its documents. `explain`, `find` and `mask_documents` go on
         using the numbers that the documents have in the whole corpus.
 
+        A document that is selected twice is found and masked in both places. `view[i]`, a further `select` and a
+        batch's `index` count within the view. The selection is part of the fingerprint, so a saved state does not
+        restore under another.
+
         Args:
             documents: Their numbers, in any order and with any repeats, or a boolean for each document of this corpus.
                 At least one must be selected. Zeros and ones in place of booleans are refused.
@@ -133,6 +137,10 @@ class Corpus:
         """Shares out the documents among several corpora, such as one for training and one for validation.
 
         No token is copied, and each part keeps this corpus's order.
+
+        A random split depends only on the seed, the weights and the number of documents. So split before you select,
+        and the held-out part stays the same while you try selections. With no seed, each part numbers its documents
+        from 0. To keep their numbers, use `select(range(start, stop))`.
 
         Args:
             weights: The parts' relative numbers of documents, such as `[99, 1]`.

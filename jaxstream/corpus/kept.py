@@ -1,4 +1,4 @@
-"""Fields of each record that `prepare` keeps beside the tokens. docs/formats.md has the layout."""
+"""Fields of each record that `prepare` keeps beside the tokens. docs/appendix.md has the layout."""
 
 import bisect
 import hashlib

@@ -47,6 +47,19 @@ def open_tokens(
     of up to 16 MiB of checksummed files and 16 MiB of indexes. The rest is checked as it is read. With `column`, the
     first opening makes one pass over the files, and keeps what it learns in the cache.
 
+    Documents that an id marks may run on from one file into the next. Windows and packing in blocks find those marks as
+    they read, and anything else that needs the documents first scans all the tokens. A datatrove `.ds.loss` file is a
+    loss mask, and Dolma's `.csv.gz` gives the documents.
+
+    With `column`, uncompressed Arrow files are read in place, and so is a `Dataset` that was not filtered, shuffled or
+    sliced. Other ids are copied to the cache, which takes up to 4 bytes a token, 1 more for a loss mask, and 8 a
+    document. A token is trained on if all the columns of labels agree. Beside `chosen_input_ids`, they are called
+    `chosen_labels` and so on.
+
+    If a local file is overwritten in place, any step that is read more than a second later raises `DataError`. Within
+    that second a step may hold the new bytes, or the process may die of SIGBUS. It does no harm to remove a file that
+    has been read from, or to rename another over it.
+
     Args:
         paths: A file, folder, glob, numbered pattern (`part-{000..127}.bin`) or URL, or a list of them. A folder or a
             glob is sorted, and a list keeps its order. With `column`, it may also be a Hugging Face `Dataset`.

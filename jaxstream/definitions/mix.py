@@ -41,6 +41,10 @@ def mix(
     Without a `seed`, the count from each source is always within 2 of its exact share. Mixing rows puts several sources
     in each batch, and mixing batches takes each whole step from one source.
 
+    A source goes on from where it had got to, and its share is counted anew in each period of the `schedule`. Put the
+    schedule on the last mixture before `batch`, and give a `seed` if its periods are short. A run that began with no
+    mixture can become the first source of one. Records may differ in shape until `batch`.
+
     Args:
         sources: A dict from names to rows, or from names to batches, of at most 4,096. They must agree in their fields,
             dtypes and tokenizers. Add new sources at the end, so that `source_id` keeps its meaning.

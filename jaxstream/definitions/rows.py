@@ -195,6 +195,11 @@ class Rows(Definition):
         first rows, to learn the shapes, and refuses it if it draws random numbers of its own. To run it in parallel,
         give the `Loader` `threads` or `workers`.
 
+        If the function raises on the first row, `batch` tries rows 1, 2, 4 and so on up to 2,048, and that error comes
+        at its own step. Errors of the source, of files, of sockets and of memory are never masked, nor is a result of
+        the wrong shape. `rows[i]` raises for a row that fails. A function may return one buffer again and again, but
+        threads may not share it.
+
         Args:
             fn: Takes a row and returns the new one. The result must depend on the row alone, and must have the same
                 fields, shapes and dtypes every time, except along the axes that `batch(pad=)` or `bucketed` pads. It
@@ -218,6 +223,8 @@ class Rows(Definition):
 
         Each row gets its own generator, which depends only on the seed, the epoch and the row's position. So a restart
         draws the same numbers, on any number of hosts. A row that a sampler draws twice gets two generators.
+
+        A new version of NumPy may change what the generator's methods draw.
 
         Args:
             fn: Takes a row and a `numpy.random.Generator`, and returns the new row. It must draw from no other
@@ -254,6 +261,9 @@ class Rows(Definition):
 
         Every batch has its full size. If the rows run out, filler rows complete the last one, so that a jitted step
         sees no new shape. For records and for the results of `map`, this call reads the first row, to learn the shapes.
+
+        Under `seq_len`, the parts of a long row stay together, and segment ids and positions start again in each.
+        Windows with `lanes`, and rows that went through `map`, cannot be cut.
 
         Args:
             size: The number of rows in a batch, over all hosts together. A dict, `{first step: size}`, changes it

@@ -44,6 +44,11 @@ def bucketed(
     over the lengths, and caches an index of 8 bytes a record. For rows, it reads one row to learn the dtypes, and keeps
     the lengths in memory.
 
+    To save filler rows, a bucket's last few records may go in the next wider one. With separate widths, a record goes
+    in the first shape that holds it, and the shapes come from a local search that may miss the best. The widths that
+    are chosen leave no room above a bucket's longest record. `lengths` are in the order of the rows, so shuffle with
+    `seed`, and not the rows themselves. A target's loss mask goes into `weights`.
+
     Args:
         source: A corpus, or finite rows with fields whose first axis varies in length.
         target: A parallel corpus, whose document i goes with document i of `source`.

@@ -36,6 +36,10 @@ def packed_records(
     The rows are planned from `lengths` alone, so any of them can be read at once, and every host plans the same. Each
     record is in one row of each epoch. The rows are shuffled already, and anew in each epoch of a later `repeat`.
 
+    A row is a cross-section of the records' sizes, and records of nearly equal lengths change places from epoch to
+    epoch. If a function fails on a record under `on_error="mask"`, the row goes on without it. `mask_documents` masks a
+    record's whole row.
+
     Args:
         rows: Finite rows, or anything that `records` takes.
         lengths: For each field in `size`, the length of its first axis in every row, as an array. A record may turn out

@@ -32,6 +32,18 @@ def records(
     and so on, and a lone value's is `data`. Strings and bytes become arrays of objects. A table's column keeps its
     declared type.
 
+    A tar member's key is its path up to the first dot in its name, and the rest, in lower case, is its field.
+    Neighbouring members with one key make a record, and all records must have the same members, unless `columns` or
+    `fill_nulls` says otherwise. Links are refused, and nothing is extracted. ArrayRecord files are read by their own
+    library, which takes only local paths and `gs://`, and finds its own credentials.
+
+    A DataFrame's rows are taken by position, and an index that has a name is a field. HDF5 files and memmaps are opened
+    again by their paths in workers. A compressed HDF5 dataset of up to 64 MiB is unpacked once. A chunk of an array
+    that would take more than half the budget is not kept, and each row is then read as a slice.
+
+    Each record of your own source is copied as it is read, so you may fill one buffer again and again. If the source
+    has `__getitems__(indices)`, that is asked for many records at once.
+
     Args:
         source: Any of these:
 

@@ -43,6 +43,10 @@ def sequences(
     The records fall into unbroken runs, which end at a new group or at a gap in time, and a row never leaves its run.
     The times and groups are read once, by this call. After that, memory follows the number of runs, not of rows.
 
+    A row may cross from one file into the next. If a record is masked, so is every row that holds it. Tar, TFRecord and
+    JSON Lines files in an object store get no read-ahead here beyond the loader's `prefetch`, so copy them to a disk if
+    the loop waits.
+
     Args:
         source: Finite rows, or anything that `records` takes.
         length: The number of records in a row. Give either this or `offsets`.

@@ -40,6 +40,17 @@ class Loader(Checkpointable):
 
     None of the options changes which rows a step holds, so a run may restart with other options, on other hosts.
 
+    The loader's thread and workers also end when you drop it or press Ctrl-C. Prefer the start method `spawn` to
+    `os.fork`. After a fork, a loader on CPU devices goes on in both processes, but with an accelerator, `next` in the
+    child is an error.
+
+    If steps take under 3 ms, and a batch has at most 256 KiB on this host, a long run soon places 16 batches in each
+    transfer. It pauses once for each shape, while a function named `jaxstream_cut` compiles. With the extra `fast`,
+    NumPy builds the same bits until the kernel is ready. `JAXSTREAM_KERNEL=1` waits for it, and `0` never uses it.
+
+    The budget for blocks is a quarter of the machine's memory, or of its container's. Workers divide it, and so do the
+    processes that MPI, torchrun or Slurm started on one machine. Each worker holds a copy of any arrays in memory.
+
     Args:
         batches: What to load, such as the result of `rows.batch(size)` or `js.bucketed`.
         sharding: Where the arrays go. One `NamedSharding` describes the axes `[batch, time, ...]`, and is fitted to
@@ -284,6 +295,9 @@ class Loader(Checkpointable):
         steps before it, and the data's fingerprint. It is equal on every host, so one host can save it for all. The
         first call may read samples of files that have no manifest, to fingerprint them. If the job has one host, and
         that reads a `stream`, the state also holds the stream's bookmarks.
+
+        Orbax's `v1` API can save the loader itself, with each host's bookmarks. So can Grain's `CheckpointSave`, but
+        that restores only on the same number of hosts.
         """
         step = self.step
         saved = state.state_at(self._batches, step)
@@ -309,6 +323,11 @@ class Loader(Checkpointable):
         The hosts, the mesh and the loader's options may differ from those that saved the state. So may the batches,
         from the saved step on. Any thread may call this, and a `next` that is waiting then gives the saved step's
         batch.
+
+        It compares definitions, and reads no old batch. So changed data is refused even where it has not been read yet,
+        and the same batches defined in another way may be refused. `Batches.select` is not compared. A new
+        `mask_documents` that starts before the saved step is accepted only if the state is of version 1, and none of
+        its documents has come up.
 
         Args:
             saved: A dict from `get_state`, of this release or an earlier one.

@@ -62,6 +62,21 @@ def prepare(
     that was already made from the same inputs, tokenizer and options is just opened. The corpus is the same for any
     `workers` or `executor`.
 
+    To see whether a corpus is up to date, files are compared by their content, or above 64 MiB in all, by their paths,
+    sizes and times or ETags. An iterable is read once. A function is compared by its bytecode and the values and
+    functions of yours that it uses, but not by installed packages or the files that it opens. Only hashes are stored.
+
+    Blank lines of JSON Lines and CSV files are no documents. Truncation and padding in a tokenizer's file are ignored.
+    `where` and `map` run in the workers, so they cannot share anything between records. With `tokenizers` 0.2x, each
+    worker takes about 100 MB to remember the ids of words.
+
+    A conversation is a list of messages with `role` and `content`, or with ShareGPT's `from` and `value`. Text parts,
+    `tool_calls` and `function_call` are converted to what the template takes. A record's `system` is a system turn, and
+    its `tools`, `documents` and `chat_template_kwargs` are the template's variables. An answer is left out of the loss
+    by `weight: 0`, or by `loss_mask`, `loss`, `train` or `masked`. Neither a turn's header nor a tool's result is
+    trained on. A model that stops by starting the next turn is trained on that token. With `messages_field`, the
+    `prompt_field` may hold messages or the text of one user turn.
+
     Args:
         inputs: A file, folder, glob or URL, or a list of them. Compressed text is unpacked as it is read. It may also
             be a `datasets` data set, or any iterable with a dict for each record.

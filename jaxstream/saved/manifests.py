@@ -1,4 +1,4 @@
-"""The manifest of a corpus that jaxstream wrote, and the names of its files. docs/formats.md has the layout."""
+"""The manifest of a corpus that jaxstream wrote, and the names of its files. docs/appendix.md has the layout."""
 
 import json
 import re
@@ -28,6 +28,8 @@ TokenId = Annotated[int, msgspec.Meta(ge=0, le=MAX_ID)]
 
 
 class ShardFile(TypedDict):
+    """A `.npy` vector with a header of 128 bytes. `head` is a hash of its first KiB."""
+
     name: Annotated[str, matching(SHARD_NAME)]
     head: str
     sha256: str
@@ -40,6 +42,8 @@ class ShardFiles(TypedDict):
 
 
 class ShardEntry(TypedDict):
+    """`delimited` says that each document ends with EOS and holds no other, so windows need not read the offsets."""
+
     tokens: Count
     documents: Count
     dtype: Literal["uint8", "uint16", "uint32"]
@@ -59,6 +63,8 @@ class KeptFile(TypedDict):
 
 
 class KeptPart(TypedDict):
+    """Up to 65,536 consecutive documents, with a JSON array for each field."""
+
     documents: Count
     files: dict[str, KeptFile]
 
@@ -69,7 +75,12 @@ class KeptSection(TypedDict):
 
 
 class Manifest(TypedDict):
-    """Every key that is used of a manifest. Those that are not required come from `prepare`."""
+    """Every key that is used of a manifest. Those that are not required come from `prepare`.
+
+    `prepared`, `trained_tokens` and `length_percentiles` are the counts that it reports. `made_from` has hashes of the
+    inputs, the tokenizer, the options and the functions. `pairing` has hashes that show whether two corpora's lines
+    correspond. `max_lines` is there if it stopped at that limit.
+    """
 
     tokens: Count
     documents: Count

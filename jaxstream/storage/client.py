@@ -56,6 +56,14 @@ class Store:
     Pass it as `store=` to any call that takes paths. Without one, these defaults hold, and each client finds its
     credentials in its usual places. No setting changes the batches, and making a store makes no connection.
 
+    Keys in `options` are the only ones that are sent. Requests follow `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`. The
+    disk cache keeps pages of 256 KiB, each with a checksum and its object's version, so it does not keep objects that
+    have none.
+
+    An entry of the index cache is named for its files' sizes and versions, and a damaged one is built again. Nothing is
+    ever removed from it. If hosts start together, one builds an entry on a shared disk, but each does in a bucket. A
+    host that may not write there warns, and goes on.
+
     Args:
         options: Keyword arguments for the fsspec file system, such as `endpoint_url`, `anon` or credentials.
         concurrency: The most reads that are in flight at once, from 1 to 1,024.

@@ -60,6 +60,15 @@ def stream(
     A batch is a pure function of its step, but a step that no bookmark leads to costs the time to read up to it. So
     resume with `Loader.set_state` or Orbax.
 
+    Units of text have up to about 16 MiB. A block has about 256 rows, or for records 16 MiB or 16,384 of them, and the
+    first three are smaller. Streams go at their own pace, so their epochs overlap a little. For each of its streams, a
+    host holds two blocks and a few megabytes of each column that it reads. Past 512 open files, a stream reads its unit
+    from the start for each block. The cells of a CSV file come as text.
+
+    The index cache keeps bookmarks too, for the functions' exact code and the files' exact versions. If a schedule or a
+    `skip` will bring other streams to a host, its loader counts them beforehand. A changed function that the restore
+    does not notice is refused at the first batch if it alters a block that was being read.
+
     Args:
         inputs: A file, folder, glob or URL, or a list of them. They may be in any format of `prepare`, or be tar or
             TFRecord files, compressed or not.

@@ -1,4 +1,4 @@
-"""Our own corpus: a folder of .npy shards and a manifest that lists them. docs/formats.md has the layout."""
+"""Our own corpus: a folder of .npy shards and a manifest that lists them. docs/appendix.md has the layout."""
 
 from dataclasses import dataclass, field
 from typing import Any
