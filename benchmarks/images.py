@@ -1,4 +1,7 @@
-"""JPEGs of ImageNet's size, decoded and cropped to 224: from tar shards, beside the peers, and from a slow store."""
+"""JPEGs of ImageNet's size, decoded and cropped to 224: from tar shards, beside the peers, and from a slow store.
+
+Every contender uses the same decoder, which is the fastest of several on this machine.
+"""
 
 import contextlib
 import gc
@@ -8,20 +11,30 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import cv2
+import imagecodecs
 import numpy as np
+import simplejpeg
 from PIL import Image
 
 import jaxstream as js
-from benchmarks.harness import Result, Stream, compare, take_turns
+from benchmarks.harness import Result, Stream, compare, seconds, take_turns
 from benchmarks.slowstore import SlowStore
 
 BATCH, SHARDS, PER_SHARD, DISTINCT = 64, 12, 256, 64
 CORES = os.cpu_count() or 1
+DECODERS: dict[str, Callable[[bytes], np.ndarray]] = {
+    "Pillow": lambda jpeg: np.asarray(Image.open(io.BytesIO(jpeg))),
+    "OpenCV": lambda jpeg: cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR_RGB),
+    "imagecodecs": imagecodecs.jpeg8_decode,
+    "simplejpeg": simplejpeg.decode_jpeg,
+    "simplejpeg, fast settings": partial(simplejpeg.decode_jpeg, fastdct=True, fastupsample=True),
+}
 
 
 def _photo(rng: np.random.Generator) -> bytes:
@@ -54,22 +67,44 @@ def written(folder: Path) -> Path:
     return place
 
 
-def example(jpeg: bytes, label: int) -> dict[str, Any]:
+def _photos(place: Path) -> list[bytes]:
+    return [path.read_bytes() for path in sorted((place / "loose").iterdir())[:DISTINCT]]
+
+
+@cache
+def _decoder_times(place: Path) -> dict[str, float]:
+    """Returns each decoder's least seconds for one image."""
+    photos = _photos(place)
+
+    def time_of(name: str) -> float:
+        return seconds(lambda: [DECODERS[name](photo).shape for photo in photos]) / len(photos)
+
+    samples = take_turns({name: partial(time_of, name) for name in DECODERS}, 5)
+    return {name: min(times) for name, times in samples.items()}
+
+
+def fastest_decoder(place: Path) -> str:
+    times = _decoder_times(place)
+    return min(times, key=times.__getitem__)
+
+
+def example(decoder: str, jpeg: bytes, label: int) -> dict[str, Any]:
     """Every contender does just this. The label stands in for a generator, since theirs differ."""
-    image, left, top = Image.open(io.BytesIO(jpeg)), label * 37 % 276, label * 17 % 151
-    return {"image": np.array(image.crop((left, top, left + 224, top + 224))), "label": label}
+    left = label * 37 % 276
+    top = label * 17 % 151
+    return {"image": DECODERS[decoder](jpeg)[top : top + 224, left : left + 224].copy(), "label": label}
 
 
-def from_tar(record: dict[str, Any]) -> dict[str, Any]:
-    return example(record["jpg"], int(record["cls"]))
+def from_tar(decoder: str, record: dict[str, Any]) -> dict[str, Any]:
+    return example(decoder, record["jpg"], int(record["cls"]))
 
 
-def from_array_record(record: bytes) -> dict[str, Any]:
-    return example(record[4:], int.from_bytes(record[:4]))
+def from_array_record(decoder: str, record: bytes) -> dict[str, Any]:
+    return example(decoder, record[4:], int.from_bytes(record[:4]))
 
 
-def from_file(record: dict[str, Any]) -> dict[str, Any]:
-    return example(record["data"], int(record["path"][-10:-4]))
+def from_file(decoder: str, record: dict[str, Any]) -> dict[str, Any]:
+    return example(decoder, record["data"], int(record["path"][-10:-4]))
 
 
 def images_a_second(stream: Stream, steps: int = 24, warm_up: int = 12, batch: int = BATCH) -> float:
@@ -96,7 +131,7 @@ def _loader(rows: js.Rows, batch: int = BATCH, **options: int) -> js.Loader:
 
 
 def our_settings(place: Path) -> dict[str, Stream]:
-    rows = js.records(place / "*.tar").shuffle(0).map(from_tar)
+    rows = js.records(place / "*.tar").shuffle(0).map(partial(from_tar, fastest_decoder(place)))
     choices = (("threads", CORES), ("threads", 2 * CORES), ("workers", CORES))
     return {f"{count} {kind}": partial(_loader, rows, **{kind: count}) for kind, count in choices}
 
@@ -117,7 +152,7 @@ def webdataset_settings(place: Path) -> dict[str, Stream]:
     def stream(workers: int) -> Iterator[Any]:
         shards = webdataset.WebDataset(sorted(map(str, place.glob("*.tar"))), shardshuffle=SHARDS, seed=0)
         # A buffer that is still filling reads more than it gives, so this one is small enough to fill at once.
-        dataset = shards.shuffle(100).map(from_tar).repeat()
+        dataset = shards.shuffle(100).map(partial(from_tar, fastest_decoder(place))).repeat()
         return iter(DataLoader(dataset, BATCH, num_workers=workers, multiprocessing_context=_processes()))
 
     return {f"{workers} workers": partial(stream, workers) for workers in (CORES, CORES + 1, 2 * CORES)}
@@ -128,7 +163,9 @@ def grain_settings(place: Path) -> dict[str, Stream]:
 
     def stream(threads: int, workers: int) -> Iterator[Any]:
         source = grain.sources.ArrayRecordDataSource(sorted(map(str, place.glob("*.array_record"))))
-        rows = grain.MapDataset.source(source).shuffle(0).repeat().map(from_array_record)
+        rows = (
+            grain.MapDataset.source(source).shuffle(0).repeat().map(partial(from_array_record, fastest_decoder(place)))
+        )
         batches = rows.to_iter_dataset(grain.ReadOptions(threads, BATCH * bool(threads))).batch(BATCH)
         return iter(batches.mp_prefetch(grain.MultiprocessingOptions(workers)) if workers else batches)
 
@@ -136,20 +173,22 @@ def grain_settings(place: Path) -> dict[str, Stream]:
     return {f"{threads} threads, {workers} workers": partial(stream, threads, workers) for threads, workers in choices}
 
 
-def _decoding(place: Path) -> float:
-    photos = [path.read_bytes() for path in sorted((place / "loose").iterdir())[:DISTINCT]]
-    batches = ([example(photo, number) for number, photo in enumerate(photos)] for _ in range(10**6))
+def _decoding(place: Path, decoder: str) -> float:
+    photos = _photos(place)
+    batches = ([example(decoder, photo, number) for number, photo in enumerate(photos)] for _ in range(10**6))
     return images_a_second(lambda: batches, 12, 2, DISTINCT)
 
 
 def decoding_alone(place: Path) -> float:
     """A process for each core, with the JPEGs in memory, and the results neither stacked nor sent anywhere."""
     with _processes().Pool(CORES) as pool:
-        return sum(pool.map(_decoding, [place] * CORES, 1))
+        return sum(pool.starmap(_decoding, [(place, fastest_decoder(place))] * CORES, 1))
 
 
 def images(folder: Path, rounds: int) -> Iterator[Result]:
     place = written(folder)
+    times = "; ".join(f"{name}: {time * 1e3:.2f} ms" for name, time in _decoder_times(place).items())
+    yield Result("the fastest decoder", fastest_decoder(place), times)
     peers = fastest("PyTorch with webdataset", webdataset_settings(place)) | fastest("Grain", grain_settings(place))
     ((setting, ours),) = fastest("local tar shards", our_settings(place)).items()
     samples = take_turns({"ours": ours, **peers, "decoding alone": partial(decoding_alone, place)}, min(rounds, 5))
@@ -163,12 +202,14 @@ def remote_images(folder: Path, rounds: int) -> Iterator[Result]:
 
         def shards(root: str) -> Stream:
             rows = js.records(f"{root}/{{00..{SHARDS - 1}}}.tar", store=js.Store(options=server.options(root)))
-            return partial(_loader, rows.shuffle_blocks(0, streams=BATCH).map(from_tar), threads=CORES)
+            decoded = rows.shuffle_blocks(0, streams=BATCH).map(partial(from_tar, fastest_decoder(place)))
+            return partial(_loader, decoded, threads=CORES)
 
         def loose(batch: int, **options: Any) -> Stream:
             store = js.Store(options=server.options("s3://images"), **options)
             rows = js.records("s3://images/loose", read=True, store=store)
-            return partial(_loader, rows.shuffle(0).map(from_file), batch, threads=CORES)
+            decoded = rows.shuffle(0).map(partial(from_file, fastest_decoder(place)))
+            return partial(_loader, decoded, batch, threads=CORES)
 
         runs = {
             "store": partial(images_a_second, shards("s3://images")),
