@@ -64,40 +64,42 @@ nav:
       - tutorial.md
       - glossary.md
       - migrating.md
+      - comparison.md
   - By job:
       - pretraining.md
+      - streams.md
       - fine-tuning.md
-      - translation-and-speech.md
+      - translation.md
+      - speech.md
       - images.md
       - tables.md
-      - tfds.md
-      - simulators.md
       - time-series.md
       - robot-episodes.md
       - gridded-data.md
       - graphs.md
-      - many-hosts.md
-      - loss-spike.md
-  - By topic:
+      - tfds.md
+      - simulators.md
+  - Getting data in:
       - preparing.md
-      - streams.md
-      - formats.md
-      - token-columns.md
+      - token-files.md
       - records.md
       - object-stores.md
+  - Shaping a run:
       - recipes.md
       - mixtures.md
       - samplers.md
       - functions.md
+  - Running it:
       - loader.md
-      - loops.md
-      - attention.md
-      - trainers.md
-  - Look up:
+      - frameworks.md
+      - many-hosts.md
+      - loss-spike.md
+  - Looking up:
+      - troubleshooting.md
       - reference.md
-      - refusals.md
       - performance.md
       - limits.md
+      - appendix.md
       - changelog.md
   - Development:
       - contributing.md

@@ -275,8 +275,7 @@ def check_examples():
     for name in ("fine_tune", "train_classifier", "train_from_raw", "train_lm"):
         runpy.run_path(f"{ROOT}/examples/{name}.py")  # It only imports, and defines its functions.
     sys.argv[1:] = [str(ROOT / "README.md")]
-    for _ in range(2):  # The second run restores.
-        assert runpy.run_path(str(ROOT / "examples/quickstart.py"))["loader"].step == 60
+    assert runpy.run_path(str(ROOT / "examples/quickstart.py"))["loader"].step == 60
     batches = js.records({"x": np.arange(8)}).batch(4)
     with js.Loader(batches, start_step=1) as loader:
         ocp.save_checkpointables(os.path.abspath("saved"), {"model": {"w": np.ones(2)}, "data": loader})

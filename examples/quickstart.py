@@ -1,16 +1,14 @@
-"""Trains a tiny language model on the text files that you name. Run it again, and it resumes."""
+"""Trains a tiny language model on the text files that you name."""
 
-import os
 import sys
 
 import jax
 import optax
 from flax import nnx
-from orbax.checkpoint import CheckpointManager, args
 
 import jaxstream as js
 
-corpus = js.prepare(sys.argv[1:], "runs/quickstart/corpus", tokenizer="bytes", format="files")
+corpus = js.prepare(sys.argv[1:], "runs/quickstart", tokenizer="bytes", format="files")
 batches = js.windows(corpus, seq_len=64).shuffle(seed=0).repeat().batch(16)
 
 jax.set_mesh(jax.sharding.Mesh(jax.devices(), ("data",)))  # Each batch is split over these.
@@ -33,18 +31,11 @@ def train_step(model, optimizer, batch):
     return loss
 
 
-folder = os.path.abspath("runs/quickstart/checkpoints")
-with CheckpointManager(folder) as manager, js.Loader(batches) as loader:
-    step = manager.latest_step()
-    if step is not None:
-        state = args.StandardRestore(nnx.state((model, optimizer)))
-        saved = manager.restore(step, args=args.Composite(state=state, data=args.JsonRestore()))
-        nnx.update((model, optimizer), saved["state"])
-        loader.set_state(saved["data"])
+with js.Loader(batches) as loader:
     while loader.step < 60:
         loss = float(train_step(model, optimizer, next(loader)))
         if loader.step % 20 == 0:
             print(f"step {loader.step}  loss {loss:.7f}")
-            state = args.StandardSave(nnx.state((model, optimizer)))
-            data = args.JsonSave(loader.get_state())
-            manager.save(loader.step, args=args.Composite(state=state, data=data))
+
+later = batches[1_000_000]["inputs"][0]  # Any step can be read, without those before it.
+print("step 1,000,000 will begin with", bytes(later[later < 256].tolist()))

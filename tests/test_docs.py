@@ -27,8 +27,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_CODE = [page for page in PAGES if re.search("```(python|pycon|console)", page.read_text())]
 WORDS = ["the", "river", "runs", "past", "a", "quiet", "town", "where", "people", "read", "old", "books"]
 
-# The TPU recipe runs on this machine's devices, and on a folder in place of its bucket.
-STAND_INS = {"jax.distributed.initialize()": "", **{f"gs://my-bucket/{n}": "bucket" for n in ("web", "code", "math")}}
+# The programs for clusters run on this machine's devices, and on local files in place of their buckets.
+STAND_INS = {
+    "jax.distributed.initialize()": "",
+    '"gs://my-bucket/pages/*.parquet", tokenizer="openai-community/gpt2"': '"web.txt", tokenizer="bytes"',
+    **{f"gs://my-bucket/{name}": "bucket" for name in ("web", "code", "math")},
+}
 
 
 def sentences(count, longest, salt=0):
@@ -61,12 +65,8 @@ def run_console(block):
             assert any(re.fullmatch(pattern, shown) for shown in output), "\n".join([wanted, "is not in", *output])
 
 
-@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch, caplog):
-    lay_out(tmp_path)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    names = {"__name__": "page"}
+def run_page(page, folder):
+    names = {"__name__": "page", "train_step": lambda *arrays: None}
     for language, block in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
         if language == "console":
             run_console(block)
@@ -76,13 +76,28 @@ def test_the_code_runs(page, tmp_path, monkeypatch, caplog):
             names.update(example.globs)
         elif language == "python":
             if saved := re.match(r"# (\w+\.py)\n", block):
-                (tmp_path / saved[1]).write_text(block)
+                (folder / saved[1]).write_text(block)
                 continue
             for real, stand_in in STAND_INS.items():
                 block = block.replace(real, stand_in)
             exec(compile(block, page.name, "exec"), names)
     sys.modules.pop("run", None)
-    assert page.name == "refusals.md" or "js.allow(" not in "".join(re.findall(r"(?s)```.*?```", page.read_text()))
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    lay_out(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    with jax.set_mesh(None):  # Undoes a program's own mesh.
+        yield tmp_path
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
+def test_the_code_runs(page, folder, caplog):
+    run_page(page, folder)
+    code = "".join(re.findall(r"(?s)```.*?```", page.read_text()))
+    assert page.name == "troubleshooting.md" or "js.allow(" not in code
     assert page.name != "README.md" or not caplog.messages
 
 
@@ -100,21 +115,25 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_quickstart_learns_and_resumes_exactly(tmp_path, monkeypatch, capsys):
+def test_the_quickstart_learns(folder, monkeypatch, capsys):
     program = ROOT / "examples/quickstart.py"
     assert f"```py\n{program.read_text()}```" in (ROOT / "docs/quickstart.md").read_text()
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [program.name, *map(str, PAGES[1:])])
+    runpy.run_path(str(program), run_name="__main__")
+    last = capsys.readouterr().out.splitlines()[2]
+    assert last.startswith("step 60 ")
+    assert float(last.split()[-1]) < 3  # A guess among 257 tokens loses 5.5.
 
-    def run():
-        with jax.set_mesh(None):  # Undoes the program's own mesh.
-            runpy.run_path(str(program), run_name="__main__")
+
+def test_the_orbax_recipe_resumes_exactly(folder, capsys):
+    def printed():
+        run_page(ROOT / "docs/frameworks.md", folder)
         return capsys.readouterr().out.splitlines()
 
-    first = run()
-    shutil.rmtree("runs/quickstart/checkpoints/60")
-    assert run() == first[2:] and first[2].startswith("step 60 ")
-    assert float(first[2].split()[-1]) < 3  # A guess among 257 tokens loses 5.5.
+    first = printed()
+    shutil.rmtree("checkpoints/60")
+    assert printed() == first[2:]
+    assert first[2].startswith("step 60 ")
 
 
 def test_the_pictures_show_what_the_tutorial_gives():
@@ -140,7 +159,8 @@ def test_a_format_and_a_layout_are_each_one_new_file(tmp_path):
 
 @pytest.mark.parametrize("page", ["contributing.md", "architecture.md"])
 def test_the_map_names_real_files(page):
-    named = set(re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / "docs" / page).read_text()))
+    text = re.sub(r"(?s)```(py|sh)\n.*?```", "", (ROOT / "docs" / page).read_text())
+    named = set(re.findall(r"\.?\w+/[\w/]+\.py", text))
     assert (
         named and [path for path in named if not any((top / path).exists() for top in (ROOT, ROOT / "jaxstream"))] == []
     )

@@ -78,7 +78,7 @@ def test_batches_of_records_need_neither_jax_nor_grain_nor_any_extra():
 
 
 def test_the_guide_for_contributors_lists_the_folders_in_this_order():
-    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/contributing.md").read_text(), re.MULTILINE)
+    listed = re.findall(r"^(\w+)  +\w", (ROOT / "docs/contributing.md").read_text(), re.MULTILINE)
     assert listed == [name for name in reversed(LAYERS) if (ROOT / "jaxstream" / name).is_dir()]
 
 

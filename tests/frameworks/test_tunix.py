@@ -21,7 +21,8 @@ from tunix.sft.hooks import TrainingHooks  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:`with mesh:DeprecationWarning")  # Tunix looks for its mesh there.
 
-SFT, DPO, RUN = re.findall(r"```py\n(.*?)```", (ROOT / "docs/trainers.md").read_text(), re.DOTALL)
+SECTION = (ROOT / "docs/frameworks.md").read_text().partition("## Tunix")[2]
+SFT, DPO, RUN = re.findall(r"```py\n(.*?)```", SECTION, re.DOTALL)
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}\n{% endfor %}"
 IDS = 258
 

@@ -64,5 +64,5 @@ def test_every_rule_is_used_tested_and_in_the_manual():
     source = "".join(path.read_text() for path in (ROOT / "jaxstream").rglob("*.py"))
     assert set(re.findall(r'\b(?:refuse|Refused)\(\s*"([\w-]+)"', source)) == set(RULES)
     assert set(RULES) <= names_in((ROOT / "tests").rglob("test_*.py"))
-    printed = re.findall(r"^\| `([\w-]+)` \| (.*?) \|", (ROOT / "docs/refusals.md").read_text(), re.MULTILINE)
+    printed = re.findall(r"^\| `([\w-]+)` \| (.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     assert printed == list(RULES.items())
