@@ -166,7 +166,7 @@ class Corpus:
 
 def concatenated(corpora: Sequence[Corpus]) -> Corpus:
     """Returns the documents of all these corpora in turn. It remembers whatever any of them was allowed."""
-    with rules.allow(*(rule for corpus in corpora for rule in corpus._allowed)):
+    with rules.inherited(*corpora):
         return Corpus(joined([corpus._tokens for corpus in corpora]))
 
 

@@ -19,7 +19,6 @@ from jaxstream.storage.files import CHECKED_WHOLE, DataError, File
 from jaxstream.storage.folder import Folder
 from jaxstream.storage.pool import each
 from jaxstream.storage.recording import Include, recorded
-from jaxstream.storage.remote import address_of
 
 _FORMATS = token_formats()
 
@@ -125,7 +124,7 @@ def _open(paths: Paths, dtype: Any, ids: dict[str, int | None], store: Store, *,
     delimiter = _delimiter(ids)
     found = TokenFiles(paths, store)
     ours = {
-        file: native.open_folder(Folder(address_of(file).rpartition("/")[0], store), found.manifests[file])
+        file: native.open_folder(Folder(file.address.rpartition("/")[0], store), found.manifests[file])
         for file in found.files
         if file in found.manifests
     }

@@ -34,7 +34,7 @@ class RemainingOffsets(Offsets):
 
     @cached_property
     def label(self) -> str:  # type: ignore[override]
-        """It is that of a selection of the same documents, so it hashes all their numbers."""
+        """The label that `select` would give the same documents, so it hashes all their numbers."""
         dtype = np.dtype(np.uint32 if self.whole.count < 2**32 else np.int64)
 
         def hashed() -> bytes:

@@ -10,7 +10,6 @@ from jaxstream.storage.files import DataError, File
 from jaxstream.storage.finder import Finder, Match, check_found
 from jaxstream.storage.kinds import clutter_among
 from jaxstream.storage.listing import Listing
-from jaxstream.storage.remote import address_of
 
 _FORMATS = token_formats()
 _TOKEN_SUFFIXES = tuple(suffix for module in _FORMATS for suffix in module.SUFFIXES)
@@ -91,7 +90,7 @@ def _without_companions(urls: list[str]) -> list[str]:
 
 def _beside(listing: Listing, file: File, url: str) -> File | None:
     """Returns the file at `url`, in the folder of `file`. An address with a query, as a signed one has, has none."""
-    path, query = split_query(address_of(file))
+    path, query = split_query(file.address)
     return None if query else listing.file(f"{path.rpartition('/')[0]}/{url.rpartition('/')[2]}", guess=True)
 
 

@@ -79,12 +79,12 @@ class Gather:
     def batch(self, place: int, steps: int = 1) -> dict[str, Array]:
         """Returns new arrays of a step's chosen rows, or of those of several steps, end to end."""
         form = self.pieces.forms[place]
-        return self.rows(place, form.spec, form.mask, steps)[0]
+        return self.rows(place, form.spec, form.mask_field, steps)[0]
 
     def rows(
-        self, place: int, spec: dict[str, Spec], mask: str | None = None, steps: int = 1
+        self, place: int, spec: dict[str, Spec], mask_field: str | None = None, steps: int = 1
     ) -> tuple[dict[str, Array], Array]:
-        """Returns those fields of the steps' chosen rows, and which rows are real. The field `mask` says that too."""
+        """Returns those fields of the steps' chosen rows, and which rows are real. A `mask_field` says that too."""
         form = self.pieces.forms[place]
         if steps > 1:
             form = replace(form, count=form.count * steps)
@@ -113,8 +113,8 @@ class Gather:
                 out[name][rows] = array
         if "source_id" in spec and source_ids.max(initial=-1) >= 0:
             out["source_id"] = np.maximum(source_ids, form.filler["source_id"])
-        if mask is not None:
-            out[mask] = real
+        if mask_field is not None:
+            out[mask_field] = real
         out = {name: out[name] if name in out else filled(form, name) for name in spec}
         if place in self._masks:
             _zero_weights(self._masks[place], out)

@@ -113,7 +113,7 @@ class BatchForm:
     count: int
     spec: dict[str, Spec]
     filler: Mapping[str, Any]
-    mask: str = "mask"
+    mask_field: str = "mask"
     """The field that marks the real rows."""
 
     @property

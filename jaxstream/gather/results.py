@@ -131,5 +131,5 @@ class BatchResults(Computed):
         place = self._place_of(indices)
         form = self.steps.forms[place]
         result = self.apply(self._gather.batch(place), form.spec)
-        real = result.pop(form.mask, None)
+        real = result.pop(form.mask_field, None)
         return Columns(result, status=None if real is None or real.all() else np.where(real, DATA, MASKED))

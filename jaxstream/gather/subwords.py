@@ -17,7 +17,7 @@ class SubwordWeights:
 
     source: Tokens
     continues: Array
-    shift: int = 1
+    shift: int
 
     def spec(self, width: int) -> dict[str, Spec]:
         return {"subword_weights": Spec((width,), np.dtype(np.float32))}

@@ -19,13 +19,13 @@ def check_no_replay(first: Node, at: int, later: Node) -> None:
         return {key for leaf in leaves(visit.node) for key in comparison.data_of(leaf)}
 
     unfinished: dict[Hashable, list[Visit]] = {}
-    for visit in orders(first, 0, at):
+    for visit in orders(first, at):
         if visit.first_epoch and not visit.finished:
             for key in data_of(visit):
                 unfinished.setdefault(key, []).append(visit)
     if not unfinished:
         return
-    for visit in orders(later, 0, later.end):
+    for visit in orders(later, later.end):
         earlier = (each for key in data_of(visit) for each in unfinished.get(key, ()))
         if visit.first_epoch and any(_replays(comparison, before, visit) for before in earlier):
             what = f"source {visit.source!r}" if visit.source else repr(next(leaves(visit.node)))

@@ -12,17 +12,17 @@ from jaxstream import checks
 from jaxstream.checks import Array
 from jaxstream.gather.pieces import BatchForm, Pieces, SourceUse
 from jaxstream.gather.results import Results
-from jaxstream.layouts.listedlengths import listed_lengths
+from jaxstream.layouts.listedlengths import spec_of_full_row, stated_lengths
 from jaxstream.order.arrays import digest, groups, matches
 from jaxstream.order.hashing import keyed
 from jaxstream.pipeline.batch import batch_spec
 from jaxstream.pipeline.buckets import BucketOptions, Buckets, Lengths, whole_batches
 from jaxstream.pipeline.hits import Hits, Query
 from jaxstream.pipeline.layout import Census, Derived, finite, pinned, without_none
-from jaxstream.pipeline.map import Mapped, mapped
+from jaxstream.pipeline.map import Mapped, unchanged
 from jaxstream.pipeline.node import Node, ParentSpan, Places, Specs
 from jaxstream.pipeline.traits import Traits
-from jaxstream.sources.fields import Spec, from_first, leaves_like, spec_of
+from jaxstream.sources.fields import Spec, checked_leaves
 from jaxstream.sources.ragged import LENGTH, ragged_value
 from jaxstream.storage.buffers import new_array
 
@@ -35,15 +35,7 @@ def _stated(rows: Node, lengths: Any) -> Array:
     if not isinstance(lengths, Mapping) or not lengths:
         raise TypeError('buckets of rows need each ragged field\'s lengths, as in lengths={"audio": frames}')
     checks.integer("the number of ragged fields", len(lengths), 1, MAX_FIELDS)
-    count = rows.end
-    lengths = {name: listed_lengths(rows, each) if isinstance(each, str) else each for name, each in lengths.items()}
-    stated = [checks.indices(f"the lengths of {name!r}", each, 2**31, ValueError) for name, each in lengths.items()]
-    for name, values in zip(lengths, stated, strict=True):
-        if values.shape != (count,):
-            raise ValueError(
-                f"the lengths of {name!r} have the shape {values.shape}; give one for each of {count} rows"
-            )
-    return np.stack(stated)
+    return np.stack([stated_lengths(rows, name, given) for name, given in lengths.items()])
 
 
 def _paddings(pad_id: Any, ragged: dict[str, Spec]) -> dict[str, Any]:
@@ -69,7 +61,7 @@ def bucketed_rows(rows: Node, lengths: Any, options: BucketOptions, pad_id: Any)
     fields = list(lengths)
     for timing in rows.traits.scattered().timings:
         timing.check_unmoved()
-    reading = mapped(rows, bucketed)
+    reading = unchanged(rows, "bucketed")
     spec = _row_spec(reading, fields, stated) if count else {name: Spec((0,), np.dtype(float)) for name in fields}
     paddings = _paddings(pad_id, {name: spec[name] for name in fields})
     weights = np.array([math.prod(spec[name].shape[1:]) for name in fields])
@@ -83,9 +75,7 @@ def bucketed_rows(rows: Node, lengths: Any, options: BucketOptions, pad_id: Any)
 
 
 def _row_spec(reading: Mapped, fields: list[str], lengths: Array) -> dict[str, Spec]:
-    full = np.flatnonzero((lengths > 0).all(axis=0))  # An empty list does not show its dtype.
-    tried = full if len(full) else np.arange(reading.end)
-    spec = spec_of(from_first(len(tried), lambda number: reading.result_at(tried[number])))
+    spec = spec_of_full_row(reading, lengths)
     for name in fields:
         if name not in spec:
             raise ValueError(f"there are lengths for {name!r}, but the rows have the fields {list(spec)}")
@@ -167,9 +157,7 @@ class BucketedRows(Derived):
     def _padded(self, spec: dict[str, Spec], positions: Array, place: int, row: Any, name: Callable[[], str]) -> Any:
         """Returns the row at positions[place], padded to one bucket's `spec`."""
         position = positions[place]
-        leaves = leaves_like(row, self.spec)
-        if leaves.keys() != self.spec.keys():
-            raise ValueError(f"{name()} has the fields {list(leaves)}, but the first record has {list(self.spec)}")
+        leaves = checked_leaves(row, self.spec, name)
         for field, stated in zip(self.fields, self.lengths[:, position].tolist(), strict=True):
             array = ragged_value(leaves[field], field, spec[field], name)
             width = spec[field].shape[0]
@@ -244,8 +232,3 @@ class BucketedRows(Derived):
 
     def __repr__(self) -> str:
         return f"bucketed({self.parent!r}, lengths={self.fields}, {self.buckets!r})"
-
-
-def bucketed(row: Any) -> Any:
-    """Rows are tried through a `map` of this, so that they have its checks. Messages name it."""
-    return row

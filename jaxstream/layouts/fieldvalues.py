@@ -10,9 +10,8 @@ from jaxstream.checks import Array
 from jaxstream.gather.gather import Gather
 from jaxstream.layouts.consecutive import AT_ONCE, plain_source
 from jaxstream.pipeline.node import Node, Places
+from jaxstream.pipeline.passes import ONE_BY_ONE
 from jaxstream.sources.fields import stack
-
-_ONE_BY_ONE = 64  # Records that are read at a time where each is decoded whole.
 
 
 def key_values(rows: Node, keys: list[str | Array | None]) -> Iterator[Any]:
@@ -20,7 +19,7 @@ def key_values(rows: Node, keys: list[str | Array | None]) -> Iterator[Any]:
     names = [key for key in keys if isinstance(key, str)]
     direct = plain_source(rows)
     stacked = not names or (direct is not None and direct.records(np.arange(0), names).columnar)
-    step = AT_ONCE if stacked else _ONE_BY_ONE
+    step = AT_ONCE if stacked else ONE_BY_ONE
     edges = rows.traits.edges(rows.end) if names else None
     for start, stop in pairwise([0, rows.end] if edges is None else edges):
         for first in range(start, stop, step):

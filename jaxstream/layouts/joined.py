@@ -14,7 +14,7 @@ from jaxstream.gather.gather import Gather
 from jaxstream.gather.masking import Computed
 from jaxstream.gather.pieces import Pieces
 from jaxstream.order.arrays import offsets_of, spread
-from jaxstream.sources.fields import Spec, as_array, leaves_like
+from jaxstream.sources.fields import Spec, as_array, checked_leaves
 from jaxstream.sources.generators import DrawWatch
 from jaxstream.sources.loaded import Call, Loaded, Namer
 from jaxstream.sources.ragged import ragged_value
@@ -68,13 +68,9 @@ class JoinedFields:
         return row
 
     def _leaves(self, record: Any, number: int, name: Namer) -> dict[str, Any]:
-        fields = self.record_spec.keys()
-        if type(record) is dict and record.keys() == fields:
+        if type(record) is dict and record.keys() == self.record_spec.keys():
             return record
-        leaves = leaves_like(record, self.record_spec)
-        if leaves.keys() != fields:
-            raise ValueError(f"{name(number)} has the fields {list(leaves)}, but the first record has {list(fields)}")
-        return leaves
+        return checked_leaves(record, self.record_spec, partial(name, number))
 
     def _join(self, field: str, values: list[Any], out: Array, stated: Array, name: Namer) -> Array:
         """Writes the values end to end, and returns their lengths."""

@@ -1,7 +1,9 @@
-"""The lengths of rows' ragged fields, read from a column, such as a manifest's count of samples."""
+"""The lengths of rows' ragged fields: a user gives them, or names a column that has them, such as a sample count."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +12,30 @@ from jaxstream.checks import Array
 from jaxstream.pipeline.map import Mapped
 from jaxstream.pipeline.node import Node
 from jaxstream.pipeline.passes import FieldPass, FieldValues, fields_of_rows
+from jaxstream.sources.fields import Spec, from_first, spec_of
 
 _TRIED = 4  # Rows that are decoded to see whether the functions change a column.
 
 
-def listed_lengths(rows: Node, column: str) -> Array:
+def stated_lengths(rows: Node, field: str, given: Any) -> Array:
+    """Returns a field's length in each row. `given` is those lengths, or the name of a column that has them."""
+    listed = _listed_lengths(rows, given) if isinstance(given, str) else given
+    lengths = checks.indices(f"the lengths of {field!r}", listed, 2**31, ValueError)
+    if lengths.shape != (rows.end,):
+        raise ValueError(
+            f"the lengths of {field!r} have the shape {lengths.shape}; give one for each of {rows.end} rows"
+        )
+    return lengths
+
+
+def spec_of_full_row(rows: Mapped, lengths: Sequence[Array] | Array) -> dict[str, Spec]:
+    """Returns the spec of a row in which none of these lengths is 0, if there is one. An empty list shows no dtype."""
+    full = np.flatnonzero(np.all(lengths, axis=0))
+    tried = full if len(full) else np.arange(rows.end)
+    return spec_of(from_first(len(tried), lambda number: rows.result_at(tried[number])))
+
+
+def _listed_lengths(rows: Node, column: str) -> Array:
     """Returns each row's value in a column of integers, or its length in a column of lists.
 
     The column is read from the records, so that none is decoded, unless a function makes it or changes it.

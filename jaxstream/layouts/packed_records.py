@@ -14,7 +14,7 @@ from jaxstream.definitions.rows import Rows
 from jaxstream.gather.pieces import Pieces, SourceUse
 from jaxstream.layouts.base import MeasuredRows
 from jaxstream.layouts.joined import JoinedFields, JoinedRecords, segment_ids_of
-from jaxstream.layouts.listedlengths import listed_lengths
+from jaxstream.layouts.listedlengths import spec_of_full_row, stated_lengths
 from jaxstream.layouts.records import records
 from jaxstream.order.arrays import digest, offsets_of, stable_order
 from jaxstream.order.budgets import budget_patterns
@@ -22,10 +22,10 @@ from jaxstream.order.packing import Packing
 from jaxstream.order.pairs import kinds_of
 from jaxstream.pipeline.hits import Hits, Query
 from jaxstream.pipeline.layout import MAX_SEQ_LEN, Census, Derived, finite
-from jaxstream.pipeline.map import Mapped, mapped
+from jaxstream.pipeline.map import Mapped, unchanged
 from jaxstream.pipeline.node import Node, ParentSpan, Places, Specs
 from jaxstream.pipeline.traits import Reshuffle, Traits
-from jaxstream.sources.fields import Spec, from_first, spec_of
+from jaxstream.sources.fields import Spec
 
 
 def packed_records(
@@ -72,7 +72,7 @@ def packed_records(
         for timing in below.traits.scattered().timings:
             timing.check_unmoved()
         stated = {name: _checked_lengths(below, name, lengths[name], size[name]) for name in size}
-        reading = mapped(below, _as_it_is)
+        reading = unchanged(below, "packed_records")
         fields = JoinedFields(_record_spec(reading, stated), size, stated, most, reading.watch)
         return MeasuredRows(PackedRecords((below,), fields, seed, *_planned(fields, seed)), {})
 
@@ -89,12 +89,7 @@ def _checked_size(size: Any, lengths: Any) -> dict[str, int]:
 
 
 def _checked_lengths(rows: Node, name: str, given: Any, budget: int) -> Array:
-    given = listed_lengths(rows, given) if isinstance(given, str) else given
-    lengths = checks.indices(f"the lengths of {name!r}", given, 2**31, ValueError)
-    if lengths.shape != (rows.end,):
-        raise ValueError(
-            f"the lengths of {name!r} have the shape {lengths.shape}; give one for each of {rows.end} rows"
-        )
+    lengths = stated_lengths(rows, name, given)
     if lengths.max() > budget:
         raise ValueError(
             f"{np.count_nonzero(lengths > budget)} records do not fit the {budget} slots of {name!r}, and a record is "
@@ -103,15 +98,8 @@ def _checked_lengths(rows: Node, name: str, given: Any, budget: int) -> Array:
     return lengths.astype(np.int32)
 
 
-def _as_it_is(row: Any) -> Any:
-    """Rows are tried through a `map` of this, so that they have its checks."""
-    return row
-
-
 def _record_spec(reading: Mapped, lengths: dict[str, Array]) -> dict[str, Spec]:
-    full = np.flatnonzero(np.all(list(lengths.values()), axis=0))  # An empty list does not show its dtype.
-    tried = full if len(full) else np.arange(reading.end)
-    spec = spec_of(from_first(len(tried), lambda number: reading.result_at(tried[number])))
+    spec = spec_of_full_row(reading, list(lengths.values()))
     for name in lengths:
         if name not in spec:
             raise ValueError(f"there is a size for {name!r}, but the rows have the fields {list(spec)}")

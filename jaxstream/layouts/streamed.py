@@ -98,7 +98,7 @@ class _StreamsInTurn(Timing):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Streamed(Leaf):
-    """What it says of its fields and its source is what the layout of the stream's probe says."""
+    """Its fields and most of its traits are those of `rows.probe`, the layout of the stream's first few documents."""
 
     rows: StreamRows
 

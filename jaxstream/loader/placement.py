@@ -70,7 +70,7 @@ class Placement:
             for field in fields:
                 field.locate(self.rows[size])
 
-    def delivered(self, specs: list[dict[str, Spec]], steps: int = 1) -> list[dict[str, Any]]:
+    def delivered(self, specs: list[dict[str, Spec]], steps: int) -> list[dict[str, Any]]:
         """Returns the shapes that the loop gets, for those of these batches that can be placed, `steps` at a time."""
         placed = [listed for listed in specs if self.refusals.keys().isdisjoint(listed.items())]
         return [

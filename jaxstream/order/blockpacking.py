@@ -35,7 +35,7 @@ def _edge(starts: Array, token: int, width: int) -> int:
 
 
 def pack_block(
-    starts: Array, first: int, stop: int, width: int, rows: int, shift: int = 1, most: int | None = None
+    starts: Array, first: int, stop: int, width: int, rows: int, shift: int, most: int | None
 ) -> PackedBlock:
     """Packs the pieces that start in tokens [first, stop), of which there are at most (rows - 1) x width.
 
@@ -43,7 +43,7 @@ def pack_block(
     `first`, to one row after `stop`. The end of the corpus counts as a start. A document takes `shift` fewer
     slots than it has tokens. Rows keep to `most` pieces as far as they can, and list their longest first.
 
-    >>> block = pack_block(np.array([0, 3, 5, 11]), 0, 11, 4, 4)
+    >>> block = pack_block(np.array([0, 3, 5, 11]), 0, 11, width=4, rows=4, shift=1, most=None)
     >>> block.firsts.tolist(), block.start.tolist(), block.pairs.tolist()
     ([0, 1, 4], [5, 0, 3, 9], [4, 2, 1, 1])
     """

@@ -21,7 +21,10 @@ _AT_ONCE = 16  # Blocks laid out in one go: enough to spread NumPy's call costs,
 
 @dataclass(frozen=True, eq=False)
 class Period:
-    """A stretch with fixed weights. Positions and counts here start from the period's own start."""
+    """A stretch with fixed weights, which ends at a schedule's next entry or where a source runs out.
+
+    Positions and counts here start from the period's own start.
+    """
 
     start: int
     before: Array

@@ -38,6 +38,7 @@ class Ramp:
         return sum(size * max(min(end, step) - first, 0) for (first, size), end in spans)
 
     def period(self, steps: Array) -> Array:
+        """Returns the number of each step's entry in `periods`, which are (first step, size)."""
         return np.searchsorted(self.first_steps, steps, "right") - 1
 
     def positions(self, steps: Array) -> Array:

@@ -17,7 +17,7 @@ _KEPT_COUNTS = 1 << 23  # Of all periods together. Those of the periods between 
 
 
 class StreamMixtureOrder:
-    """Position -> (source, that source's position), for endless sources.
+    """The source that fills each position, and the position in that source. The sources are endless.
 
     A stream's c-th row from a source is that source's position c x S + stream. So a row of the batch follows one
     stream of each source, and a host reads only those. The streams round their shares at different turns, which keeps

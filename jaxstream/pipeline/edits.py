@@ -58,8 +58,7 @@ class Edited(Node):
     @cached_property
     def _by_slots(self) -> bool:
         """Whether some field shows a masked slot. Otherwise only the mark of real rows can show a mask."""
-        traits = self.parent.traits
-        if traits.marks - traits.weights:
+        if self.parent.traits.has_own_marks():
             return True
         return all("weights" in spec and len(spec["weights"].shape) == 2 for spec in self.parent.specs())
 

@@ -1,4 +1,4 @@
-"""The rows that a filter keeps, in their own order."""
+"""The rows that pass a filter, in their own order."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -133,7 +133,7 @@ class Filtered(Part):
         return digest(self.kept.astype("<i8", copy=False))
 
     def history(self, count: int) -> dict[str, Any]:
-        """It names the rows and not the function, so any filter that keeps the same ones restores a state."""
+        """The history names the rows and not the function, so any filter that passes the same ones restores a state."""
         return {"filter": f"{self.size} rows, hash {self._digest}", "of": self.parent.history(max(self.parent.end, 1))}
 
     def spans(self, start: int, stop: int) -> list[ParentSpan]:

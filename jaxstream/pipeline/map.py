@@ -32,10 +32,20 @@ def function_name(fn: Callable[..., Any]) -> str:
     return getattr(named, "__name__", type(named).__name__)
 
 
-def mapped(rows: Node, fn: Callable[..., Any], seed: int | None = None, masks_errors: bool = False) -> "Mapped":
+def mapped(rows: Node, fn: Callable[..., Any], seed: int | None, masks_errors: bool) -> "Mapped":
     name = function_name(fn)
     watch = DrawWatch(f"the function {name}, or one before it,", (*rows.traits.functions, fn))
     return Mapped((rows,), fn, name, seed, Failures(name, rows.end) if masks_errors else None, watch)
+
+
+def unchanged(rows: Node, call: str) -> "Mapped":
+    """Returns the rows under a `map` that changes nothing, so that the layout or method `call` has a map's checks."""
+    watch = DrawWatch(f"a function before {call}", rows.traits.functions)
+    return Mapped((rows,), _itself, call, None, None, watch)
+
+
+def _itself(row: Any) -> Any:
+    return row
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,8 +82,8 @@ class Mapped(Node):
         return result
 
     def _shows_masks(self) -> bool:
-        """A row that shows them by its weights alone is masked whole, which spares the function a bad document."""
-        return bool(self.traits.marks - self.traits.weights)
+        """A row that shows masks by its weights alone is masked whole, which spares the function a bad document."""
+        return self.traits.has_own_marks()
 
     def result_at(self, position: int) -> Any:
         """Returns one row of the first epoch, after checking that the functions always give the same for it."""

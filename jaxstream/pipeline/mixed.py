@@ -247,7 +247,7 @@ def _never_read(mixture: Mixed) -> str:
 def _reach(source: Node, count: int) -> int:
     """Returns how far the first `count` positions go into the orders below that are the same in every epoch."""
     stops: dict[Node, int] = {}
-    for visit in orders(source, 0, count):
+    for visit in orders(source, count):
         if visit.node.traits.reshuffle is None:
             stops[visit.node] = max(visit.stop, stops.get(visit.node, 0))
     return sum(stops.values())

@@ -12,10 +12,11 @@ from jaxstream import checks
 from jaxstream.gather.gather import Gather
 from jaxstream.gather.pieces import Pieces, SourceUse
 from jaxstream.gather.results import Results
-from jaxstream.pipeline.map import Mapped, mapped
+from jaxstream.pipeline.map import unchanged
 from jaxstream.pipeline.node import Node, Places, Specs
 from jaxstream.pipeline.traits import Traits
 from jaxstream.sources.fields import Spec, as_array, leaves_like
+from jaxstream.sources.generators import DrawWatch
 from jaxstream.sources.paddedsource import PaddedSource
 from jaxstream.sources.ragged import FieldPadding
 
@@ -45,12 +46,7 @@ def with_padded_fields(rows: Node, pad: Any, overlong: str) -> "PaddedFields":
         if f"{name}_lengths" in record:
             raise ValueError(f"the rows have a field '{name}_lengths', the name that pad gives its own; rename it")
         specs[name] = Spec((widths[name], *spec.shape[1:]), spec.dtype)
-    return PaddedFields((rows,), FieldPadding(specs, overlong), mapped(rows, batch))
-
-
-def batch(row: Any) -> Any:
-    """Rows are padded as if by a `map` of this, so that they have its checks. Messages name it."""
-    return row
+    return PaddedFields((rows,), FieldPadding(specs, overlong), unchanged(rows, "batch").watch)
 
 
 def _first_typed(rows: Node, fields: Collection[str]) -> dict[str, Spec]:
@@ -77,7 +73,7 @@ class PaddedFields(Node):
     """A source pads its own records, a column at a time if it can. What code makes is padded a row at a time."""
 
     padding: FieldPadding
-    reading: Mapped
+    watch: DrawWatch
 
     @cached_property
     def _record(self) -> dict[str, Spec]:
@@ -98,13 +94,10 @@ class PaddedFields(Node):
         if all(use.inner is None and use.corpus is None for use in pieces.uses):
             uses = (replace(use, source=PaddedSource(use.source, self.padding)) for use in pieces.uses)
             return replace(pieces, uses=tuple(uses))
-        results = Results(pieces, len(places), self._padded, lambda: self._spec, self.reading.watch)
+        results = Results(pieces, len(places), self._padded, lambda: self._spec, self.watch)
         numbers = np.arange(len(places))
-        use = SourceUse(results, inner=pieces, shares_rows=True, shows_masks=self._shows_masks)
+        use = SourceUse(results, inner=pieces, shares_rows=True, shows_masks=self.traits.has_own_marks)
         return Pieces.of(use, place=numbers, record=numbers, status=results.status)
-
-    def _shows_masks(self) -> bool:
-        return bool(self.traits.marks - self.traits.weights)
 
     def history(self, count: int) -> dict[str, Any]:
         lengths = {name: spec.shape[0] for name, spec in self.padding.specs.items()}

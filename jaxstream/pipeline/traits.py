@@ -114,7 +114,7 @@ class Traits:
     padding: Padding = Padding.NONE
     """Which rows of the layout have padding, if only one is below."""
     hidden: frozenset[str] = frozenset()
-    """Which of the four things that this module names the batches hold too. None of them must count in a loss."""
+    """What the batches hold that must not count in a loss: some of `FILLER_ROWS` and the three constants after it."""
     mismatch: str = ""
     """If rows of several shapes have been joined, the error that batching them gives."""
 
@@ -140,6 +140,10 @@ class Traits:
     """Whether one of them draws random numbers."""
     seeds: frozenset[int] = frozenset()
     """The seeds of those whose generators are keyed by these same positions."""
+
+    def has_own_marks(self) -> bool:
+        """Returns whether a function has made a field other than the weights that shows which slots count."""
+        return bool(self.marks - self.weights)
 
     def edges(self, end: int) -> Array | None:
         """Returns the edges of the blocks, of whichever kind they are, for `end` rows."""

@@ -90,9 +90,9 @@ def _visit(node: Node, start: int, stop: int, finished: bool = False, **rest: An
     return Visit(node, start, stop, finished=finished, scatters=scatters, **rest), below
 
 
-def orders(top: Node, start: int, stop: int) -> Iterator[Visit]:
-    """Yields the visits of the nodes that decide the order: the last shuffle of each source, or else its leaf."""
-    for visit in visits(top, start, stop):
+def orders(top: Node, count: int) -> Iterator[Visit]:
+    """Yields the visits that order the first `count` positions: of each source's last shuffle, or else of its leaf."""
+    for visit in visits(top, 0, count):
         if not visit.scattered and (visit.scatters or not visit.node.parents):
             yield visit
 

@@ -1,1 +1,1 @@
-"""Where data comes from: token corpora in every format, lists of files, and record files."""
+"""Where records come from: arrays, users' own objects, lists of files, and record files in every format."""

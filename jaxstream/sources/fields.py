@@ -71,7 +71,7 @@ def leaves_of(
     return leaves
 
 
-def members_of(compound: Any, prefix: str = "") -> dict[str, Any]:
+def members_of(compound: Any, prefix: str) -> dict[str, Any]:
     """Returns the members of an array or a scalar of a compound type, as `leaves_of` names them. They are views."""
     members = {}
     for name in compound.dtype.names:
@@ -85,6 +85,14 @@ def members_of(compound: Any, prefix: str = "") -> dict[str, Any]:
 def leaves_like(record: Any, spec: Collection[str]) -> dict[str, Any]:
     """Returns a record's fields, if it has the structure of the first. Its own shapes do not say what is one array."""
     return leaves_of(record, lambda prefix, value: _opens_as_in(spec, prefix, value), nullable=spec)
+
+
+def checked_leaves(record: Any, spec: Mapping[str, Spec], name: Callable[[], str]) -> dict[str, Any]:
+    """Returns a record's fields, which must be those in `spec`, the first record's. `name()` says which this is."""
+    leaves = leaves_like(record, spec)
+    if leaves.keys() != spec.keys():
+        raise ValueError(f"{name()} has the fields {list(leaves)}, but the first record has {list(spec)}")
+    return leaves
 
 
 def _opens_as_in(spec: Collection[str], prefix: str, value: Any) -> bool:
@@ -129,7 +137,7 @@ def as_field(array: Array) -> Array:
 
 
 def holds_fields(_: str, value: Any) -> bool:
-    """Is the `opens` of `leaves_of` where no first record has set the structure."""
+    """Returns whether a value holds several fields. It is `opens` for `leaves_of`, before any first record is known."""
     return not (isinstance(value, tuple | list) and is_one_array(value))
 
 
@@ -170,9 +178,7 @@ class Stack:
         """Copies a record into a row, and returns the record's own fields."""
         spec = self._spec
         name = partial(self._name, row)
-        leaves = leaves_like(record, spec)
-        if leaves.keys() != spec.keys():
-            raise ValueError(f"{name()} has the fields {list(leaves)}, but the first record has {list(spec)}")
+        leaves = checked_leaves(record, spec, name)
         for key, column in self.columns.items():
             array = as_array(leaves[key], key, name)
             if (array.shape, array.dtype) != spec[key]:

@@ -34,7 +34,6 @@ from jaxstream.storage.addresses import (
 )
 from jaxstream.storage.client import Store
 from jaxstream.storage.finder import Finder
-from jaxstream.storage.remote import address_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,7 +95,7 @@ class FileList:
         matches = finder.matches()
         base = shared_folder(unpinned(match.root) for match in matches) if root is None else as_url(root)
         prefix = base.rstrip("/") + "/"
-        files = {unpinned(address_of(file)): file for match in matches for file in match.files}
+        files = {unpinned(file.address): file for match in matches for file in match.files}
         urls = sorted(files, key=name_order)
         for url in urls:
             if not url.startswith(prefix):

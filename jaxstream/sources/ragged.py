@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import offsets_of
-from jaxstream.sources.fields import Spec, as_array, leaves_like
+from jaxstream.sources.fields import Spec, as_array, checked_leaves
 from jaxstream.storage.buffers import new_array
 
 LENGTH = Spec((), np.dtype(np.int32))
@@ -126,9 +126,7 @@ class FieldPadding:
 
     def record(self, record: Any, spec: Mapping[str, Spec], name: Callable[[], str]) -> dict[str, Any]:
         """Returns one record's fields, padded. `spec` is the first record's, and `name()` says which this is."""
-        leaves = leaves_like(record, spec)
-        if leaves.keys() != spec.keys():
-            raise ValueError(f"{name()} has the fields {list(leaves)}, but the first record has {list(spec)}")
+        leaves = checked_leaves(record, spec, name)
         for field, (shape, dtype) in self.specs.items():
             array = ragged_value(leaves[field], field, self.specs[field], name)
             if len(array) > shape[0]:

@@ -20,7 +20,7 @@ Progress = Callable[[int], None]
 
 
 def unwatched(done: int) -> None:
-    """Is a `Progress` that shows nothing, but still stops when the job is cancelled."""
+    """Stands in for a `Progress`. It shows nothing, but still stops the work when the job is cancelled."""
     job.current.get().check()
 
 

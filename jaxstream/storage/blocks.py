@@ -148,10 +148,6 @@ class Cache:
         """The most bytes that the blocks may take."""
         return self._contents.budget.limit
 
-    def __len__(self) -> int:
-        """Returns how many blocks are kept now."""
-        return len(self._contents.blocks)
-
     def read(self, blocks: Blocks[Block], rows: Mapping[int, int]) -> Iterator[tuple[int, Block]]:
         """Yields the number and the content of each block in `rows`, which says how many of its rows will be read.
 

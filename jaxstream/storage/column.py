@@ -82,11 +82,7 @@ class ArrayColumn(BaseColumn):
 
 
 class Column(BaseColumn):
-    """Values in a file, from byte `offset`, which need not be aligned. A local file is mapped on first use.
-
-    For values that are made from the file and kept elsewhere, a subclass clears `remote`, and overrides `_map`,
-    `_read` and `advise`.
-    """
+    """Values in a file, from byte `offset`, which need not be aligned. A local file is mapped on first use."""
 
     file: File
 
@@ -101,20 +97,16 @@ class Column(BaseColumn):
         """Returns where in the file a value starts."""
         return self.offset + index * self.dtype.itemsize
 
-    def _map(self) -> Array | None:
-        whole = self.file.mapped()
-        return None if whole is None else whole.view(self.offset, self.byte(self.count), self.dtype)
-
     def _read(self, start: int, stop: int) -> Array:
         return np.frombuffer(self.file.read(self.byte(start), self.byte(stop)), self.dtype)
 
     def mapped(self) -> Array | None:
         """Returns all the values, if the file can be mapped. Raises `DataError` if it has changed under its map."""
         if self.memory is None:
-            values = self._map()
-            if values is None:
+            whole = self.file.mapped()
+            if whole is None:
                 return None
-            fresh = InMemory(values, 0.0)
+            fresh = InMemory(whole.view(self.offset, self.byte(self.count), self.dtype), 0.0)
             # Of two threads' values, the first stay: their address may be in use already.
             self.memory = self.memory or fresh
         now = time.monotonic()

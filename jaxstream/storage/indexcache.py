@@ -80,7 +80,7 @@ class Integers:
     not here yet is fetched from the store's `index_dir`; failing that, all are built again.
     """
 
-    def __init__(self, key: str, build: Builder, store: Store | None = None, places: slice = _NONE) -> None:
+    def __init__(self, key: str, build: Builder, store: Store | None, places: slice = _NONE) -> None:
         folder, bucket = cache_folders(store)
         self._key = key
         self._build = build
@@ -208,9 +208,7 @@ class SortedIndex:
     are counts that are summed over the chunks and stored too.
     """
 
-    def __init__(
-        self, key: str, chunks: Callable[[], Iterable[tuple[Array, Array, list[int]]]], store: Store | None = None
-    ) -> None:
+    def __init__(self, key: str, chunks: Callable[[], Iterable[tuple[Array, Array, list[int]]]], store: Store) -> None:
         self._key = key
         self._chunks = chunks
         self._store = store

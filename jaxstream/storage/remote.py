@@ -162,11 +162,6 @@ def _unsized(address: str, entry: Entry) -> DataError:
     return gzipped(address) if entry.gzipped else DataError(f"the server does not give the size of {shown(address)}")
 
 
-def address_of(file: File) -> str:
-    """Returns where the file is, with any credentials: for finding its neighbours, never for showing."""
-    return file.address
-
-
 class _RemoteReader(io.RawIOBase):
     """A remote file as a stream, so that readers of streams get the same retries and cache."""
 

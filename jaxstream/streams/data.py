@@ -21,7 +21,6 @@ from jaxstream.streams.walk import Document, Walk
 _PROBED_TOKENS = 1 << 16
 _PROBED_BYTES = 1 << 19
 _PROBED_UNITS = 8
-_TO_JUDGE_SPECIAL_TOKENS = 16  # Documents.
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class StreamData:
     def _probed(self) -> list[Document]:
         walk = Walk(self.units, self.maker, self.seed, 0, 0, stride=1, slice_bytes=_PROBED_TOKENS)
         documents = walk.take(_PROBED_BYTES if self.made_with is None else _PROBED_TOKENS, _PROBED_UNITS)
-        walk.check_special_tokens(_TO_JUDGE_SPECIAL_TOKENS)
+        walk.check_special_tokens()
         return documents
 
     def source(self, documents: Sequence[Document]) -> BlockRecords | BlockTokens:

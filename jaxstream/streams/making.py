@@ -88,7 +88,7 @@ def _with_generators(function: RandomFunction, keys: Array) -> RecordFunction:
 
 @dataclass(frozen=True)
 class DocumentMaker(Maker):
-    """A value is a document's ids and its loss mask, or None for that. It weighs as many as its ids are."""
+    """A value is a document's ids, and its loss mask or None. Its weight is its number of ids."""
 
     recipe: Recipe
 
@@ -114,7 +114,7 @@ class DocumentMaker(Maker):
 
 @dataclass(frozen=True)
 class RecordMaker(Maker):
-    """A value is a record, which weighs about as many as its bytes are."""
+    """A value is a record. Its weight is about its number of bytes."""
 
     @property
     def fields(self) -> Fields:

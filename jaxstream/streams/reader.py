@@ -19,7 +19,7 @@ _MOST_EMPTY = 256  # Blocks in a row that give no row.
 
 
 class Counting:
-    """Shows how far the streams have been counted, once that is a long way, if there is a `warn` to call first."""
+    """A progress bar for streams that must be counted a long way. It calls `warn` first, and with None stays hidden."""
 
     def __init__(self, warn: Callable[[], None] | None) -> None:
         self._warn = warn

@@ -22,6 +22,7 @@ MOST_BARREN = 1 << 30
 """A stream gives up when it has read this many bytes without a document."""
 
 _FIRST_SLICE = 1 << 13  # In bytes. Slices then double, so that little is tokenized beyond what is needed.
+_ENOUGH_TO_JUDGE = 16  # So many documents show whether special tokens are rare.
 _TURNS = 32  # A stream that has read so many times as many units as there are has surely met each of them.
 
 
@@ -70,9 +71,9 @@ class Walk:
             taken.append(document)
         return taken
 
-    def check_special_tokens(self, enough: int) -> None:
-        """Raises if there have been `enough` documents, and most of them spell special tokens, as `prepare` does."""
-        if self._tally.documents >= enough:
+    def check_special_tokens(self) -> None:
+        """Raises if there have been enough documents, and most of them spell special tokens, as `prepare` does."""
+        if self._tally.documents >= _ENOUGH_TO_JUDGE:
             self._tally.spelled.check_rare(self._tally.documents)
 
 

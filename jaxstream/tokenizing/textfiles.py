@@ -7,7 +7,6 @@ from jaxstream.storage.addresses import Paths, name_order
 from jaxstream.storage.client import Store
 from jaxstream.storage.files import File
 from jaxstream.storage.finder import Finder
-from jaxstream.storage.remote import address_of
 
 log = logging.getLogger("jaxstream")
 
@@ -26,5 +25,5 @@ def text_files(
         log.info("%d files that the inputs name again are read once", len(found) - len(files))
     places = {file: place for place, file in enumerate(files)}
     if sort:
-        files.sort(key=lambda file: name_order(address_of(file)))
+        files.sort(key=lambda file: name_order(file.address))
     return {file: places[file] for file in files}

@@ -282,5 +282,5 @@ def test_of_many_parquet_footers_only_the_row_counts_are_held(tmp_path, monkeypa
         write(tmp_path / f"{number}.parquet", [dict.fromkeys("abcdefgh", 20 * number + i) for i in range(20)], 1)
     batches = js.records(tmp_path, columns=["a"]).shuffle_blocks(0, streams=4).batch(8)
     pickled = pickle.dumps(batches)
-    assert sorted(column(pickle.loads(pickled), "a")) == list(range(120)) and len(cache) == 1
+    assert sorted(column(pickle.loads(pickled), "a")) == list(range(120)) and len(cache._contents.blocks) == 1
     assert len(pickled) < pq.read_metadata(tmp_path / "0.parquet").serialized_size

@@ -60,9 +60,9 @@ def test_the_cache_gives_the_right_blocks_and_is_as_full_as_its_budget_allows(nu
     blocks = Counted(11_000 * room)
     for count, number in enumerate(numbers, 1):
         assert blocks[number][0] == number
-        assert len(blocks.cache) == min(len(set(numbers[:count])), max(room, 1))
+        assert len(blocks.cache._contents.blocks) == min(len(set(numbers[:count])), max(room, 1))
     assert len(set(numbers)) > room or blocks.loads == list(dict.fromkeys(numbers))
-    assert len(pickle.loads(pickle.dumps(blocks)).cache) == 0
+    assert not pickle.loads(pickle.dumps(blocks)).cache._contents.blocks
 
 
 class Gated(Counted):

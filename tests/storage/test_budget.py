@@ -46,7 +46,7 @@ class Counted(Blocks):
         before = self.loads
         for numbers in steps:
             list(ReadAhead(self, np.array(numbers)).parts(slice(None)))
-            self.most = max(self.most, len(self.cache))
+            self.most = max(self.most, len(self.cache._contents.blocks))
         return self.loads - before
 
 
@@ -99,7 +99,7 @@ def test_sources_share_the_budget_and_one_that_is_dropped_gives_its_part_back(ro
     for _ in range(3):
         first.read([range(15)])
         second.read([range(15)])
-    assert len(first.cache) + len(second.cache) == 20
+    assert len(first.cache._contents.blocks) + len(second.cache._contents.blocks) == 20
     block = weakref.ref(first[0])
     del first
     assert block() is None

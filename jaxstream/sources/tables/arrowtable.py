@@ -60,7 +60,7 @@ class ArrowTable(Table):
     def has_field(self, name: Name) -> bool:
         return bool(type_at(self.schema, name)[0])
 
-    def arrow_blocks(self, fields: Fields, progress: Progress = unwatched) -> Iterator[ArrowBlock]:
+    def arrow_blocks(self, fields: Fields, progress: Progress) -> Iterator[ArrowBlock]:
         schema = self.schema
         paths = {name: type_at(schema, name)[0] for name in fields.all}
         for name in fields.required:

@@ -55,12 +55,10 @@ class RecordBlock:
     parse: Callable[[list[str]], list[Any]] | None = None
 
     @staticmethod
-    def of(
-        records: list[Any], fields: Fields, where: Callable[[int], str], size: int, stop: int | None = None
-    ) -> "RecordBlock":
+    def of(records: list[Any], fields: Fields, where: Callable[[int], str], size: int) -> "RecordBlock":
         """Returns the block of these records, which are made of dicts and lists."""
         columns = {name: column_of(records, name) for name in fields.all}
-        return RecordBlock(columns, where, size, records if fields.whole else None, stop)
+        return RecordBlock(columns, where, size, records if fields.whole else None)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())) if self.records is None else self.records)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
-from jaxstream.sources.scanning import Progress, unwatched
+from jaxstream.sources.scanning import Progress
 from jaxstream.sources.tables.arrowtypes import arrow
 from jaxstream.sources.tables.block import Fields, RecordBlock
 from jaxstream.sources.tables.paths import Missing, Name
@@ -108,7 +108,7 @@ class Table(ABC):
         records = block.records and [with_folders(record, self.folders) for record in block.records]
         return replace(block, columns=columns, records=records)
 
-    def arrow_blocks(self, fields: Fields, progress: Progress = unwatched) -> Iterator[ArrowBlock]:
+    def arrow_blocks(self, fields: Fields, progress: Progress) -> Iterator[ArrowBlock]:
         """Gives the records in Arrow's types, a bounded number at a time. `progress` is told how many bytes are done.
 
         Where the values are all text, a cell such as `[1, 2]` is the list that it spells.
