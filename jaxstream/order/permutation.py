@@ -10,9 +10,12 @@ from jaxstream.order.hashing import FIRST, SECOND, fold, keyed
 # which is exactly uniform, and sizes up to _SMALL get twice the rounds.
 _TINY = 32
 _SMALL = 4096
-_ROUND_KEYS = keyed(0, "feistel", np.arange(16)) | np.uint64(1)
+_ROUNDS = 8
+_ROUND_KEYS = keyed(0, "feistel", np.arange(2 * _ROUNDS)) | np.uint64(1)
 _POWERS_OF_FOUR = 4 ** np.arange(32, dtype=np.int64)
 _CHUNK = 8192  # Keeps the working arrays in the processor's cache.
+_USES_OF_AN_ENTRY = 16  # A table of the hashes pays for itself if each is looked up this often.
+_MOST_TABULATED = 2**24  # The tables of a larger size do not stay in the processor's cache.
 _HALF = np.uint64(32)
 
 
@@ -27,6 +30,9 @@ def permute(values: Array, size: Array | int, key: Array, *, inverse: bool = Fal
     ([0, 1, 2, 3, 4], [0, 1, 2, 3, 4])
     """
     sizes = np.atleast_1d(size).astype(np.int64)
+    is_one = len(sizes) == len(key) == 1
+    if is_one and not inverse and _SMALL < sizes[0] <= min((len(values) // _USES_OF_AN_ENTRY) ** 2, _MOST_TABULATED):
+        return _walked(_tabulated(values, sizes, key), sizes, key, _ROUNDS, inverse)
     out = np.empty(len(values), np.int64)
     for start in range(0, len(values), _CHUNK):
         chunk = slice(start, start + _CHUNK)
@@ -42,8 +48,8 @@ def _permuted_chunk(x: Array, size: Array, key: Array, inverse: bool) -> Array:
         if tier == 0:
             out[part] = _ranked(x[part], _pick(size, part), _pick(key, part), inverse)
         else:
-            rounds = 16 if tier == 1 else 8
-            out[part] = _walked(x[part], _pick(size, part), _pick(key, part), rounds, inverse)
+            network = _pick(size, part), _pick(key, part), 2 * _ROUNDS if tier == 1 else _ROUNDS, inverse
+            out[part] = _walked(_feistel(x[part], *network), *network)
     return out
 
 
@@ -65,8 +71,7 @@ def _ranked(x: Array, size: Array, key: Array, inverse: bool) -> Array:
 
 
 def _walked(x: Array, size: Array, key: Array, rounds: int, inverse: bool) -> Array:
-    """Runs the network again on the few values that land past `size` (cycle walking)."""
-    x = _feistel(x, size, key, rounds, inverse)
+    """Runs the network again on the few of its results that lie past `size` (cycle walking)."""
     outside = np.flatnonzero(x >= size)
     while len(outside):
         limit = _pick(size, outside)
@@ -75,14 +80,26 @@ def _walked(x: Array, size: Array, key: Array, rounds: int, inverse: bool) -> Ar
     return x
 
 
+def _grid(size: Array) -> tuple[Array, Array, Array]:
+    """Returns how many bits the low half of a value has, those bits set, and how many values the high half has."""
+    bits = (np.searchsorted(_POWERS_OF_FOUR, size, "right") - 1).astype(np.uint64)
+    low_bits = (np.uint64(1) << bits) - np.uint64(1)
+    return bits, low_bits, (size.astype(np.uint64) + low_bits) >> bits
+
+
+def _hash(x: Array, spare: Array) -> None:
+    """Mixes each value's bits into its high ones, in place."""
+    x *= FIRST
+    x ^= np.right_shift(x, _HALF, out=spare)
+    x *= SECOND
+
+
 def _feistel(x: Array, size: Array, key: Array, rounds: int, inverse: bool) -> Array:
     """Permutes a grid of `height` x 2**bits cells, which exceeds `size` by under sqrt(size) cells.
 
     Rounds add, where the textbook network uses XOR: XOR reaches only the even permutations.
     """
-    bits = (np.searchsorted(_POWERS_OF_FOUR, size, "right") - 1).astype(np.uint64)
-    low_bits = (np.uint64(1) << bits) - np.uint64(1)
-    height = (size.astype(np.uint64) + low_bits) >> bits
+    bits, low_bits, height = _grid(size)
     top = np.uint64(64) - bits
     cell = x.astype(np.uint64)
     high = cell >> bits
@@ -92,9 +109,7 @@ def _feistel(x: Array, size: Array, key: Array, rounds: int, inverse: bool) -> A
     keys = _ROUND_KEYS[:rounds, None] * key
     for number in reversed(range(rounds)) if inverse else range(rounds):
         np.add(low if number % 2 else high, keys[number], out=shift)
-        shift *= FIRST
-        shift ^= np.right_shift(shift, _HALF, out=spare)
-        shift *= SECOND
+        _hash(shift, spare)
         if number % 2:
             shift >>= _HALF
             shift *= height
@@ -107,6 +122,31 @@ def _feistel(x: Array, size: Array, key: Array, rounds: int, inverse: bool) -> A
             (np.subtract if inverse else np.add)(low, shift, out=low)
             low &= low_bits
     return (high << bits | low).view(np.int64)
+
+
+def _tabulated(x: Array, size: Array, key: Array) -> Array:
+    """Returns what `_feistel` does for one size and key, in about half the time.
+
+    A half has only about sqrt(size) values, so each round looks its shifts up. The tables are repeated as far as the
+    sums can reach, which leaves one modulo for the end.
+    """
+    bits, low_bits, height = (each.item() for each in _grid(size))
+    hashes = np.arange(height, dtype=np.uint64) + _ROUND_KEYS[:_ROUNDS, None] * key
+    _hash(hashes, np.empty_like(hashes))
+    laps = _ROUNDS // 2 + 1
+    low_shifts = np.tile(hashes[::2] >> (64 - bits), laps).view(np.int64)
+    high_shifts = np.tile((hashes[1::2, : low_bits + 1] >> _HALF) * height >> _HALF, laps).view(np.int64)
+    first_cells = np.tile(np.arange(height) << bits, laps)
+    out = np.empty(len(x), np.int64)
+    for start in range(0, len(x), _CHUNK):
+        cell = x[start : start + _CHUNK].astype(np.int64, copy=False)
+        high = cell >> bits
+        low = cell & low_bits
+        for low_shift, high_shift in zip(low_shifts, high_shifts, strict=True):
+            low += low_shift.take(high)
+            high += high_shift.take(low)
+        np.add(first_cells.take(high), low & low_bits, out=out[start : start + _CHUNK])
+    return out
 
 
 def shuffled(values: Array, size: int, seed: int, purpose: str, epochs: Array, inverse: bool = False) -> Array:

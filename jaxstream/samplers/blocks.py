@@ -16,6 +16,7 @@ from jaxstream.samplers.sampler import Sampler
 from jaxstream.saved import samplers as saved
 
 _AT_ONCE = 8192  # Keeps the working arrays in the processor's cache.
+_LONG_RUN = 4096  # So many consecutive rows of a group are worth a call of their own.
 
 
 def deal(values: Array, size: int, streams: int, inverse: bool = False) -> Array:
@@ -120,10 +121,28 @@ class GroupShuffle(_DealtBlocks, kind=saved.GROUP_SHUFFLE):
 
     def _draw(self, positions: Array, epochs: Array) -> Array:
         out = np.empty(len(positions), np.int64)
+        is_long = min(len(positions) // self.streams, len(self) // len(self.edges)) >= _LONG_RUN
+        if is_long and (positions[1:] - positions[:-1] == 1).all() and (epochs == epochs[0]).all():
+            for stream, place in enumerate(self._dealt(positions[: self.streams], False).tolist()):
+                self._fill(out[stream :: self.streams], place, int(epochs[0]))
+            return out
         for first in range(0, len(positions), _AT_ONCE):
             some = slice(first, first + _AT_ONCE)
             out[some] = super()._draw(positions[some], epochs[some])
         return out
+
+    def _fill(self, out: Array, place: int, epoch: int) -> None:
+        """Writes the records of the line from this place on. It is quicker than `_lined`, as a call has one key."""
+        order, _, starts, keys = self._lines.get(epoch, self._line)
+        while len(out):
+            here = starts.searchsorted(place, "right") - 1
+            group = order[here]
+            count = min(starts[here + 1] - place, len(out))
+            first = place - starts[here]
+            within = permute(np.arange(first, first + count), starts[here + 1] - starts[here], keys[group, None])
+            np.add(within, self.edges[group], out=out[:count])
+            out = out[count:]
+            place += count
 
     def _lined(self, values: Array, epochs: Array, inverse: bool) -> Array:
         out = np.empty(len(values), np.int64)

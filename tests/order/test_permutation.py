@@ -32,6 +32,13 @@ def test_it_inverts_at_any_size(power, nudge, seed):
     assert permute(moved, size, keyed(seed, "test"), inverse=True).tolist() == values.tolist()
 
 
+@pytest.mark.parametrize("size", [4097, 16_383, 16_384, 16_385, 59_001, 2**24 - 1, 2**24])
+def test_many_values_go_where_each_would_with_a_key_of_its_own(size):
+    values = np.linspace(0, size - 1, 70_000).astype(np.int64)
+    key = keyed(size, "test")
+    assert np.array_equal(permute(values, size, key), permute(values, size, key.repeat(len(values))))
+
+
 def test_one_call_serves_many_sizes_and_keys():
     sizes = np.array([1, 5, 32, 33, 4096, 4097, 10**12, 5])
     keys = keyed(0, "test", np.arange(8))

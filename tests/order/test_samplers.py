@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxstream as js
+from jaxstream.order.arrays import offsets_of
+from jaxstream.samplers.blocks import GroupShuffle
 from jaxstream.samplers.sampler import repeats_indices
 from tests.support import column, numbers
 
@@ -334,3 +336,14 @@ def test_each_slot_of_a_block_shuffle_reads_its_own_blocks():
     assert (np.diff(drawn[0], axis=0) == 1).mean() > 0.98
     assert np.mean([len(set(batch // 100)) for batch in drawn[0]]) > 15.5
     assert (drawn[0] == drawn[1]).mean() < 0.02
+
+
+@pytest.mark.parametrize("streams", [1, 3])
+def test_a_long_run_of_a_shuffle_of_groups_is_what_its_positions_give_in_any_order(streams):
+    edges = offsets_of([20_000, 1, 0, 33, 16_384, 4097, 70_001])
+    sampler = GroupShuffle(edges[-1], seed=1, streams=streams, edges=edges)
+    for start, stop in [(0, len(sampler)), (10_001, 60_000)]:
+        positions = np.arange(start, stop)
+        assert np.array_equal(sampler.at(positions, 2), sampler.at(positions[::-1], 2)[::-1])
+    rows = numbers(len(sampler)).sample(sampler).repeat(2)
+    assert column(rows.batch(50_000)) == [*sampler.epoch(0), *sampler.epoch(1)]
