@@ -8,6 +8,8 @@ import numpy as np
 
 from jaxstream.checks import Array
 
+_MANY = 1024  # With fewer values than this, NumPy's calls cost more than their work.
+
 
 def offsets_of(counts: Array | list[int]) -> Array:
     """Returns where each run starts when runs of these lengths lie end to end, and then the total."""
@@ -24,6 +26,14 @@ def spread(starts: Array, counts: Array) -> tuple[Array, Array]:
     """
     which = np.repeat(np.arange(len(counts)), counts)
     return which, np.arange(len(which)) + (starts - offsets_of(counts)[:-1])[which]
+
+
+def distinct_labels(labels: Array) -> Array:
+    """Returns what `np.unique` does, several times as fast where the labels are many and close together."""
+    if len(labels) < _MANY:
+        return np.unique(labels)
+    low = labels.min()
+    return np.flatnonzero(np.bincount(labels - low)) + low if labels.max() - low < len(labels) else np.unique(labels)
 
 
 def groups(labels: Array) -> Iterator[tuple[int, Array]]:

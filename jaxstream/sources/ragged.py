@@ -16,6 +16,7 @@ LENGTH = Spec((), np.dtype(np.int32))
 """The spec of a field `FIELD_lengths`."""
 
 _BYTES_AT_ONCE = 1 << 18  # Padded rows are made in parts that stay in the processor's cache.
+_MOST_SLACK = 3  # How many times the room of its rows' own values a copy may take.
 
 log = logging.getLogger("jaxstream")
 
@@ -51,6 +52,19 @@ class Ragged:
         places = (self.starts - offsets[:-1]).repeat(self.lengths)
         places += np.arange(len(places))
         return Ragged(self.values.take(places, 0), offsets[:-1], self.lengths)
+
+    def copy(self) -> "Ragged":
+        """Returns the same rows, with new values that take at most a few times the room of their own."""
+        width = int(self.lengths.max(initial=0))
+        entry = self.values[:1].nbytes
+        is_even = width * len(self) <= _MOST_SLACK * self.lengths.sum()
+        if not (is_even and width * entry and self.values.flags.c_contiguous):
+            return self.compact()
+        # One move for each row, with whatever lies beside it, is several times as quick as one for each value.
+        firsts = np.minimum(self.starts, len(self.values) - width)
+        values = _windows(self.values, width * entry, entry)[firsts].view(self.values.dtype)
+        starts = np.arange(len(self)) * width + (self.starts - firsts)
+        return Ragged(values.reshape(-1, *self.values.shape[1:]), starts, self.lengths)
 
     @staticmethod
     def of_equal_rows(array: Array) -> "Ragged":

@@ -7,7 +7,7 @@ from typing import Generic
 import numpy as np
 
 from jaxstream.checks import Array
-from jaxstream.order.arrays import groups, offsets_of
+from jaxstream.order.arrays import distinct_labels, groups, offsets_of
 from jaxstream.storage.blocks import Block, Blocks, Loading
 from jaxstream.storage.pool import Pending
 
@@ -39,7 +39,7 @@ class ReadAhead(Generic[Block]):
         if first >= stop:
             return
         if blocks.cache is not None:
-            self._loading.update(blocks.cache.start(blocks, np.unique(self.numbers[first:stop]).tolist()))
+            self._loading.update(blocks.cache.start(blocks, distinct_labels(self.numbers[first:stop]).tolist()))
         elif blocks.sizes is None:
             self._start(self.numbers[first:stop].tolist())
         elif self._reached < len(blocks.sizes):

@@ -72,7 +72,7 @@ class TableRecords(Source):
                 array[places] = group[name][rows]
             for name, taken in lists.items():
                 some = group[name][rows]
-                taken.append(some.compact() if isinstance(some, Ragged) else some)  # So the group can be let go.
+                taken.append(some.copy() if isinstance(some, Ragged) else some)  # So the group can be let go.
         return {name: out[name] if name in out else in_their_places(lists[name], all_places) for name in specs}
 
     def narrowed(self, fields: Collection[str]) -> Source:
@@ -127,7 +127,9 @@ class _GroupReading(Reading):
         limit = min(first + most, len(numbers))
         if first == stop or limit < 2 * stop - first:
             return stop
-        same = np.isin(numbers[stop:limit], numbers[first:stop])
+        is_needed = np.zeros(len(self._source.blocks.edges), bool)
+        is_needed[numbers[first:stop]] = True
+        same = is_needed.take(numbers[stop:limit])
         return limit if same.all() else stop + int(same.argmin())
 
     def fetch(self, first: int, stop: int) -> None:
