@@ -31,6 +31,10 @@ def corpus_in(folder, docs, **options):
     return js.write_tokens(tempfile.mkdtemp(dir=folder), docs, **options)
 
 
+def listed(corpus):
+    return [document.tolist() for document in corpus]
+
+
 def numbers(count, start=0):
     return js.records({"x": np.arange(start, start + count)})
 

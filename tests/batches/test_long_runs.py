@@ -75,7 +75,7 @@ def test_a_ramp_keeps_the_row_order():
         rows.batch({1: 2})
 
 
-def test_stages(tmp_path):
+def test_stages():
     first, later = numbers(9).repeat().batch(2), numbers(6, 100).batch(3)
     assert column(first.then(later, at=2)) == [0, 1, 2, 3, *range(100, 106)]
     assert column(later.then(later)) == [*range(100, 106)] * 2

@@ -43,7 +43,7 @@ def test_the_three_token_case(tmp_path):
     assert js.padded(corpus, 4).batch(2)[0]["index"].tolist() == [0, -1]
 
 
-def test_a_pair_has_a_mask_on_each_side_and_is_dropped_or_masked_whole(tmp_path, caplog):
+def test_a_pair_has_a_loss_mask_on_each_side_and_is_dropped_or_masked_whole(tmp_path, caplog):
     chosen = corpus_in(tmp_path, [[1, 2, 3], [4, 5, 6], [7, 8]], loss_masks=[[0, 0, 1], [0, 0, 1], [0, 1]])
     rejected = corpus_in(tmp_path, [range(9), [4, 5, 9, 9], [7, 3]])
     rows = js.padded({"chosen": chosen, "rejected": rejected}, 4, overlong="drop")

@@ -104,11 +104,6 @@ def test_lanes_continue_from_step_to_step(tmp_path, count, width, lanes):
         assert (after["inputs"][:, 0] == before["targets"][:, -1])[after["mask"]].all()
 
 
-def test_lanes_fix_the_batch_size(tmp_path):
-    with pytest.raises(ValueError, match="4 lanes"):
-        js.windows(corpus_in(tmp_path, [range(99)]), 4, lanes=4).repeat().batch(8)
-
-
 @pytest.mark.parametrize("make", [js.windows, js.packed])
 @js.allow("cut-answers")
 def test_the_loss_mask_follows_the_targets(tmp_path, make):

@@ -21,7 +21,7 @@ CUTTING = {
 
 
 @pytest.mark.parametrize("name", CUTTING)
-def test_a_cut_is_refused_unless_the_mask_hides_nothing(name, tmp_path):
+def test_a_cut_is_refused_unless_the_loss_mask_hides_nothing(name, tmp_path):
     corpus = corpus_in(tmp_path, [DOCUMENT] * 6, loss_masks=[MASK] * 6)
     for view in (corpus, corpus.select([4, 1, 2]), js.concat([corpus, corpus.split([1, 1])[1]])):
         with refused("cut-answers", "from their prompts, as in document"):

@@ -15,7 +15,7 @@ import jaxstream as js
 from jaxstream.corpus.columns import assembly
 from jaxstream.sources.formats import parquet
 from tests.storage.servers import Server
-from tests.support import command, corpus_in, documents, plain, restored, state_after
+from tests.support import command, corpus_in, documents, listed, plain, restored, state_after
 
 DOCS = documents(40, 12)
 MASKS = [[token % 3 > 0 for token in doc] for doc in DOCS]
@@ -40,10 +40,6 @@ def write(path, columns, rows=7):
         ) as out:
             out.write_table(table, rows)
     return path
-
-
-def listed(corpus):
-    return [document.tolist() for document in corpus]
 
 
 def size(folder):

@@ -14,11 +14,7 @@ from hypothesis import strategies as st
 
 import jaxstream as js
 from jaxstream.corpus.formats import native
-from tests.support import column, command, corpus_in, documents, finish, start_python
-
-
-def listed(corpus):
-    return [document.tolist() for document in corpus]
+from tests.support import column, command, corpus_in, documents, finish, listed, start_python
 
 
 def files(folder, kind):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import jaxstream as js
 from tests.storage.test_kinds import OTHER_FILES
-from tests.support import command, corpus_in, documents, plain, restored, state_after
+from tests.support import command, corpus_in, documents, listed, plain, restored, state_after
 
 # Written by each format's own project.
 MEGATRON_INDEX = (
@@ -20,10 +20,6 @@ MEGATRON_INDEX = (
     "0000000000000000 0400000000000000 0600000000000000 0000000000000000 0200000000000000 0300000000000000"
 )
 FIVE = "01000200030004000500"
-
-
-def listed(corpus):
-    return [document.tolist() for document in corpus]
 
 
 def put(folder, contents):

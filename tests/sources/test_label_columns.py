@@ -32,7 +32,9 @@ def masks(corpus):
         (".csv", {"attention_mask": [[1, 1, 1, 0], [], [1, 1]], "labels": LABELS}, [0, 1, 1, 0]),
     ],
 )
-def test_labels_and_masks_are_used_unless_they_are_declined(tmp_path, monkeypatch, caplog, ending, columns, trained):
+def test_labels_and_loss_masks_are_used_unless_they_are_declined(
+    tmp_path, monkeypatch, caplog, ending, columns, trained
+):
     monkeypatch.setattr(assembly, "_CHECKED_AT_ONCE", 0 if "labels" in columns else 1 << 30)
     table(tmp_path / f"a{ending}", input_ids=IDS, **columns)
     table(tmp_path / f"b{ending}", input_ids=[[3]])

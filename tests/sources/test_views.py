@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import jaxstream as js
 from tests.storage.servers import Server
-from tests.support import column, corpus_in, documents, plain, restored, state_after
+from tests.support import column, corpus_in, documents, listed, plain, restored, state_after
 
 WORDS = js.Vocabulary({f"w{i}{'@@' * (i % 3 > 0)}": i for i in range(4, 2000)})
 LAYOUTS = {
@@ -28,10 +28,6 @@ LAYOUTS = {
     ),
     "buckets": lambda corpus: js.bucketed(corpus, corpus, batch_size=3, num_buckets=2, bos_id=1, eos_id=2, seed=0),
 }
-
-
-def listed(corpus):
-    return [document.tolist() for document in corpus]
 
 
 def run(batches):
@@ -198,7 +194,7 @@ def test_a_selection_is_copied(tmp_path):
     assert listed(view) == listed(corpus.select(n for n in (2, 1))) == [[7], [6]]
 
 
-def test_a_mask_of_integers_is_refused(tmp_path):
+def test_zeros_and_ones_in_place_of_booleans_are_refused(tmp_path):
     def corpus(count):
         return corpus_in(tmp_path, [[number] for number in range(count)])
 

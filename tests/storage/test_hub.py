@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import jaxstream as js
-from tests.sources.test_formats import everything, listed, written
+from tests.sources.test_formats import everything, written
 from tests.storage.servers import Server, answer, query_of
-from tests.support import documents, plain
+from tests.support import documents, listed, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 

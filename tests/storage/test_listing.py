@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxstream as js
-from tests.sources.test_formats import listed, megatron
+from tests.sources.test_formats import megatron
 from tests.storage.servers import answer
+from tests.support import listed
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 

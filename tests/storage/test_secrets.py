@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import jaxstream as js
-from tests.sources.test_formats import listed, megatron
+from tests.sources.test_formats import megatron
 from tests.storage.servers import answer, s3_options
 from tests.storage.test_requests import TOKENS, is_right, rows_at, senders
-from tests.support import command, refused, state_after
+from tests.support import command, listed, refused, state_after
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 
@@ -42,7 +42,7 @@ def guarded(request, tmp_path, web):
 
 
 @pytest.mark.parametrize("fault", [401, 403, 404, 500, "redirects", "garbage"])
-def test_no_error_holds_a_credential(tmp_path, web, guarded, fault):
+def test_no_error_holds_a_credential(web, guarded, fault):
     url, store = guarded
     store = js.Store(options=store.options, attempts=1)
     batches = js.windows(js.open_tokens(url, dtype="uint16", store=store), 8).batch(2)

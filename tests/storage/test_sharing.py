@@ -167,7 +167,7 @@ def test_a_start_checks_little_of_an_index_and_damage_is_mended_when_it_is_met(t
     assert look() == wanted
 
 
-def test_a_large_index_comes_from_the_bucket_as_it_is_needed(tmp_path, many_documents, bucket, s3_proxy, empty_host):
+def test_a_large_index_comes_from_the_bucket_as_it_is_needed(many_documents, bucket, s3_proxy, empty_host):
     url, _, client = bucket
     server, store = s3_proxy
 

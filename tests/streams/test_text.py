@@ -122,7 +122,7 @@ def chats(count):
         (SMOL, chats(40), {"messages_field": "messages"}),
     ],
 )
-def test_the_ids_and_masks_are_those_of_prepare(tmp_path, name, listed, options):
+def test_the_ids_and_loss_masks_are_those_of_prepare(tmp_path, name, listed, options):
     downloaded(name)
     folder = spread(tmp_path, listed)
     corpus = js.prepare(folder, tmp_path / "corpus", tokenizer=name, workers=0, progress=False, **options)

@@ -55,7 +55,7 @@ def test_a_model_by_name_and_one_segment_a_conversation(tmp_path):
         assert rows[0]["segment_ids"].max() == 1 and rows[0]["weights"].sum() == corpus.loss_mask(0).sum()
 
 
-def test_masks_without_tags_are_those_of_transformers_with_them(tmp_path, library, smol):
+def test_loss_masks_without_tags_are_those_of_transformers_with_them(tmp_path, library, smol):
     rng = np.random.default_rng(0)
     pieces = ["a", " ", "\n", "é", "12", ".", "user", "😀", "<|im", "the"]
     talks = [
@@ -156,6 +156,6 @@ def test_a_marker_that_the_template_looks_for_in_answers_is_left_to_it(tmp_path)
 
 
 @pytest.mark.parametrize("body", ["{{ m.content }}{{ m.content }}", "{{ m.content | length }}:{{ m.content }}"])
-def test_a_mask_that_is_not_certain_stops_the_run_and_names_the_record(tmp_path, body):
+def test_a_loss_mask_that_is_not_certain_stops_the_run_and_names_the_record(tmp_path, body):
     with pytest.raises(js.DataError, match=r"a\.jsonl, line 2 has an answer, message 1, that cannot be placed"):
         chats(tmp_path, [turns("Hi"), turns("Hi", "Yes")], chat_template=each_turn(body + "{{ eos_token }}"))

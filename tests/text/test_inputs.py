@@ -7,6 +7,7 @@ import itertools
 import json
 import lzma
 import os
+import sys
 import tarfile
 import tracemalloc
 
@@ -22,7 +23,12 @@ from jaxstream.sources.text import jsonarray
 from tests.storage.servers import Server
 from tests.support import command
 from tests.text.models import jsonl
-from tests.text.test_prepare import JSONL, LINES, SAVED_AS, TEXT, contents, prepared, texts, zstd
+from tests.text.test_prepare import JSONL, LINES, SAVED_AS, TEXT, contents, prepared, texts
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 QUIET = {"progress": False, "workers": 1}
 
@@ -154,11 +160,13 @@ def test_records_with_no_text_stop_the_run_or_are_skipped_and_counted(tmp_path, 
         prepared(tmp_path, name, data, field="n", skip_missing=True)
 
 
-@pytest.mark.parametrize(("ending", "pack"), [("xz", lzma.compress), ("bz2", bz2.compress)])
-def test_xz_and_bz2(tmp_path, ending, pack):
+@pytest.mark.parametrize(
+    ("ending", "pack"), [("gz", gzip.compress), ("zst", zstd.compress), ("xz", lzma.compress), ("bz2", bz2.compress)]
+)
+def test_compressed_files(tmp_path, ending, pack):
     assert texts(prepared(tmp_path, f"a.jsonl.{ending}", pack(JSONL[:99]) + pack(JSONL[99:]))) == LINES
     for broken in (pack(TEXT)[:-9], TEXT):
-        with pytest.raises(js.DataError, match="is truncated or damaged"):
+        with pytest.raises(js.DataError, match=rf"b\.txt\.{ending} is truncated or damaged"):
             prepared(tmp_path, f"b.txt.{ending}", broken)
 
 

@@ -15,11 +15,6 @@ from hypothesis import strategies as st
 import jaxstream as js
 from tests.support import command, eventually, finish, is_running, start_python
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 LINES = [f"line {i} é" for i in range(400)]
 TEXT = "".join(f"{line}\n" for line in LINES).encode()
 JSONL = "".join(json.dumps({"id": 1, "text": line}) + "\n" for line in LINES).encode()
@@ -63,13 +58,6 @@ def test_empty_lines_are_kept_and_reported_or_skipped(tmp_path, caplog, capsys):
     assert "2 empty lines" in capsys.readouterr().err and not caplog.records
     assert texts(prepared(tmp_path, "a.txt", b"a\n\n \nb\n", skip_empty=True)) == ["a", "b"]
     assert texts(prepared(tmp_path, "a.txt", TEXT, max_lines=7, shard_bytes=20)) == LINES[:7]
-
-
-@pytest.mark.parametrize(("ending", "pack"), [("gz", gzip.compress), ("zst", zstd.compress)])
-def test_compressed_files(tmp_path, ending, pack):
-    assert texts(prepared(tmp_path, f"a.jsonl.{ending}", pack(JSONL[:99]) + pack(JSONL[99:]))) == LINES
-    with pytest.raises(js.DataError, match=rf"b\.txt\.{ending} is truncated"):
-        prepared(tmp_path, f"b.txt.{ending}", pack(TEXT)[:-9])
 
 
 def test_parquet(tmp_path):

@@ -274,7 +274,7 @@ def test_an_answer_that_the_record_leaves_out(tmp_path, flag):
 
 
 @pytest.mark.parametrize("flag", [{"weight": 0.5}, {"loss": "false"}, {"train_detail": [{"train": False}]}])
-def test_a_weight_that_no_mask_can_hold_is_refused(tmp_path, flag):
+def test_a_weight_that_no_loss_mask_can_hold_is_refused(tmp_path, flag):
     with pytest.raises(js.DataError, match=rf"line 1 has .*{next(iter(flag))}.* in message 1"):
         chats(tmp_path, [[*turns("Q"), answer("A", **flag)]], chat_template=PLAIN)
 
