@@ -183,8 +183,8 @@ def _attention(corpus: js.Corpus, length: int, sizes: Sizes, sharding: jax.Named
         feed = partial(itertools.repeat, ids)
         return partial(_seconds_a_step, lambda _, ids: gradient(arrays, ids), None, feed, sizes.seconds)
 
-    other = "a dense mask"
-    times = take_turns({"ours": timer(attention.attention), other: timer(attention.masked)}, rounds)
+    other = "dense attention"
+    times = take_turns({"ours": timer(attention.attention), other: timer(attention.dense)}, rounds)
     return compare(
         f"the examples' attention and its gradient, packed rows of {length}", times, "ours", other, "ms", 1e3
     )

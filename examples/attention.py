@@ -24,10 +24,10 @@ def attention(
     # cuDNN's flash attention needs 16-bit floats, an Ampere GPU or a later one, and heads of these sizes.
     has_cudnn = "cuda" in device.client.platform_version.lower() and float(device.compute_capability) >= 8
     fits_cudnn = tiled and q.dtype.itemsize == 2 and q.shape[-1] in range(8, 129, 8)
-    return masked(q, k, v, query_ids, key_ids, causal=causal, cudnn=has_cudnn and fits_cudnn)
+    return dense(q, k, v, query_ids, key_ids, causal=causal, cudnn=has_cudnn and fits_cudnn)
 
 
-def masked(
+def dense(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import jaxstream as js
-from examples.attention import attention, masked, splash
+from examples.attention import attention, dense, splash
 from tests.support import corpus_in, documents
 
 
-def dense(q, k, v, visible):
+def for_one_row(q, k, v, visible):
     """Attention for one row, whose arrays are [time, heads, size]."""
     scores = np.where(visible, np.einsum("qhd,khd->hqk", q, k) / np.sqrt(q.shape[-1]), -1e30)
     shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
@@ -20,7 +20,7 @@ def dense(q, k, v, visible):
 
 def by_ids(q, k, v, query_ids, key_ids, causal):
     visible = query_ids[:, :, None] == key_ids[:, None, :]
-    return np.stack([dense(*row) for row in zip(q, k, v, np.tril(visible) if causal else visible, strict=True)])
+    return np.stack([for_one_row(*row) for row in zip(q, k, v, np.tril(visible) if causal else visible, strict=True)])
 
 
 def heads(*all_ids):
@@ -58,7 +58,7 @@ def test_splash_has_the_values_and_gradients_of_dense_attention_on_a_mesh(ids):
     found = with_gradients(partial(splash, interpret=True), *on_mesh([*arrays, ids]))
     assert found[0].sharding.shard_shape(found[0].shape)[0] == 1
     np.testing.assert_allclose(found[0], by_ids(*arrays, ids, ids, True), atol=1e-5)
-    for ours, expected in zip(found, with_gradients(masked, *arrays, ids), strict=True):
+    for ours, expected in zip(found, with_gradients(dense, *arrays, ids), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-4)
 
 
@@ -99,5 +99,5 @@ def test_attention_within_the_offsets_is_dense_attention_by_ids(tmp_path, make):
     lengths, offsets = jax.device_get(jax.jit(js.segment_offsets, static_argnums=1)(ids, 3))
     for row, segment in np.argwhere(lengths >= 0):
         own = row, slice(*offsets[row, segment : segment + 2])
-        found[own] = dense(q[own], k[own], v[own], np.tri(lengths[row, segment], dtype=bool))
+        found[own] = for_one_row(q[own], k[own], v[own], np.tri(lengths[row, segment], dtype=bool))
     np.testing.assert_allclose(found, by_ids(q, k, v, ids, ids, True) * (ids > 0)[..., None, None], atol=1e-5)

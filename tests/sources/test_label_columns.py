@@ -8,7 +8,7 @@ import pytest
 import jaxstream as js
 from jaxstream.corpus.columns import assembly
 from tests.rows.test_table_formats import write
-from tests.support import restored, state_after
+from tests.support import command, restored, state_after
 
 IDS = [[5, 6, 7, 0], [], [8, 9]]
 LABELS = [[-100, 6, 7, 0], [], [8, 9]]
@@ -113,3 +113,11 @@ def test_a_run_that_trained_on_every_token_goes_on_only_if_it_declines_the_label
     declined, found = (js.packed(js.open_tokens(path, column="input_ids", labels=n), 4).batch(1) for n in (False, None))
     with pytest.raises(ValueError, match="fingerprint"):
         restored(found, state_after(declined, 1))
+
+
+def test_the_command_uses_labels_unless_they_are_declined(tmp_path):
+    path = table(tmp_path / "a.parquet", input_ids=IDS, labels=LABELS)
+    show = ("show", path, 0, "--column", "input_ids")
+    assert "of which 3 are trained on" in command(*show).stdout
+    assert "of which 3" not in command(*show, "--no-labels").stdout
+    assert "only one of" in command(*show, "--no-labels", "--labels", "labels", code=2).output
