@@ -55,9 +55,10 @@ def explain(
     """Show what the batch of one step holds.
 
     Each row is listed with its source, epoch, documents, files, kept fields and text. In a corpus with a loss mask,
-    the tokens that are trained on are marked.
+    the tokens that are trained on are marked. With --row, a stream's records get their line or row too, for which
+    their part of the file is read again.
     """
-    reader = _SpanReader(tokenizer)
+    reader = _SpanReader(tokenizer, locate=bool(only and node_of(batches).traits.raw))
     rows = [row for row in batches.explain(step) if not only or row.row in only]
     if as_json:
         listed = [
@@ -72,6 +73,8 @@ def explain(
         for span in row.spans:
             fields, runs = reader.read(span)
             say(f"  {_heading(span)}")
+            if "where" in fields:
+                say(f"    {fields['where']}")
             if "kept" in fields:
                 say(f"    {marking.kept_line(fields['kept'])}")
             text = marking.marked(runs, chars=chars)
@@ -82,7 +85,8 @@ def explain(
 class _SpanReader:
     """Reads the text and the kept fields of spans. It opens each corpus's tokenizer and kept fields once."""
 
-    def __init__(self, tokenizer: str | None) -> None:
+    def __init__(self, tokenizer: str | None, *, locate: bool) -> None:
+        self._locate = locate
         self._given = None if tokenizer is None else as_tokenizer(tokenizer)
         self._tokenizer_of = functools.cache(tokenizer_of)
         self._kept_of = functools.cache(Kept)
@@ -90,6 +94,8 @@ class _SpanReader:
     def read(self, span: Span) -> tuple[dict[str, Any], list[marking.Run]]:
         """Returns the span's fields for JSON, and its text in runs that are or are not trained on."""
         fields = {name: getattr(span, name) for name in ("document", "start", "stop", "files", "masked")}
+        if self._locate:
+            fields["where"] = span.where()
         if span.corpus is None:
             return fields, []
         tokens = span.tokens()

@@ -122,7 +122,7 @@ def _check_streams(sources: Mapping[str, Node], streams: int) -> None:
             raise ValueError(f"source {name!r} ends, and a mixture by streams needs endless ones; repeat() it")
         if own not in (None, streams):
             has = "is a mixture with no streams" if own == 1 and source.traits.source_ids else f"has {own} streams"
-            raise ValueError(f"source {name!r} {has}, but the mixture has {streams}; give both streams={streams}")
+            raise ValueError(f"source {name!r} {has}, but the mixture has {streams}; give them all the same streams")
 
 
 def _advise_streams(mixture: Mixed) -> None:

@@ -84,9 +84,10 @@ class _StreamsInTurn(Timing):
         streams = self.owner.rows.data.streams
         for size in sizes.sizes.tolist():
             if streams % size and size % streams:
+                fewer = max(count for count in range(1, min(streams, size) + 1) if size % count == 0)
                 raise ValueError(
                     f"a step takes {size} rows of {self.owner!r}, which neither divides its {streams} streams nor is "
-                    f"a multiple of them; use streams={size}, or another batch size"
+                    f"a multiple of them; use streams={fewer}, or another batch size"
                 )
 
     def check_unmoved(self) -> None:

@@ -178,6 +178,8 @@ class PlacedField:
             else:
                 what = "batch size" if self._micro is None else "microbatch size"
             near = " or ".join(str(n * shards) for n in (size // shards, size // shards + 1) if n)
+            if axis == batch_axis and self._micro is not None:
+                near += " rows in each, with fewer microbatches or a larger batch"
             raise _Undivided(
                 f"{what} {size} does not divide over the {shards} shards of mesh axis "
                 f"{' x '.join(map(repr, names))}; use {near}"

@@ -48,13 +48,23 @@ def step_from(batches: Node, state: Mapping[str, Any]) -> int:
     if now != state["definition"]:
         changes.append(differences(state["definition"], now, "was", "is"))
     if any(changes):
-        free = first_free_step(batches, step)
-        skipped = " (what comes before a skip counts the skipped steps too)" if free > step else ""
+        differing = "; ".join(changes)
         raise ValueError(
-            f"cannot restore step {step}, because the steps before it would differ: {'; '.join(changes)}. "
-            f"Make the change begin at step {free} or later{skipped}, or to go on all the same, pass start_step={step}"
+            f"cannot restore step {step}, because the steps before it would differ: {differing}. "
+            f"{_remedy(batches, step, differing)}. start_step={step} would go on with no check, but may repeat or "
+            "skip rows"
         )
     return step
+
+
+def _remedy(batches: Node, step: int, differing: str) -> str:
+    free = first_free_step(batches, step)
+    skipped = " (what comes before a skip counts the skipped steps too)" if free > step else ""
+    if "mixture.from position" in differing:
+        how = f"keep mix's old weights, and give it schedule={{{free}: new_weights}} and batch_size"
+    else:
+        how = f"use a schedule, or then(new_batches, at={free})"
+    return f"Undo the change, or make it begin at step {free} or later{skipped}: {how}"
 
 
 def _with_former_fingerprints(batches: Node, definition: Any) -> Any:

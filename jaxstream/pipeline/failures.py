@@ -10,6 +10,7 @@ _SHARE = 0.25  # A run stops if more than this share of a function's recent call
 _RECENT = 1000
 _FEWEST_CALLS = 100  # The share is taken of at least this many, so that a bad start is not mistaken for a rate.
 _FEW_ROWS = 4  # This many bad records never stop a run, however small the data is.
+_REMEMBERED = 10_000  # How many bad records are logged only the first time that they come.
 _CLIENTS = "urllib.", "urllib3.", "http.", "requests.", "httpx.", "aiohttp.", "botocore.", "google.api_core.", "gcsfs."
 
 log = logging.getLogger("jaxstream")
@@ -43,7 +44,7 @@ class Failures:
         self._allowed = rules.allowed()
         self._fewest_calls = min(_FEWEST_CALLS, rows)
         self._recent: deque[bool] = deque(maxlen=_RECENT)
-        self._failed_rows: set[str] = set()  # Only until there are more than a few.
+        self._failed_rows: set[str] = set()
 
     def note(self, failed: bool) -> None:
         self._recent.append(failed)
@@ -51,7 +52,8 @@ class Failures:
     @rules.remembering
     def report(self, error: Exception, row: str) -> None:
         """Logs that a row is lost, or refuses to go on if it is one of too many."""
-        if len(self._failed_rows) <= _FEW_ROWS:
+        is_new = row not in self._failed_rows
+        if len(self._failed_rows) < _REMEMBERED:
             self._failed_rows.add(row)
         recent = list(self._recent)
         failed = sum(recent)
@@ -65,4 +67,5 @@ class Failures:
                 )
             except rules.Refused as refusal:
                 raise refusal from error
-        log.warning("%s is a filler row, because %s raised %.300r", row, self._name, error)
+        if is_new:
+            log.warning("%s is a filler row, because %s raised %.300r", row, self._name, error)

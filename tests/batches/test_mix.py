@@ -102,7 +102,7 @@ def test_a_period_and_a_source_can_be_added_on_restore(seed, period):
     ids = np.array(column(after, "source_id", 700))
     assert_in_order(ids, np.array(column(after, steps=700)))
     assert np.bincount(ids[period * 8 :][:4096]).tolist() == [1024, 0, 3072]
-    with pytest.raises(ValueError, match=f"from position {period * 8}"):
+    with pytest.raises(ValueError, match=rf"from position {period * 8}.*schedule=\{{{period + 1}: .*repeat or skip"):
         restored(after, state_after(before, period + 1))
 
 

@@ -62,6 +62,19 @@ def test_explain_decodes_with_the_corpuss_own_tokenizer():
     assert "record" in command("explain", "my_run:drawn", "--step", 0).stdout
 
 
+def test_explain_gives_the_lines_of_a_streams_row(tmp_path):
+    (tmp_path / "pages.txt").write_text("".join(f"page {line}\n" for line in range(1, 100)))
+    (tmp_path / "raw.py").write_text(
+        "import jaxstream as js\n"
+        "batches = js.packed(js.stream('pages.txt', tokenizer='bytes', seed=0, streams=1), 32).batch(2)"
+    )
+    explain = ("explain", "raw.py:batches", "--step", 0, "--row", 1)
+    (row,) = as_json(*explain)["rows"]
+    lines = [int(span["where"].rpartition("line ")[2]) for span in row["spans"]]
+    assert [span["text"].removesuffix("<eos>") for span in row["spans"]] == [f"page {line}" for line in lines]
+    assert f"pages.txt, line {lines[0]}\n" in command(*explain).stdout
+
+
 def test_explain_marks_trained_tokens_and_shows_kept_fields(tmp_path):
     records = [{"q": "ask ", "text": f"yes {i}", "url": f"\x1b/{i}"} for i in range(4)]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))

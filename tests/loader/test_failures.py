@@ -156,3 +156,11 @@ def test_a_run_that_crashed_restores_with_masking_turned_on():
     state = json.loads(json.dumps(state_after(numbers(8).map(failing_on(5)).batch(4), 1)))
     with restored(numbers(8).map(failing_on(5), on_error="mask").batch(4), state) as loader:
         assert next(loader)["mask"].tolist() == [True, False, True, True]
+
+
+def test_a_bad_record_is_logged_once_and_counted_each_time(caplog):
+    rows = js.records(range(8)).map(lambda number: 1 // (7 - int(number)), on_error="mask")
+    with js.Loader(rows.repeat(5).batch(4)) as loader:
+        assert sum(int(batch["mask"].sum()) for batch in loader) == 35
+    assert loader.stats.failed_rows == 5
+    assert ["record 7 is a filler row" in message for message in caplog.messages] == [True]

@@ -103,7 +103,7 @@ def test_sizes_that_do_not_divide_are_refused_at_construction(batches):
             ValueError, match="batch size 10 does not divide over the 4 shards of mesh axis 'data'; use 8 or 12"
         ):
             js.Loader(numbers(99).batch(size), data)
-    with pytest.raises(ValueError, match="microbatch size 2 does not divide"):
+    with pytest.raises(ValueError, match=r"microbatch size 2 does not divide.*fewer microbatches"):
         js.Loader(batches, data, microbatches=4)
     with pytest.raises(ValueError, match="8 does not divide into 3 microbatches"):
         js.Loader(batches, data, microbatches=3)

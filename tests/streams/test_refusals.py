@@ -50,7 +50,7 @@ def test_what_needs_counts_names_prepare(folder, call):
 @pytest.mark.parametrize(
     "call, message",
     [
-        (lambda folder: js.packed(streamed(folder), 8).batch(6), "neither divides its 4 streams nor is a multiple"),
+        (lambda folder: js.packed(streamed(folder), 8).batch(6), "neither divides its 4 streams .* use streams=3"),
         (lambda folder: js.packed(streamed(folder), 8).batch({0: 2, 9: 3}), "takes 3 rows"),
         (lambda folder: js.packed(streamed(folder), 8, overlong="keep"), "overlong"),
         (lambda folder: js.records(streamed(folder)), "has a tokenizer"),
