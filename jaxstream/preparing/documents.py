@@ -154,6 +154,8 @@ def _conversations(recipe: Recipe, chat: Chat, records: _Remaining) -> tuple[Chu
             raise rules.Refused("lost-content", f"{block.where(number)} {error}") from None
         except BadConversation as error:
             raise DataError(f"{block.where(number)} {error}") from None
+        except RecursionError:
+            raise DataError(f"{block.where(number)} has a value that is nested too deeply") from None
         used.append(number)
         if not trained and not chat.makes_prompt(conversation):
             records.counts["no_answer"] += 1

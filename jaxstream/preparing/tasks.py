@@ -106,12 +106,12 @@ class Preparation:
         return {name: receipt for name, receipt in zip(own, receipts, strict=True) if receipt is not None}
 
     def _receipt(self, name: str, names: set[str]) -> Receipt | None:
-        try:
-            receipt = json.loads(self.folder.read(name) or b"")
-            files = {file["name"] for shard in receipt["shards"] for file in shard["files"].values()}
-            files |= file_names(receipt["kept"])
-        except (ValueError, KeyError, TypeError):
+        checksum, _, text = (self.folder.read(name) or b"").partition(b"\n")
+        if checksum != _checksum(name, text):  # Its counts would go into the manifest, so the task is run again.
             return None
+        receipt = json.loads(text)
+        files = {file["name"] for shard in receipt["shards"] for file in shard["files"].values()}
+        files |= file_names(receipt["kept"])
         return receipt if files <= names else None
 
     def blocks(self, parts: list[Table], limit: int | None) -> Iterator[RecordBlock]:
@@ -148,5 +148,10 @@ class Preparation:
             "kept": kept.parts,
         }
         text = json.dumps(receipt).encode()
-        self.folder.write(self.receipt_name(task), text)
+        name = self.receipt_name(task)
+        self.folder.write(name, _checksum(name, text) + b"\n" + text)
         return json.loads(text)  # A run that resumes reads it so.
+
+
+def _checksum(name: str, text: bytes) -> bytes:
+    return digest(name, text).encode()

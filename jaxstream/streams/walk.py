@@ -49,7 +49,7 @@ class Walk:
         slices = _slices(units, maker, place, offset, stride, slice_bytes)
         patience = units.count * (2 if stride == 1 else _TURNS) * stride
         self._units = units.count
-        self._documents = _documents(slices, maker, seed, units.count, patience, self._tally)
+        self._documents = _documents(slices, maker, seed, units, patience, self._tally)
         self.next = next(self._documents)
 
     def take(self, weight: int, places: int | None = None) -> list[Document]:
@@ -114,7 +114,7 @@ def _slices(units: Units, maker: Maker, place: int, skipped: int, stride: int, m
 
 
 def _documents(
-    slices: Iterator[_Slice], maker: Maker, seed: int, units: int, patience: int, tally: _Watched
+    slices: Iterator[_Slice], maker: Maker, seed: int, units: Units, patience: int, tally: _Watched
 ) -> Iterator[Document]:
     """It gives up after `patience` places without a document, or after `MOST_BARREN` bytes."""
     fruitful = None
@@ -123,12 +123,12 @@ def _documents(
         job.current.get().check()
         fruitful = place if fruitful is None else fruitful
         if place - fruitful > patience or barren > MOST_BARREN:
-            raise _barren(maker, barren)
+            raise _barren(maker, barren, units.url(unit))
         if records is None:
             continue
         first = unit * RECORDS_IN_A_UNIT + offset
 
-        def keys(numbers: list[int], first: int = first, epoch: int = place // units) -> Array:
+        def keys(numbers: list[int], first: int = first, epoch: int = place // units.count) -> Array:
             return keyed(seed, "stream random map", epoch, first + np.array(numbers, np.int64))
 
         made = maker.make(records, keys)
@@ -142,10 +142,13 @@ def _documents(
             yield Document(place, offset + number, first + number, value, weight)
 
 
-def _barren(maker: Maker, read: int) -> DataError:
+def _barren(maker: Maker, read: int, url: str) -> DataError:
     cause = "where passes none of the records" if maker.where else "there is no record to use"
     extent = f"{MOST_BARREN >> 20:,} MiB that a stream has read in a row" if read > MOST_BARREN else "files"
-    return DataError(f"{cause} in the {extent}; list only files with records that you want, or use js.prepare")
+    return DataError(
+        f"{cause} in the {extent} (the last file read is {url}); list only files with records that you want, or use "
+        "js.prepare"
+    )
 
 
 def where_is(units: Units, fields: Fields, number: int) -> str:

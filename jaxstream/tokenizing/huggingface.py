@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 import orjson
 
@@ -28,6 +29,11 @@ _RUN = 1 << 16
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 Read = Callable[[str], bytes | None]
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
 
 
 def _declared_tokens(config: dict[str, Any]) -> dict[str, str]:
@@ -111,9 +117,16 @@ class HuggingFace(Tokenizer):
         if self._read and default:
             files = {"default": default, "tool_use": self._read("additional_chat_templates/tool_use.jinja")}
             return {name: data.decode("utf-8-sig") for name, data in files.items() if data}
-        if isinstance(self._templates, list):
-            return {entry["name"]: entry["template"] for entry in self._templates}
-        return {"default": self._templates} if isinstance(self._templates, str) else dict(self._templates or {})
+        try:
+            listed = msgspec.convert(self._templates or {}, str | dict[str, str] | list[_NamedTemplate])
+        except msgspec.ValidationError as error:
+            raise ValueError(
+                f"the chat_template in the config of the tokenizer {self.name} is neither a text nor texts with names "
+                f"({error}); correct it, or give chat_template as text or a Path"
+            ) from None
+        if isinstance(listed, list):
+            return {entry.name: entry.template for entry in listed}
+        return {"default": listed} if isinstance(listed, str) else listed
 
     def choose_eos(self, id: int) -> None:
         self.eos_id = id
@@ -157,7 +170,11 @@ class HuggingFace(Tokenizer):
     @per_process
     def _renamed(self) -> Any:
         assert self.saved is not None
-        return self._built(orjson.dumps(rename(orjson.loads(self.saved[1]), self._aliases)))
+        try:
+            renamed = rename(orjson.loads(self.saved[1]), self._aliases)
+        except (AttributeError, TypeError, ValueError) as error:  # The library has not checked the file yet.
+            raise ValueError(f"cannot load the tokenizer {self.name}: its model is malformed ({error})") from error
+        return self._built(orjson.dumps(renamed))
 
     @per_process
     def _words(self) -> wordcache.WordCache | None:

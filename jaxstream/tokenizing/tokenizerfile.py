@@ -33,6 +33,9 @@ def added_tokens(
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
     for id, token in (config.get("added_tokens_decoder") or {}).items():
         added.setdefault(token["content"], {"id": int(id), **plain, **token})
+    for content in added:
+        if not isinstance(content, str):
+            raise ValueError(f"it has the added token {content!r:.60}, which is not text")
     for token in sorted(declared):
         if token in added or token in known:
             added[token] = {"id": known.get(token), "content": token, **plain, **added.get(token, {}), "special": True}

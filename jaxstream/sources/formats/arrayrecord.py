@@ -1,6 +1,7 @@
 """Records from ArrayRecord files, through Grain's reader. Each record is bytes."""
 
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -10,14 +11,27 @@ from jaxstream.sources.formats import Format
 from jaxstream.sources.hashing import sampled
 from jaxstream.sources.objects import Objects
 from jaxstream.sources.source import Options, check_kind
-from jaxstream.storage.files import File
+from jaxstream.storage.files import DataError, File
 from jaxstream.storage.pool import each
+
+_REMEDY = "If it is truncated or damaged, copy it again"
+
+
+def _opened(files: list[File]) -> Any:
+    import grain
+
+    try:
+        return grain.sources.ArrayRecordDataSource([file.url for file in files])
+    except RuntimeError as error:  # The library's errors do not name their file.
+        if len(files) == 1:
+            raise DataError(f"cannot read {files[0].url}: {error}. {_REMEDY}") from error
+        for file in files:
+            _opened([file])
+        raise
 
 
 class ArrayRecords(Objects):
     def __init__(self, files: list[File], options: Options) -> None:
-        import grain
-
         options.refuse_columns()
         remote = [file.url for file in files if file.remote and not file.url.startswith("gs://")]
         if remote:
@@ -25,7 +39,7 @@ class ArrayRecords(Objects):
                 f"ArrayRecord's library reads local files and gs://, not {remote[0]}; copy the files, or mount them"
             )
         each(partial(check_kind, expected="an ArrayRecord file"), files, concurrent=any(file.remote for file in files))
-        super().__init__(grain.sources.ArrayRecordDataSource([file.url for file in files]))
+        super().__init__(_opened(files))
         self._files = files
         self._options = options
 
@@ -35,9 +49,13 @@ class ArrayRecords(Objects):
 
     @cached_property
     def _ends(self) -> Array:
-        import grain
+        return np.cumsum([len(_opened([file])) for file in self._files])
 
-        return np.cumsum([len(grain.sources.ArrayRecordDataSource([file.url])) for file in self._files])
+    def _one(self, index: int) -> Any:
+        try:
+            return super()._one(index)
+        except RuntimeError as error:
+            raise DataError(f"cannot read {self.where(index)}: {error}. {_REMEDY}") from error
 
     def file_of(self, index: int) -> str:
         return self._files[np.searchsorted(self._ends, index, "right")].url

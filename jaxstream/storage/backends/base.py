@@ -1,5 +1,6 @@
 """What is asked of every store, and the answers for one that is known only as an fsspec file system."""
 
+import datetime
 import re
 import time
 from collections.abc import Mapping
@@ -126,9 +127,12 @@ class Backend:
 
 
 def entry_of(name: str, info: Mapping[str, Any]) -> Entry:
-    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+    key = next((key for key in _VERSION_KEYS if info.get(key)), None)
+    version = "" if key is None else info[key]
+    if key == "created" and isinstance(version, datetime.datetime):  # memory:// gives a number in its listings.
+        version = version.timestamp()
     folder = info["type"] != "file" or info["name"].endswith("/")
-    return Entry(name, None if info.get("size") is None else int(info["size"]), version, folder)
+    return Entry(name, None if info.get("size") is None else int(info["size"]), str(version), folder)
 
 
 def range_header(start: int, stop: int) -> dict[str, str]:
