@@ -40,6 +40,11 @@ def _why_unclear(error, names):
     return None
 
 
+def _shared(texts):
+    """Returns how many characters they all begin with."""
+    return next((at for at, each in enumerate(zip(*texts, strict=False)) if len(set(each)) > 1), 0)
+
+
 class Case:
     """Seed 0 damages nothing, and nothing in it may be refused. That tests the files and the oracles."""
 
@@ -71,5 +76,7 @@ class Case:
         """The call must raise a clear error, or return one of `right`."""
         result = self.attempt(call, names)
         if result is not REFUSED and result not in right:
-            shown = ["no result" if value is UNREADABLE else ascii(value)[:600] for value in (result, *right)]
+            texts = [None if value is UNREADABLE else ascii(value) for value in (result, *right)]
+            start = max(_shared(list(filter(None, texts))) - 300, 0)
+            shown = ["no result" if text is None else text[start : start + 600] for text in texts]
             raise Finding(f"a wrong result: {shown[0]}\nand not {' or '.join(shown[1:])}")

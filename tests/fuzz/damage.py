@@ -121,5 +121,50 @@ def json_value(random, data):
     return json.dumps(root[0]).replace(f'"{_HOLE}"', random.choice(choices)).encode()
 
 
+def json_line(random, data):
+    """Does that to one line of JSON Lines."""
+    lines = data.split(b"\n")
+    at = random.randrange(len(lines))
+    lines[at] = json_value(random, lines[at])
+    return b"\n".join(lines)
+
+
+def tar_header(random, data):
+    """Changes a field of a header, and gives it the right checksum, as a faulty writer would."""
+    if not (starts := [at for at in range(0, len(data) - 511, 512) if data[at + 257 : at + 262] == b"ustar"]):
+        return data
+    header = bytearray(data[(at := random.choice(starts)) : at + 512])
+    size = boundary(random, int(re.match(b"[0-7]*", header[124:136])[0] or b"0", 8))
+    names = [b"", b".", b"/", b"a/", b"a/0.txt", b"a/.txt", b"a/0", b"a/0.", b"__a__/0.txt", b"\xff.txt", b"0.__key__"]
+    start, width, value = random.choice(
+        [
+            (124, 12, b"%011o" % size),
+            (124, 12, b"\x80" + (size % 2**88).to_bytes(11)),
+            (124, 12, random.choice([b"", b" ", b"8", b"0o1", b"1_0", b"\xff" * 12, b"1 1"])),
+            *[(156, 1, bytes([random.choice(b"\x0001234567xgXLKSVDMA")]))] * 2,
+            (0, 100, random.choice(names)),
+            (345, 155, random.choice(names) * (header[262] == 0)),  # GNU has no prefix, though `tarfile` reads one.
+        ]
+    )
+    header[start : start + width] = value[:width].ljust(width, b"\0")
+    header[148:156] = b"%06o\0 " % (sum(header) - sum(header[148:156]) + 256)
+    return data[:at] + header + data[at + 512 :]
+
+
+def pax_entry(random, data):
+    if not (found := list(re.finditer(rb"\d+ path=[^\n]*\n", data))):
+        return data
+    start, stop = random.choice(found).span()
+    size = b"%d" % boundary(random, 1)
+    key, value = random.choice([(b"size", size), (b"path", b""), (b"path", b"b.txt"), (b"GNU.sparse.size", size)])
+    first = b"%d %s=%s\n" % (max(len(key + value) + 5, 10), key, value.rjust(5 - len(key), b"0"))
+    rest = stop - start - len(first)
+    entries = first + (b"%d comment=" % rest).ljust(rest - 1, b".") + b"\n"
+    if rest < 12 or random.random() < 0.3:
+        entries = number(random, data[start:stop]).ljust(stop - start)[: stop - start]
+    return data[:start] + entries + data[stop:]
+
+
 TEXT = anywhere, character, line, number
 JSON = anywhere, character, *[json_value] * 6
+JSON_LINES = *TEXT, json_line, json_line

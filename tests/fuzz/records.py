@@ -19,7 +19,7 @@ from tests.fuzz.texts import from_csv
 from tests.fuzz.tokens import damage_cache, placed
 
 
-def _text(record):
+def as_text(record):
     """In which NaN equals itself."""
     return ascii(dict(sorted(record.items())) if isinstance(record, dict) else record)
 
@@ -28,10 +28,10 @@ def check_records(case, path, names, *readings, **options):
     rows = case.attempt(lambda: js.records(path, **options), names)
     if rows is not REFUSED:
         case.expect(lambda: len(rows), names, *(plainly(len, reading) for reading in readings))
-        texts = rows.map(lambda record: {"text": _text(record)})
+        texts = rows.map(lambda record: {"text": as_text(record)})
         for index in range(len(rows)):
             right = (plainly(lambda reading, index: reading[index], reading, index) for reading in readings)
-            right = [record if record is UNREADABLE else _text(record) for record in right]
+            right = [record if record is UNREADABLE else as_text(record) for record in right]
             case.expect(functools.partial(lambda index: str(texts[index]["text"]), index), names, *right)
 
 
@@ -42,7 +42,7 @@ def check(case, name, sound, ways, oracle, **options):
 
 
 @functools.cache
-def _archive(format):
+def tar_archive(format):
     folder = "d" * 110  # Each format has its own way with a long name.
     with tarfile.open(fileobj=(out := io.BytesIO()), mode="w", format=format) as archive:
         (member := tarfile.TarInfo("a")).type = tarfile.DIRTYPE
@@ -55,43 +55,8 @@ def _archive(format):
     return out.getvalue()[:size]
 
 
-def _tar_header(random, data):
-    """Changes a field of a header, and gives it the right checksum, as a faulty writer would."""
-    if not (starts := [at for at in range(0, len(data) - 511, 512) if data[at + 257 : at + 262] == b"ustar"]):
-        return data
-    header = bytearray(data[(at := random.choice(starts)) : at + 512])
-    size = damage.boundary(random, int(re.match(b"[0-7]*", header[124:136])[0] or b"0", 8))
-    names = [b"", b".", b"/", b"a/", b"a/0.txt", b"a/.txt", b"a/0", b"a/0.", b"__a__/0.txt", b"\xff.txt", b"0.__key__"]
-    start, width, value = random.choice(
-        [
-            (124, 12, b"%011o" % size),
-            (124, 12, b"\x80" + (size % 2**88).to_bytes(11)),
-            (124, 12, random.choice([b"", b" ", b"8", b"0o1", b"1_0", b"\xff" * 12, b"1 1"])),
-            *[(156, 1, bytes([random.choice(b"\x0001234567xgXLKSVDMA")]))] * 2,
-            (0, 100, random.choice(names)),
-            (345, 155, random.choice(names) * (header[262] == 0)),  # GNU has no prefix, though `tarfile` reads one.
-        ]
-    )
-    header[start : start + width] = value[:width].ljust(width, b"\0")
-    header[148:156] = b"%06o\0 " % (sum(header) - sum(header[148:156]) + 256)
-    return data[:at] + header + data[at + 512 :]
-
-
-def _pax_entry(random, data):
-    if not (found := list(re.finditer(rb"\d+ path=[^\n]*\n", data))):
-        return data
-    start, stop = random.choice(found).span()
-    size = b"%d" % damage.boundary(random, 1)
-    key, value = random.choice([(b"size", size), (b"path", b""), (b"path", b"b.txt"), (b"GNU.sparse.size", size)])
-    first = b"%d %s=%s\n" % (max(len(key + value) + 5, 10), key, value.rjust(5 - len(key), b"0"))
-    rest = stop - start - len(first)
-    entries = first + (b"%d comment=" % rest).ljust(rest - 1, b".") + b"\n"
-    if rest < 12 or random.random() < 0.3:
-        entries = damage.number(random, data[start:stop]).ljust(stop - start)[: stop - start]
-    return data[:start] + entries + data[stop:]
-
-
-def _read_tar(data):
+def tar_members(data):
+    """Returns the records, each with the members that it has."""
     records = []
     with tarfile.open(fileobj=io.BytesIO(data), mode="r:", ignore_zeros=True) as archive:
         for member in archive:
@@ -101,31 +66,36 @@ def _read_tar(data):
                     records.append({"__key__": named[1]})
                 assert named[2].lower() not in records[-1]
                 records[-1][named[2].lower()] = archive.extractfile(member).read()
+    return records
+
+
+def _read_tar(data):
+    records = tar_members(data)
     fields = {field: None for record in records for field in record}
     return [{field: record.get(field, b"") for field in fields} for record in records]
 
 
 def tar(case):
-    sound = _archive(case.random.choice([tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]))
+    sound = tar_archive(case.random.choice([tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]))
     options = case.random.choice([{}, {"fill_nulls": {"txt": b"", "cls": b""}}])
-    check(case, "a.tar", sound, [_tar_header, _tar_header, _pax_entry], _read_tar, **options)
+    check(case, "a.tar", sound, [damage.tar_header, damage.tar_header, damage.pax_entry], _read_tar, **options)
 
 
-def _summed(data):
+def summed(data):
     crc = google_crc32c.value(data)
     return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
 
 
-_TFRECORDS = [_summed(struct.pack("<Q", len(data))) + _summed(data) for data in (b"first", b"", b"x" * 300, b"last")]
+_TFRECORDS = [summed(struct.pack("<Q", len(data))) + summed(data) for data in (b"first", b"", b"x" * 300, b"last")]
 
 
-def _read_tfrecord(data):
+def read_tfrecord(data):
     records = []
     while data:
         (size,) = struct.unpack_from("<Q", data)
-        assert data[:12] == _summed(data[:8]) and len(data) >= size + 16
+        assert data[:12] == summed(data[:8]) and len(data) >= size + 16
         record, data = data[12 : size + 16], data[size + 16 :]
-        records.append({"data": record[:-4]} if record == _summed(record[:-4]) else UNREADABLE)
+        records.append({"data": record[:-4]} if record == summed(record[:-4]) else UNREADABLE)
     return records
 
 
@@ -134,9 +104,9 @@ def tfrecord(case):
         """With the right checksum, as a faulty writer would give it."""
         number = random.randrange(len(_TFRECORDS))
         at, size = sum(map(len, _TFRECORDS[:number])), damage.boundary(random, len(_TFRECORDS[number]) - 16)
-        return data[:at] + _summed(struct.pack("<Q", size % 2**64)) + data[at + 12 :]
+        return data[:at] + summed(struct.pack("<Q", size % 2**64)) + data[at + 12 :]
 
-    check(case, "a.tfrecord", b"".join(_TFRECORDS), [length], _read_tfrecord)
+    check(case, "a.tfrecord", b"".join(_TFRECORDS), [length], read_tfrecord)
 
 
 _JSONL = b"".join(b'{"text": "caf\xc3\xa9 %d", "meta": {"n": %d, "x": [1.5, null]}}\n' % (n, n) for n in range(4))
@@ -148,17 +118,11 @@ def _read_jsonl(data, chosen=lambda record: record):
 
 
 def jsonl(case):
-    def value(random, data):
-        lines = data.split(b"\n")
-        at = random.randrange(len(lines))
-        lines[at] = damage.json_value(random, lines[at])
-        return b"\n".join(lines)
-
     if case.random.random() < 0.5:
-        check(case, "a.jsonl", _JSONL, [*damage.TEXT, value, value], _read_jsonl)
+        check(case, "a.jsonl", _JSONL, damage.JSON_LINES, _read_jsonl)
     else:
         oracle = functools.partial(_read_jsonl, chosen=lambda record: {"meta.n": record["meta"]["n"]})
-        check(case, "a.jsonl", _JSONL, [*damage.TEXT, value, value], oracle, columns=["meta.n"])
+        check(case, "a.jsonl", _JSONL, damage.JSON_LINES, oracle, columns=["meta.n"])
 
 
 def parquet(case):
@@ -205,8 +169,8 @@ def csv_records(case):
 def record_cache(case):
     name, data, oracle = case.random.choice(
         [
-            ("a.tar", _archive(tarfile.PAX_FORMAT), _read_tar),
-            ("a.tfrecord", b"".join(_TFRECORDS), _read_tfrecord),
+            ("a.tar", tar_archive(tarfile.PAX_FORMAT), _read_tar),
+            ("a.tfrecord", b"".join(_TFRECORDS), read_tfrecord),
             ("a.jsonl", _JSONL, _read_jsonl),
         ]
     )

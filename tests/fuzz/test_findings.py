@@ -8,12 +8,15 @@ import json
 import struct
 import tarfile
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from array_record.python.array_record_module import ArrayRecordWriter
 
 import jaxstream as js
+from tests.fuzz.tokenizing import CONFIG, tokenizer_json
 from tests.support import ROOT, command, numbers, one_device, refused, restored, state_after
 
 GONE = object()
@@ -223,3 +226,73 @@ def test_alignments_of_another_length_are_named(tmp_path):
     (tmp_path / "links").write_text("0-0\n" * 3)
     with pytest.raises(js.DataError, match=r"3 lines of alignments for 2 sentence pairs; .*links needs one"):
         js.bucketed(corpus, corpus, batch_size=1, alignments=tmp_path / "links")
+
+
+def test_a_damaged_receipt_does_not_reach_the_manifest(tmp_path):
+    def records(stop):
+        yield from [{"text": "ten bytes."}] * 40
+        if stop:
+            raise KeyboardInterrupt
+
+    options = {"shard_bytes": 100, "workers": 1, "progress": False}
+    js.prepare(records(stop=False), tmp_path / "whole", **options)
+    with pytest.raises(KeyboardInterrupt):
+        js.prepare(records(stop=True), tmp_path / "resumed", **options)
+    receipt = next((tmp_path / "resumed").glob("*done-*"))
+    assert b'"trained_tokens": ' in receipt.read_bytes()
+    receipt.write_bytes(receipt.read_bytes().replace(b'"trained_tokens": ', b'"trained_tokens": 9'))
+    js.prepare(records(stop=False), tmp_path / "resumed", **options)
+    assert (tmp_path / "resumed/manifest.json").read_text() == (tmp_path / "whole/manifest.json").read_text()
+
+
+def test_a_folder_in_memory_can_be_read(tmp_path):
+    fsspec.filesystem("memory").pipe(f"{tmp_path}/a.bin", bytes([5, 6]))
+    assert js.open_tokens(f"memory://{tmp_path}", dtype="uint8")[0].tolist() == [5, 6]
+
+
+@pytest.mark.parametrize("cut", [True, False])
+def test_a_damaged_array_record_file_is_named(tmp_path, cut):
+    for name in "ab":
+        writer = ArrayRecordWriter(str(tmp_path / f"{name}.array_record"), "group_size:1,uncompressed")
+        writer.write(b"a record")
+        writer.close()
+    data = (tmp_path / "b.array_record").read_bytes()
+    (tmp_path / "b.array_record").write_bytes(data[:1000] if cut else data.replace(b"a record", b"damaged!"))
+    with pytest.raises(js.DataError, match=r"cannot read .*b\.array_record"):
+        list(js.records(tmp_path))
+
+
+def test_a_deeply_nested_value_can_be_read(tmp_path):
+    (tmp_path / "a.json").write_text('[{"x": ' + "[" * 400 + "]" * 400 + "}]")
+    assert str(js.records(tmp_path / "a.json")[0]["x"]).count("[") == 400
+
+
+def test_a_conversation_that_is_nested_too_deeply_is_named(tmp_path):
+    message = '{"role": "user", "content": "a", "x": ' + '{"x": ' * 700 + "0" + "}" * 701
+    (tmp_path / "a.jsonl").write_text('{"messages": [' + message + "]}")
+    options = {"messages_field": "messages", "chat_template": "{{ messages[0].content }}", "progress": False}
+    with pytest.raises(js.DataError, match=r"a\.jsonl, line 1 has a value that is nested too deeply"):
+        js.prepare(tmp_path / "a.jsonl", tmp_path / "out", **options)
+
+
+def test_a_stream_without_a_record_names_a_file(tmp_path):
+    (tmp_path / "a.csv").write_text("text\n")
+    with pytest.raises(js.DataError, match=r"no record to use in the files \(the last file read is .*a\.csv"):
+        js.stream(tmp_path / "a.csv", seed=0, streams=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "value", "message"),
+    [
+        ("tokenizer.json", ["model", "merges", 0], "a b c", "its model is malformed"),
+        ("tokenizer.json", ["added_tokens", 0, "content"], 5, "the added token 5, which is not text"),
+        ("tokenizer_config.json", ["chat_template", 0, "name"], GONE, "neither a text nor texts with names"),
+    ],
+)
+def test_a_tokenizers_wrong_value_is_named(tmp_path, name, path, value, message):
+    (tmp_path / "tokenizer.json").write_bytes(tokenizer_json())
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(CONFIG))
+    (tmp_path / name).write_text(edited((tmp_path / name).read_text(), path, value))
+    records = [{"messages": [{"role": "user", "content": "the"}, {"role": "assistant", "content": "cat"}]}]
+    with pytest.raises(ValueError, match=f"the tokenizer .*{message}"):
+        js.prepare(records, tmp_path / "out", tokenizer=tmp_path, messages_field="messages", progress=False)

@@ -12,11 +12,12 @@ from collections import Counter
 
 import pytest
 
-from tests.fuzz import records, saved, texts, tokens, unsound
+from tests.fuzz import caches, records, saved, streams, tables, texts, tokenizing, tokens, unsound
 from tests.support import start_python
 
 CASES, FIRST = int(os.environ.get("JAXSTREAM_FUZZ", 16)), int(os.environ.get("JAXSTREAM_FUZZ_SEED", 1))
-PARSERS = [parser for module in (tokens, records, saved, texts) for parser in module.PARSERS]
+MODULES = tokens, records, tables, streams, saved, caches, texts, tokenizing
+PARSERS = [parser for module in MODULES for parser in module.PARSERS]
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce a limit on memory")
 

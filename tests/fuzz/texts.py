@@ -15,12 +15,12 @@ WORDS = ["the", "caf\xe9", "5", "walk@@", "#", "\u2028"]
 SPECIAL = ("<pad>", "<bos>", "<eos>", "<unk>")
 
 
-def _lines(data):
+def lines_of(data):
     return [line.removesuffix("\r") for line in data.decode("utf-8-sig").split("\n" if b"\n" in data else "\r")]
 
 
 def _numbered(data, separator):
-    pairs = [line.rstrip().rsplit(separator, 1) for line in _lines(data) if line.strip()]
+    pairs = [line.rstrip().rsplit(separator, 1) for line in lines_of(data) if line.strip()]
     return [(token.strip(" "), int(number)) for token, number in pairs]
 
 
@@ -35,13 +35,13 @@ def _counts(data):
 
 
 def _tokens(data):
-    tokens = "\n".join(line.strip(" \t") for line in _lines(data)).rstrip("\n").split("\n")
+    tokens = "\n".join(line.strip(" \t") for line in lines_of(data)).rstrip("\n").split("\n")
     return [(token, id) for id, token in enumerate(tokens)]
 
 
 def _entries(data):
     """The first line says which kind of file it is."""
-    first = next(line for line in _lines(data) if line.strip()).strip(" \t")
+    first = next(line for line in lines_of(data) if line.strip()).strip(" \t")
     return (_ids if "\t" in first else _counts if " " in first else _tokens)(data)
 
 
@@ -84,7 +84,7 @@ def alignments(case):
     sources, targets = [3, 1, 2, 12], [2, 2, 1, 3]
 
     def oracle(data):
-        lines, rows = _lines(data), []
+        lines, rows = lines_of(data), []
         assert not "".join(lines[4:]).strip()
         for line, source, target in zip(lines[:4], sources, targets, strict=True):
             links = [[int(number) for number in re.split("[-?pP]", link)] for link in line.split()]
@@ -105,23 +105,27 @@ def alignments(case):
     case.expect(read, ["/links"], plainly(oracle, data))
 
 
-def from_csv(data):
-    """The header is the first row that has the column `text`, and may come again."""
-    rows = [row for row in csv.reader(io.StringIO(data.decode("utf-8-sig"), newline="")) if "".join(row).strip()]
+def from_csv(data, mark=","):
+    """The header is the first row that has the column `text`, and may come again. In a lone column, commas are text."""
+    rows = csv.reader(io.StringIO(data.decode("utf-8-sig"), newline=""), delimiter=mark)
+    rows = [row for row in rows if "".join(row).strip()]
     if not rows:
         return []
     first = next(number for number, row in enumerate(rows) if "text" in [name.strip().lower() for name in row])
     names = [name.strip().lower() for name in rows[first]]
+    if mark == "," and len(names) == 1 < max(map(len, rows)):
+        return from_csv(data, ";")
     return [dict(zip(names, row, strict=False)) for row in rows[first + 1 :] if row != rows[first]]
+
+
+def from_json(data):
+    if data.decode("utf-8-sig").lstrip().startswith("["):
+        return json.loads(data.decode("utf-8-sig"))
+    return [json.loads(line) for line in (line.removeprefix("\ufeff") for line in lines_of(data)) if line.strip()]
 
 
 def text_records(case):
     """`Vocabulary.build` reads as `prepare` does, and writes nothing."""
-
-    def from_json(data):
-        if data.decode("utf-8-sig").lstrip().startswith("["):
-            return json.loads(data.decode("utf-8-sig"))
-        return [json.loads(line) for line in (line.removeprefix("\ufeff") for line in _lines(data)) if line.strip()]
 
     def words(records):
         counts = Counter(word for record in records for word in record["text"].split())
