@@ -60,7 +60,7 @@ def _verdicts(rows: Node, keep: Keep, columns: Iterable[str] | None) -> Array:
     fields = FieldPass(rows, list(dict.fromkeys(names)))
     ask = partial(_ask, keep)
     first = _tried(rows, fields, keep)
-    identity = function_identity(keep)
+    identity = function_identity(keep, with_files=True)
     # Those answers are in the key too, in case the function depends on something that its identity lacks.
     return fields.results(ask, True, identity and f"filter {identity} {digest(first)}")
 

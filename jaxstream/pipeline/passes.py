@@ -172,7 +172,7 @@ def _stored_as(rows: Node) -> tuple[str, Store] | None:
 
     It is None if one of them cannot be known again, as an array in memory cannot without a pass of its own.
     """
-    functions = [function_identity(function) for function in rows.traits.functions]
+    functions = [function_identity(function, with_files=True) for function in rows.traits.functions]
     versions = []
     for source in (source for leaf in leaves(rows) for source in leaf.traits.sources):
         if None in functions or source.record_files is None:

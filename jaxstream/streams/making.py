@@ -59,7 +59,8 @@ class Maker(ABC):
 
     def identities(self) -> list[str | None]:
         """Returns texts that change whenever the results might, with None for a part of which nothing can tell."""
-        return [function_identity(function) for function in (self.where, self.map, self.random_map)]
+        functions = (self.where, self.map, self.random_map)
+        return [function_identity(function, with_files=True) for function in functions]
 
     def make(self, block: RecordBlock, keys: Callable[[list[int]], Array]) -> Made:
         """`keys` gives the seeds of the generators of the records with these numbers."""

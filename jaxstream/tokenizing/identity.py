@@ -14,12 +14,14 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(Ellipsis))
+_FEW = 256  # A collection of more values is data, and is not searched for the names of files.
 # Python or its libraries put these in a class, and some differ from run to run.
 _OF_EVERY_CLASS = {
     *("__annotations_cache__", "__dict__", "__doc__", "__firstlineno__", "__module__", "__slotnames__"),
@@ -27,12 +29,20 @@ _OF_EVERY_CLASS = {
 }
 
 
-def function_identity(function: Any) -> str | None:
-    """Returns a hash that is the same in every process, or None if the function uses what cannot be pickled."""
+def function_identity(function: Any, *, with_files: bool = False) -> str | None:
+    """Returns a hash that is the same in every process, or None if the function uses what cannot be pickled.
+
+    `with_files` adds the size and time of each local file that the function names, such as a blocklist. That is for
+    the key of a cache, where a file that the function only writes to costs no more than a miss.
+    """
+    hasher = _Hasher()
     try:
-        return _Hasher().hash_of(function)
+        identity = hasher.hash_of(function)
     except Exception:  # An object may refuse to be pickled with any error.
         return None
+    files = sorted(filter(os.path.isfile, hasher.names)) if with_files else []
+    versions = [(file, os.path.getsize(file), os.path.getmtime(file)) for file in files]
+    return hasher.hash_of((identity, versions)) if versions else identity
 
 
 def _is_installed(file: str | None) -> bool:
@@ -80,6 +90,7 @@ def _is_users_package(name: str) -> bool:
 class _Hasher:
     def __init__(self) -> None:
         self._hashes: dict[int, tuple[Any, str]] = {}  # Each object is kept, so that no other gets its id.
+        self.names: set[str] = set()  # The strings and paths that might name files.
 
     def hash_of(self, value: Any) -> str:
         if type(value) in _PLAIN:
@@ -87,7 +98,10 @@ class _Hasher:
         if id(value) not in self._hashes:
             self._hashes[id(value)] = (value, "itself")
             state = hashlib.sha256(type(value).__name__.encode())
+            is_data = type(value) in (list, tuple, dict, set, frozenset) and len(value) > _FEW
             for part in self._parts(value):
+                if isinstance(part, str | PurePath) and not is_data:
+                    self.names.add(str(part))
                 state.update(self.hash_of(part).encode("utf-8", "surrogatepass") + b",")
             self._hashes[id(value)] = (value, state.hexdigest())
         return self._hashes[id(value)][1]

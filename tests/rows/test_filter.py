@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -105,6 +106,19 @@ def test_the_pass_decodes_its_columns_once_and_is_cached(shuffled, tmp_path, dec
     write(tmp_path, np.where(X == 200, 333, X))
     os.utime(path, (1, 1))
     assert kept(below(301)) == 300
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_the_cache_sees_a_file_that_the_function_reads(tmp_path, kind):
+    blocklist = kind(tmp_path / "blocked.json")
+    rows = js.records(write(tmp_path))
+
+    def is_allowed(columns):
+        return ~np.isin(columns["x"], json.loads(Path(blocklist).read_text()))
+
+    for blocked in ([300], [300, 301, 399]):
+        Path(blocklist).write_text(json.dumps(blocked))
+        assert len(rows.filter(is_allowed, columns=["x"])) == 400 - len(blocked)
 
 
 def test_a_pass_over_shuffled_rows_goes_through_the_file_in_order(tmp_path, decoded, caplog):
