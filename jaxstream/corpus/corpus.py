@@ -139,8 +139,8 @@ class Corpus:
         No token is copied, and each part keeps this corpus's order.
 
         A random split depends only on the seed, the weights and the number of documents. So split before you select,
-        and the held-out part stays the same while you try selections. With no seed, each part numbers its documents
-        from 0. To keep their numbers, use `select(range(start, stop))`.
+        and the held-out part stays the same while you try selections. If a whole corpus is split with no seed, each
+        part numbers its documents from 0. To keep their numbers, use `select(range(start, stop))`.
 
         Args:
             weights: The parts' relative numbers of documents, such as `[99, 1]`.

@@ -50,10 +50,10 @@ def open_tokens(
     they read, and anything else that needs the documents first scans all the tokens. A datatrove `.ds.loss` file is a
     loss mask, and Dolma's `.csv.gz` gives the documents.
 
-    With `column`, uncompressed Arrow files are read in place, and so is a `Dataset` that was not filtered, shuffled or
-    sliced. Other ids are copied to the cache, which takes up to 4 bytes a token, 1 more for a loss mask, and 8 a
-    document. A token is trained on if all the columns of labels agree. Beside `chosen_input_ids`, they are called
-    `chosen_labels` and so on.
+    With `column`, uncompressed Arrow files are read in place, and so is a `Dataset` on disk that was not filtered,
+    shuffled, sliced or renamed. Other ids are copied to the cache, which takes up to 4 bytes a token, 1 more for a loss
+    mask, and 8 a document. A token is trained on if all the columns of labels agree. Beside `chosen_input_ids`, they
+    are called `chosen_labels` and so on.
 
     If a local file is overwritten in place, any step that is read more than a second later raises `DataError`. Within
     that second a step may hold the new bytes, or the process may die of SIGBUS. It does no harm to remove a file that

@@ -187,7 +187,8 @@ class Batches(Definition):
     def skip(self, steps: range | Iterable[int | range]) -> "Batches":
         """Returns batches without some steps. The later steps move up, and keep their order.
 
-        A saved state still restores if the steps that are skipped all lie ahead of it.
+        A saved state still restores if the steps that are skipped all lie ahead of it. A schedule or a stage that comes
+        before this call in the definition counts the skipped steps too.
 
         Args:
             steps: A range of steps, or a list of steps and ranges. They count as these batches do, after any earlier

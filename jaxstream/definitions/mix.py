@@ -52,7 +52,7 @@ def mix(
             sources are batches.
         stop: `"first"` ends the mixture when a source would run out, and `"all"` goes on with the others.
         seed: Without one the pattern is regular, so a source can keep landing on the same host. A seed shuffles the
-            pattern within blocks of 4,096, and the bound of 2 then holds at the ends of blocks.
+            pattern within each 4,096 rows, and the bound of 2 then holds at the end of each.
         schedule: Later weights, as `{first step: weights}`. A source that an entry leaves out weighs 0 in its period.
         batch_size: A `schedule` over rows needs this to turn its steps into rows. Give the `size` that `batch` will
             get, or 1 for a schedule that counts rows.

@@ -134,8 +134,9 @@ class Rows(Definition):
         """Returns the rows where `keep` is true, in their own order.
 
         They are chosen once, by this call, and each takes 8 bytes on every host. For a function that takes one pass,
-        which is cached if the rows come from record files. The rows keep their groups for `shuffle_blocks`, and
-        `explain` and `find` go on naming the original records. They must be finite, so filter before `repeat`.
+        which is cached if the rows come from record files, until those, the function, or a value or local file that it
+        names changes. The rows keep their groups for `shuffle_blocks`, and `explain` and `find` go on naming the
+        original records. They must be finite, so filter before `repeat`.
 
         Args:
             keep: A boolean for each row, or a function that takes a dict with an array for each field, of many rows
@@ -157,9 +158,9 @@ class Rows(Definition):
         """Cuts the rows into parts, such as one for training and one for validation.
 
         Each part holds the same rows in every epoch. After a shuffle, those are a random share of the rows, and come in
-        a new order in each epoch. No two parts may share a record or a document. So a split after `repeat`, or of
-        shuffled windows, is refused, and a later part of `sequences` leaves out the rows that overlap the part before.
-        To hold documents out, use `Corpus.split`.
+        a new order in each epoch. No two parts may share a record or a document, except the one at the cut between
+        unshuffled windows. So a split after `repeat`, or of shuffled windows, is refused, and a later part of
+        `sequences` leaves out the rows that overlap the part before. To hold documents out, use `Corpus.split`.
 
         Args:
             weights: The relative sizes of the parts, such as `[9, 1]`.

@@ -58,12 +58,13 @@ def packed(
       so it suits very large and remote corpora. A few documents are cut to fit. Follow it with `shuffle_blocks`.
     - With `target`, rows hold sentence pairs for an encoder and a decoder. The first call caches 8 bytes a pair.
 
-    A document of fewer than two tokens has no target, so it is in no row. With `max_segments`, the rows are planned
-    again at each call, which can take seconds if the bound is tight.
+    A document with no target, as one of a single token has none under `shift`, is in no row. With `max_segments`, the
+    rows are planned again at each call, which can take seconds if the bound is tight.
 
-    Each block has one row's worth of spare slots, and a row that gets no document is a filler row. A document keeps its
-    neighbours from epoch to epoch, and one of more than 64 rows is also cut where a block ends. Past 16 blocks, `fill`
-    is an estimate. Documents that share a segment attend to each other, and their `positions` count on.
+    With `block`, each block has one row's worth of spare slots, and a row that gets no document is a filler row. A
+    document keeps its neighbours from epoch to epoch, and one of more than 64 rows is also cut where a block ends. Past
+    16 blocks, `fill` is an estimate. Documents that share a segment attend to each other, and their `positions` count
+    on.
 
     Args:
         corpus: The documents, or a `stream` that has a tokenizer. With `target`, these are the source sentences.

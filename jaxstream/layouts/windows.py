@@ -40,7 +40,7 @@ def windows(
     max_segments: int | None = None,
     shift: bool = True,
 ) -> MeasuredRows:
-    """Lays the documents end to end, and cuts that stream into rows of `seq_len` tokens.
+    """Lays the documents end to end, and cuts the result into rows of `seq_len` tokens.
 
     In an epoch, every token but the very first is a target exactly once, and only the last row has padding. A cut may
     fall anywhere in a document. The rows come in the corpus's order, so shuffle them for training. There is no index

@@ -250,6 +250,8 @@ class Vocabulary:
     def morphemes(self, separator: str) -> "Morphemes":
         """Splits every token into morphemes, for a model that embeds a word as the mean of its parts.
 
+        An unknown word has one unknown part, so build the vocabulary without `min_count` or `max_size`.
+
         Args:
             separator: The text that stands between a token's morphemes, such as `"|"` in `"walk|ed"`.
 

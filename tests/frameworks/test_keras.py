@@ -1,11 +1,13 @@
 """Keras 3 on JAX, against NumPy and against Keras itself on arrays."""
 
 import os
+import re
 
 import numpy as np
 import pytest
 
 import jaxstream as js
+from tests.support import ROOT
 
 os.environ["KERAS_BACKEND"] = "jax"
 keras = pytest.importorskip("keras", reason="run `make frameworks`")
@@ -49,6 +51,16 @@ def test_keras_fits_and_evaluates_with_filler_rows_weighing_nothing():
         np.testing.assert_allclose(ours, theirs, rtol=1e-5)
     np.testing.assert_allclose([*run.history["val_mae"], final["mae"]], [*errors, errors[-1]], rtol=1e-5)
     assert errors[-1] < errors[0] / 2
+
+
+def test_the_manuals_recipe_learns():
+    section = (ROOT / "docs/frameworks.md").read_text().partition("## Keras")[2]
+    rows = js.records({"x": X, "y": Y})
+    model = linear()
+    before = error_of(model)
+    names = {"batches": rows.shuffle(0).repeat().batch(8), "held_out": rows.batch(8)}
+    exec(re.search(r"(?s)```py\n(.*?)```", section)[1], {"js": js, "keras": keras, "model": model, **names})
+    assert model.optimizer.iterations == 90 and error_of(model) < before / 2
 
 
 def test_keras_takes_an_endless_loader_as_a_generator():
