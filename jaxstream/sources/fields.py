@@ -212,7 +212,10 @@ def detached(value: Any) -> Any:
     if kind in _SCALARS:
         return value
     if kind is dict:
-        return {name: detached(part) for name, part in value.items()}
+        copied = {}
+        for name, part in value.items():  # On Python 3.11, a comprehension would halve the depth that can be copied.
+            copied[name] = detached(part)
+        return copied
     if kind is list or kind is tuple:
         return kind(value if _SCALARS.issuperset(map(type, value)) else map(detached, value))
     if kind is np.ndarray or kind is np.memmap:

@@ -69,6 +69,7 @@ class HuggingFace(Tokenizer):
         self._affixes = [model.get(key) or "" for key in ("continuing_subword_prefix", "end_of_word_suffix")]
         self._added = [token["content"] for token in added]
         self._special = {token["content"]: token["id"] for token in added if token.get("special")}
+        self._special.pop("", None)  # The library passes over an empty one too.
         self.prefix, self.suffix = frame_of(described.get("post_processor"))
         self._find_roles(declared, config)
         # Special tokens answer to these names alone, which no text holds. The ids do not depend on them.
@@ -156,7 +157,9 @@ class HuggingFace(Tokenizer):
                 tokenizer.truncation = None  # The file's own would cut documents.
                 tokenizer.padding = None
                 return tokenizer.compile()
-        except Exception as error:  # The library raises plain Exception.
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # The library raises plain Exception, and its panics are not even that.
             raise ValueError(f"cannot load the tokenizer {self.name}: {error}") from error
         tokenizer.no_truncation()
         tokenizer.no_padding()

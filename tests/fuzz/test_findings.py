@@ -263,8 +263,8 @@ def test_a_damaged_array_record_file_is_named(tmp_path, cut):
 
 
 def test_a_deeply_nested_value_can_be_read(tmp_path):
-    (tmp_path / "a.json").write_text('[{"x": ' + "[" * 400 + "]" * 400 + "}]")
-    assert str(js.records(tmp_path / "a.json")[0]["x"]).count("[") == 400
+    (tmp_path / "a.json").write_text("[" + '{"x": ' * 701 + "0" + "}" * 701 + "]")
+    assert str(js.records(tmp_path / "a.json")[0]["x"]).count("{") == 700
 
 
 def test_a_conversation_that_is_nested_too_deeply_is_named(tmp_path):
@@ -285,6 +285,7 @@ def test_a_stream_without_a_record_names_a_file(tmp_path):
     ("name", "path", "value", "message"),
     [
         ("tokenizer.json", ["model", "merges", 0], "a b c", "its model is malformed"),
+        ("tokenizer.json", ["model", "continuing_subword_prefix"], "long", "tokenizer.json: "),
         ("tokenizer.json", ["added_tokens", 0, "content"], 5, "the added token 5, which is not text"),
         ("tokenizer_config.json", ["chat_template", 0, "name"], GONE, "neither a text nor texts with names"),
     ],
@@ -296,3 +297,11 @@ def test_a_tokenizers_wrong_value_is_named(tmp_path, name, path, value, message)
     records = [{"messages": [{"role": "user", "content": "the"}, {"role": "assistant", "content": "cat"}]}]
     with pytest.raises(ValueError, match=f"the tokenizer .*{message}"):
         js.prepare(records, tmp_path / "out", tokenizer=tmp_path, messages_field="messages", progress=False)
+
+
+def test_an_empty_special_token_is_passed_over(tmp_path):
+    config = {**CONFIG, "added_tokens_decoder": {"13": {"content": "", "special": True}}}
+    (tmp_path / "tokenizer.json").write_bytes(tokenizer_json())
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    corpus = js.prepare([{"text": "the cat"}], tmp_path / "out", tokenizer=tmp_path, progress=False)
+    assert corpus[0].tolist() == [0, 12, 10, 1]

@@ -107,7 +107,7 @@ def alignments(case):
 
 def from_csv(data, mark=","):
     """The header is the first row that has the column `text`, and may come again. In a lone column, commas are text."""
-    rows = csv.reader(io.StringIO(data.decode("utf-8-sig"), newline=""), delimiter=mark)
+    rows = csv.reader(io.StringIO(data.decode("utf-8-sig").replace("\r\n", "\n"), newline=""), delimiter=mark)
     rows = [row for row in rows if "".join(row).strip()]
     if not rows:
         return []
@@ -128,12 +128,13 @@ def text_records(case):
     """`Vocabulary.build` reads as `prepare` does, and writes nothing."""
 
     def words(records):
-        counts = Counter(word for record in records for word in record["text"].split())
+        """Only ASCII's spaces part them."""
+        counts = Counter(word.decode() for record in records for word in record["text"].encode().split())
         return [*SPECIAL, *sorted(counts, key=lambda word: (-counts[word], word))]
 
     def built():
         vocabulary = js.Vocabulary.build(case.folder / name, fields=("text",))
-        return vocabulary.decode(range(len(vocabulary))).split()
+        return [vocabulary.token_of(id) for id in range(len(vocabulary))]
 
     records = [{"id": 1, "text": "the caf\xe9"}, {"id": 22, "text": 'the "end", at last'}]
     name, sound, ways, oracle = case.random.choice(
