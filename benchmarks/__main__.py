@@ -40,13 +40,13 @@ def accelerator(folder: Path, rounds: int) -> Iterator[Result]:
 WORKLOADS = {
     run.__name__: run
     for run in (
-        *(throughput.headline, throughput.local_shards, devices.devices, throughput.windows, throughput.packed),
-        *(throughput.threads, smallsteps.small_step, devices.first_batch, release.release),
+        *(throughput.headline, throughput.local_shards, devices.devices),
+        *(smallsteps.small_step, devices.first_batch, release.release),
         *(throughput.buckets, throughput.mixture, throughput.records, throughput.sampler, images.images),
         *(views.selection, views.views, ragged.pairs, ragged.widths, ragged.sequences),
         *(tables.tables, tables.filters, arrays.chunked, arrays.offsets, arrays.graphs),
         *(latency.share, latency.stall, latency.restart, latency.cold, latency.edits),
-        *(remote.remote, remote.quality, streaming.shards, streaming.shared, streaming.litdata, images.remote_images),
+        *(remote.remote, remote.quality, streaming.shards, streaming.shared, images.remote_images),
         *(mixtures.mixture_30, mixtures.mixture_300),
         *(prepare.prepare, prepare.conversations, raw.raw, raw.raw_starts, scale.scale, accelerator),
     )

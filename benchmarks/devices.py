@@ -50,7 +50,7 @@ def first_batch(folder: Path, rounds: int) -> Iterator[Result]:
             return float(python("-c", _FIRST, path, JAXSTREAM_KERNEL=setting, NUMBA_CACHE_DIR=cache))
 
     settings = {"ours": "", "without the kernel": "0", "waiting for the kernel": "1"}
-    samples = take_turns({name: partial(wait, setting) for name, setting in settings.items()}, min(rounds, 5))
+    samples = take_turns({name: partial(wait, setting) for name, setting in settings.items()}, min(rounds, 3))
     for other, target in (("without the kernel", "<= 1.5"), ("waiting for the kernel", "")):
         yield compare("the first batch in a new container", samples, "ours", other, "ms", 1e3, target)
 

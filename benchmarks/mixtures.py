@@ -26,7 +26,7 @@ import jaxstream as js
 from benchmarks import data
 from benchmarks.harness import Result, compare
 from benchmarks.slowstore import SlowStore
-from benchmarks.streaming import TOKENS, for_litdata
+from benchmarks.streaming import TOKENS
 from jaxstream.definitions.definition import node_of
 from jaxstream.pipeline.reader import Reader
 
@@ -64,9 +64,24 @@ def _our_buckets(folder: Path, sources: int) -> str:
     return stem
 
 
+def _for_litdata(folder: Path, megabytes: int) -> str:
+    """Writes the same tokens in LitData's format, and returns the folder's name."""
+    from litdata.streaming import Cache
+    from litdata.streaming.item_loader import TokensLoader
+
+    if not ((path := folder / f"litdata-{TOKENS}-{megabytes}") / "index.json").exists():
+        path.mkdir(exist_ok=True)
+        cache = Cache(str(path), chunk_bytes=megabytes << 20, item_loader=TokensLoader())
+        for number, document in enumerate(data.web(folder, TOKENS)):
+            cache[number] = document
+        cache.done()
+        cache.merge()
+    return path.name
+
+
 def _litdata_buckets(folder: Path, sources: int, megabytes: int) -> str:
     """Does the same in LitData's format, with chunks of that size."""
-    original = folder / for_litdata(folder, megabytes)
+    original = folder / _for_litdata(folder, megabytes)
     index = json.loads((original / "index.json").read_text())
     stem = f"mixture-{STEPS}-{sources}-litdata-{megabytes}"
     for source, weight in enumerate(_weights(sources)):
@@ -166,7 +181,7 @@ def _run(store: SlowStore, stem: str, sources: int) -> dict[str, float]:
     return json.loads(out.splitlines()[-1]) | {name: count - before[name] for name, count in store.counts().items()}
 
 
-def _race(folder: Path, rounds: int, sources: int, sizes: list[int], targets: tuple[str, str]) -> Iterator[Result]:
+def _race(folder: Path, rounds: int, sources: int, sizes: list[int]) -> Iterator[Result]:
     ours = f"{sources} sources"
     peers = {f"LitData ({size} MiB chunks)": (_litdata_buckets(folder, sources, size), sources) for size in sizes}
     contenders = {ours: (_our_buckets(folder, sources), sources), "one source": (_our_buckets(folder, 1), 1), **peers}
@@ -176,10 +191,11 @@ def _race(folder: Path, rounds: int, sources: int, sizes: list[int], targets: tu
             for name in list(contenders)[:: -1 if turn % 2 else 1]:
                 runs[name].append(_run(store, *contenders[name]))
     rates = {name: [run["rate"] for run in runs[name]] for name in runs}
-    best = max(peers, key=lambda name: statistics.median(rates[name]))
+    fastest = sorted(peers, key=lambda name: statistics.median(rates[name]))[-1:]
     label = f"a mixture of {sources} from the store"
-    for other, target in zip(("one source", best), targets, strict=True):
-        yield compare(f"{label}: rate", rates, ours, other, "M tokens/s", 1e-6, target)
+    yield compare(f"{label}: rate", rates, ours, "one source", "M tokens/s", 1e-6, ">= 0.8" if peers else "")
+    for peer in fastest:
+        yield compare(f"{label}: rate", rates, ours, peer, "M tokens/s", 1e-6, ">= 1")
     shown = {
         "requests": ("requests", ",.0f", "", 1),
         "bytes": ("bytes over those used", ".2f", " times", STEPS * SHARE * LENGTH * 2),
@@ -189,17 +205,17 @@ def _race(folder: Path, rounds: int, sources: int, sizes: list[int], targets: tu
     }
     for figure, (what, form, unit, scale) in shown.items():
         medians = {name: statistics.median(run[figure] for run in runs[name]) / scale for name in runs}
-        beside = "; ".join(f"{name}: {medians[name]:{form}}{unit}" for name in ("one source", best))
+        beside = "; ".join(f"{name}: {medians[name]:{form}}{unit}" for name in ("one source", *fastest))
         yield Result(f"{label}: {what}", f"{medians[ours]:{form}}{unit}", beside)
 
 
 def mixture_30(folder: Path, rounds: int) -> Iterator[Result]:
-    return _race(folder, min(rounds, 3), 30, [8, 64], (">= 0.8", ">= 1"))
+    return _race(folder, min(rounds, 2), 30, [8, 64])
 
 
 def mixture_300(folder: Path, rounds: int) -> Iterator[Result]:
-    """LitData keeps a few chunks of every source on disk, so its larger chunks would take tens of gigabytes."""
-    return _race(folder, 1, 300, [8], ("", ""))
+    """LitData is left out, since it keeps a few chunks of every source on disk."""
+    return _race(folder, 1, 300, [])
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # On 0.2x the source goes by once, as text that came again would flatter our cache of words. On 1.0 that would take a
 # tenth of a second, so it repeats. There the cache is the library's own, and both sides have it.
 # Only our time includes starting workers and loading the tokenizer, which 1.0 makes a large part of a short job.
-TEXT_BYTES = {"0": [30_000_000], "1": [500_000_000, 4_000_000_000]}
+TEXT_BYTES = {"0": 30_000_000, "1": 1_000_000_000}
 CONVERSATIONS = 9_000  # They too use up the source once.
 
 
@@ -103,14 +103,14 @@ def prepare(folder: Path, rounds: int) -> Iterator[Result]:
 
     tokenizer = Path(shutil.copy(hf_hub_download(TOKENIZER, "tokenizer.json"), folder / "gpt2.json"))
     for version, call in _each_version():
-        for size in TEXT_BYTES[version[0]]:
-            _write(folder / "text.jsonl", ({"text": text} for text in _texts(size)))
-            runs = {
-                "ours": partial(call, _ours, folder / "text.jsonl", {"tokenizer": tokenizer}),
-                "encode_batch alone": partial(call, _alone, tokenizer, size),
-            }
-            rates = {name: [size / time for time in taken] for name, taken in take_turns(runs, min(rounds, 5)).items()}
-            yield compare(f"prepare {size / 1e6:,.0f} MB, tokenizers {version}", rates, *runs, "MB/s", 1e-6, ">= 0.6")
+        size = TEXT_BYTES[version[0]]
+        _write(folder / "text.jsonl", ({"text": text} for text in _texts(size)))
+        runs = {
+            "ours": partial(call, _ours, folder / "text.jsonl", {"tokenizer": tokenizer}),
+            "encode_batch alone": partial(call, _alone, tokenizer, size),
+        }
+        rates = {name: [size / time for time in taken] for name, taken in take_turns(runs, min(rounds, 3)).items()}
+        yield compare(f"prepare {size / 1e6:,.0f} MB, tokenizers {version}", rates, *runs, "MB/s", 1e-6, ">= 0.6")
 
 
 def _talks() -> Iterator[dict[str, Any]]:

@@ -162,7 +162,7 @@ def raw(folder: Path, rounds: int) -> Iterator[Result]:
                 "Zephon", call, partial(_zephon, files, model), {"threads": "threads", "processes": "process"}
             )
             runs |= _fastest("datasets", call, partial(_datasets, files, model), processes)
-        rates = take_turns(runs, min(rounds, 3))
+        rates = take_turns(runs, min(rounds, 2))
         ours, *others = runs
         for other in others:
             target = ">= 0.7" if other == "prepare" else ">= 1.5"

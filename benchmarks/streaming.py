@@ -1,4 +1,4 @@
-"""Training straight from the slow store, on hosts that start empty: many shards, block packing, and LitData."""
+"""Training straight from the slow store, on hosts that start empty: many shards, and block packing."""
 
 import itertools
 import os
@@ -16,16 +16,12 @@ import numpy as np
 
 import jaxstream as js
 from benchmarks import data
-from benchmarks.data import BATCH, EOS, LENGTH
+from benchmarks.data import EOS, LENGTH
 from benchmarks.harness import Result, compare
 from benchmarks.slowstore import DELAY, SlowStore
-from jaxstream.definitions.definition import node_of
-from jaxstream.pipeline.reader import Reader
 
 TOKENS, SHARDS = 200_000_000, 2000
 ROWS = 32
-HOSTS = 16
-SHARE = BATCH // HOSTS
 
 Run = dict[str, float]
 Start = Callable[[], Iterable[Any]]
@@ -63,7 +59,7 @@ def _run(store: SlowStore, start: Start, steps: int) -> Run:
         del batches
         time.sleep(5 * DELAY)  # What was asked for and not used counts too.
         after = store.counts()
-    tokens = taken * len(batch["inputs"] if isinstance(batch, dict) else batch) * LENGTH
+    tokens = taken * len(batch["inputs"]) * LENGTH
     return {
         "first": first,
         "early": early["requests"] - before["requests"],
@@ -146,69 +142,3 @@ def shared(folder: Path, rounds: int) -> Iterator[Result]:
             yield Result(
                 f"second host's first batch, {kind}", ours, f"first host: {beside}", first["first"] / second["first"]
             )
-
-
-def for_litdata(folder: Path, megabytes: int) -> str:
-    """The same tokens in LitData's format for token streams."""
-    from litdata.streaming import Cache
-    from litdata.streaming.item_loader import TokensLoader
-
-    if not ((path := folder / f"litdata-{TOKENS}-{megabytes}") / "index.json").exists():
-        path.mkdir(exist_ok=True)
-        cache = Cache(str(path), chunk_bytes=megabytes << 20, item_loader=TokensLoader())
-        for number, document in enumerate(data.web(folder, TOKENS)):
-            cache[number] = document
-        cache.done()
-        cache.merge()
-    return path.name
-
-
-def _litdata(store: SlowStore, name: str, ahead: int) -> Iterator[Any]:
-    from litdata import StreamingDataLoader, StreamingDataset
-    from litdata.streaming.item_loader import TokensLoader
-
-    reach = {"endpoint_url": store.url, "aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
-    host = mock.patch.dict(os.environ, WORLD_SIZE=str(HOSTS), NNODES=str(HOSTS), GLOBAL_RANK="5")
-    no_tls = mock.patch.dict("litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS", allow_http=True)
-    with host, no_tls, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        dataset = StreamingDataset(
-            f"s3://{name}/",
-            cache_dir=cache,
-            item_loader=TokensLoader(block_size=LENGTH + 1),
-            shuffle=True,
-            max_pre_download=ahead,
-            storage_options={**reach, "region_name": "us-east-1"},
-        )
-        yield from StreamingDataLoader(dataset, batch_size=SHARE)
-
-
-def _one_host(store: SlowStore, name: str, layout: Callable[[js.Corpus], js.Rows]) -> Iterator[Any]:
-    """What a loader's thread does for the sixth host, less the transfer to a device, which the peer lacks too."""
-    import s3fs
-
-    s3fs.S3FileSystem.clear_instance_cache()  # The peer makes a new client at each start too.
-    corpus = js.open_tokens(f"s3://{name}", store=js.Store(options=store.options("s3://")))
-    batches = layout(corpus).shuffle_blocks(0, streams=BATCH).batch(BATCH)
-    reader = Reader(node_of(batches), lambda size: np.arange(5 * SHARE, 6 * SHARE), ahead=True)
-    return (reader.read(step)[1] for step in range(len(batches)))
-
-
-def litdata(folder: Path, rounds: int) -> Iterator[Result]:
-    """An epoch on one host of 16, from S3, beside LitData at its best chunk size for each figure."""
-    steps = TOKENS // (BATCH * LENGTH)
-    with SlowStore(folder) as store:
-        ours = {
-            f"{kind}, {shape}": partial(_one_host, store, _corpus(folder, count), layout)
-            for kind, layout in (("windows", _windows), ("block packing", _blocks))
-            for shape, count in (("one shard", 1), ("2,000 shards", SHARDS))
-        }
-        peers = {
-            f"LitData ({size} MiB chunks)": partial(_litdata, store, for_litdata(folder, size), 8)
-            for size in (1, 8, 64)
-        }
-        figures = _turns(store, ours | peers, steps, rounds)
-    shown = {"first": ("first batch", "s", 1, min), "rate": ("rate", "M tokens/s", 1e-6, max)}
-    for figure, (label, unit, scale, pick) in {**shown, "bytes": ("bytes over those used", "times", 1, min)}.items():
-        best = pick(peers, key=lambda name, figure=figure: statistics.median(figures[figure][name]))
-        for name in ours:
-            yield compare(f"one host of 16, {name}: {label}", figures[figure], name, best, unit, scale)

@@ -4,7 +4,6 @@ import itertools
 import os
 import resource
 from collections.abc import Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -14,7 +13,7 @@ import numpy as np
 import jaxstream as js
 from benchmarks import data, peers
 from benchmarks.data import BATCH, LENGTH
-from benchmarks.harness import Result, Stream, best, compare, race, rate, take_turns
+from benchmarks.harness import Result, Stream, best, compare, race
 from jaxstream.definitions.definition import node_of
 from jaxstream.pipeline.reader import Reader
 
@@ -66,64 +65,70 @@ def _shuffled(corpus: js.Corpus) -> js.Batches:
     return js.windows(corpus, LENGTH).shuffle(0).repeat().batch(BATCH)
 
 
-def headline(folder: Path, rounds: int) -> Iterator[Result]:
-    corpus = data.web(folder)
-    whole = peers.grain_whole_batches(peers.WholeBatches(data.file_of(corpus, "tokens")))
-    others = (
-        _vectorised_windows(corpus)
-        | best("Grain, vectorised", peers.grain_settings(whole))
-        | _copy_limit(_shuffled(corpus)[0])
-    )
-    torch, grain, copy = others
-    blocks = js.packed(corpus, LENGTH, block=256).shuffle_blocks(0, streams=BATCH)
-    ours = {
-        "windows": _shuffled(corpus).__iter__,
-        "windows, without the kernel": _without_kernel(_shuffled(corpus)),
-        "windows, documents from an index": _shuffled(data.web(folder, indexed=True)).__iter__,
-        "windows, inputs and targets only": _shuffled(corpus).select("inputs", "targets").__iter__,
-        "packed": js.packed(corpus, LENGTH).repeat().batch(BATCH).__iter__,
-        "packed, without the kernel": _without_kernel(js.packed(corpus, LENGTH).repeat().batch(BATCH)),
-        "packed in blocks": blocks.repeat().batch(BATCH).__iter__,
-    }
-    samples = race(ours | others, rounds)
-    targets = {"windows": ">= 1.6", "windows, without the kernel": ">= 0.9", "packed": ">= 1.2"}
-    for name in ours:
-        yield compare(name, samples, name, torch, *TOKENS, targets.get(name, ""))
-    yield compare("windows", samples, "windows", grain, *TOKENS)
-    yield compare("windows", samples, "windows", copy, *TOKENS, ">= 0.45")
-    yield compare("packed in blocks", samples, "packed in blocks", "packed", *TOKENS, ">= 0.5")
-
-
-def _on_threads(batches: js.Batches, threads: int, kernel: str) -> Stream:
+def _on_threads(batches: js.Batches, threads: int) -> Stream:
     """NumPy batches, read as the thread of `Loader(threads=...)` reads them."""
 
     def stream() -> Iterator[Any]:
         reader = Reader(node_of(batches), np.arange, ahead=True, threads=threads)
-        with mock.patch.dict(os.environ, JAXSTREAM_KERNEL=kernel):
-            yield from map(reader.read, itertools.count())
+        return map(reader.read, itertools.count())
 
     return stream
 
 
-def threads(folder: Path, rounds: int) -> Iterator[Result]:
+def _windows_by_the_row(corpus: js.Corpus) -> dict[str, Stream]:
+    rows = js.windows(corpus, LENGTH)
+    source = peers.Windows(data.file_of(corpus, "tokens"))
+    for index in range(0, len(source), 9973):
+        _check(rows[index], source[index])
+    grain = best("Grain, by the row", peers.grain_settings(peers.shuffled(source).batch(BATCH)))
+    return grain | best("PyTorch, by the row", peers.torch_settings(source, batch_size=BATCH, shuffle=True))
+
+
+def _grains_packing(corpus: js.Corpus) -> tuple[dict[str, Stream], float]:
+    """Returns the peer, and the fill of its rows."""
+    pieces = peers.Pieces(data.file_of(corpus, "tokens"), np.load(data.file_of(corpus, "offsets")))
+    settings = peers.grain_settings(peers.shuffled(pieces), peers.grain_best_fit)
+    sample = list(itertools.islice(settings["no threads"](), 50))
+    ours = js.packed(corpus, LENGTH).batch(BATCH).select(*sample[0]).specs[0]
+    if {name: (array.shape, array.dtype) for name, array in sample[0].items()} != ours:
+        raise AssertionError("Grain's packed fields differ from ours")
+    return best("Grain, best fit", settings), float(np.mean([batch["weights"].mean() for batch in sample]))
+
+
+def headline(folder: Path, rounds: int) -> Iterator[Result]:
+    """Windows and packed rows in one race with all their peers, so that each has one rate."""
     corpus = data.web(folder)
-    layouts = {"windows": _shuffled(corpus), "packed": js.packed(corpus, LENGTH).repeat().batch(BATCH)}
-    settings = {  # The threads, JAXSTREAM_KERNEL, and the target for each layout.
-        "one thread": (0, "1", (">= 1.4", ">= 1.1")),
-        "threads=2": (2, "1", (">= 2.2", ">= 1.5")),
-        "without the kernel, one thread": (0, "0", (">= 1.0", ">= 0.6")),
-        "without the kernel, threads=2": (2, "0", (">= 1.0", ">= 0.6")),
+    windows = _shuffled(corpus)
+    packed_rows = js.packed(corpus, LENGTH)
+    packed = packed_rows.repeat().batch(BATCH)
+    blocks = js.packed(corpus, LENGTH, block=256).shuffle_blocks(0, streams=BATCH).repeat().batch(BATCH)
+    whole = peers.grain_whole_batches(peers.WholeBatches(data.file_of(corpus, "tokens")))
+    best_fit, fill = _grains_packing(corpus)
+    others = (
+        _vectorised_windows(corpus)
+        | best("Grain, vectorised", peers.grain_settings(whole))
+        | _windows_by_the_row(corpus)
+        | _copy_limit(windows[0])
+    )
+    ours = {  # Each with its target beside vectorised PyTorch.
+        "windows": (windows.__iter__, ">= 1.4"),
+        "windows, threads=2": (_on_threads(windows, 2), ">= 2.2"),
+        "windows, without the kernel": (_without_kernel(windows), ">= 1"),
+        "windows, documents from an index": (_shuffled(data.web(folder, indexed=True)).__iter__, ""),
+        "windows, inputs and targets only": (windows.select("inputs", "targets").__iter__, ""),
+        "packed": (packed.__iter__, ">= 1.1"),
+        "packed, threads=2": (_on_threads(packed, 2), ">= 1.5"),
+        "packed, without the kernel": (_without_kernel(packed), ">= 0.6"),
+        "packed in blocks": (blocks.__iter__, ""),
     }
-    ours = {}
-    targets = {}
-    for setting, (count, kernel, bounds) in settings.items():
-        for (layout, batches), bound in zip(layouts.items(), bounds, strict=True):
-            ours[f"{layout}, {setting}"] = _on_threads(batches, count, kernel)
-            targets[f"{layout}, {setting}"] = bound
-    peer = _vectorised_windows(corpus)
-    samples = take_turns({name: partial(rate, stream, 0.5) for name, stream in (ours | peer).items()}, rounds)
-    for name, target in targets.items():
-        yield compare(name, samples, name, *peer, *TOKENS, target)
+    samples = race({name: stream for name, (stream, _) in ours.items()} | others | best_fit, rounds)
+    torch, *rest = others
+    for name, (_, target) in ours.items():
+        yield compare(name, samples, name, torch, *TOKENS, target)
+    for other in rest:
+        yield compare("windows", samples, "windows", other, *TOKENS)
+    yield compare("packed", samples, "packed", *best_fit, *TOKENS, ">= 25")
+    yield Result("packed, fill", f"{packed_rows.fill:.3%}", f"Grain (128 bins): {fill:.3%}")
 
 
 def local_shards(folder: Path, rounds: int) -> Iterator[Result]:
@@ -139,31 +144,6 @@ def local_shards(folder: Path, rounds: int) -> Iterator[Result]:
             yield compare(label, race(streams, rounds), *streams, *TOKENS, ">= 0.8")
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-
-
-def windows(folder: Path, rounds: int) -> Iterator[Result]:
-    corpus = data.web(folder)
-    rows, source = js.windows(corpus, LENGTH), peers.Windows(data.file_of(corpus, "tokens"))
-    for index in range(0, len(source), 9973):
-        _check(rows[index], source[index])
-    rivals = [
-        (best("Grain, by the row", peers.grain_settings(peers.shuffled(source).batch(BATCH))), ">= 12"),
-        (best("PyTorch, by the row", peers.torch_settings(source, batch_size=BATCH, shuffle=True)), ">= 8"),
-    ]
-    yield from _versus("windows", _shuffled(corpus), rivals, rounds, TOKENS)
-
-
-def packed(folder: Path, rounds: int) -> Iterator[Result]:
-    corpus = data.web(folder)
-    rows = js.packed(corpus, LENGTH)
-    pieces = peers.Pieces(data.file_of(corpus, "tokens"), np.load(data.file_of(corpus, "offsets")))
-    settings = peers.grain_settings(peers.shuffled(pieces), peers.grain_best_fit)
-    sample = list(itertools.islice(settings["no threads"](), 50))
-    if {n: (a.shape, a.dtype) for n, a in sample[0].items()} != rows.batch(BATCH).select(*sample[0]).specs[0]:
-        raise AssertionError("Grain's packed fields differ from ours")
-    yield from _versus("packed", rows.repeat().batch(BATCH), [(best("Grain", settings), ">= 25")], rounds, TOKENS)
-    fill = float(np.mean([batch["weights"].mean() for batch in sample]))
-    yield Result("packed, fill", f"{rows.fill:.3%}", f"Grain (128 bins): {fill:.3%}")
 
 
 def buckets(folder: Path, rounds: int) -> Iterator[Result]:

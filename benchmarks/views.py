@@ -26,14 +26,14 @@ def _sentences(folder: Path) -> js.Corpus:
 
 
 def selection(folder: Path, rounds: int) -> Iterator[Result]:
-    corpus, mask = _sentences(folder), _half(DOCUMENTS)
-    ways = {"a mask": mask, "indices": np.flatnonzero(mask)}
+    corpus, half = _sentences(folder), _half(DOCUMENTS)
+    ways = {"booleans": half, "indices": np.flatnonzero(half)}
     calls = {name: partial(corpus.select, way) for name, way in ways.items()} | {"lengths": lambda: corpus.lengths}
     samples = take_turns({name: partial(seconds, call) for name, call in calls.items()}, rounds)
     for name in ways:
         yield compare(f"select half of 10^7 documents by {name}", samples, name, "lengths", "ms", 1e3, "<= 3")
     tracemalloc.start()
-    view = corpus.select(mask)
+    view = corpus.select(half)
     held, peak = (size / len(view) for size in tracemalloc.get_traced_memory())
     tracemalloc.stop()
     yield Result("peak bytes a selected document", f"{peak:.1f}", f"held afterwards: {held:.1f}", peak, None, "<= 16")
