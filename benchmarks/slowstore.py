@@ -73,6 +73,9 @@ def _listing(bucket: Path, request: web.Request) -> web.Response:
     for name in names[first : first + PAGE]:
         status = (bucket / folder / name).stat()
         key = escape(f"{folder}/{name}".lstrip("/"))
+        if (bucket / folder / name).is_dir():
+            items.append(f"<CommonPrefixes><Prefix>{key}/</Prefix></CommonPrefixes>")
+            continue
         items.append(
             f'<Contents><Key>{key}</Key><Size>{status.st_size}</Size><ETag>"{status.st_mtime_ns}"</ETag></Contents>'
         )
