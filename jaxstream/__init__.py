@@ -39,7 +39,7 @@ from jaxstream.tokenizing.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from jaxstream.loader.loader import Loader
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batches",
