@@ -69,8 +69,8 @@ def token_fields_for(
     pad_id: int | None,
     subwords: Vocabulary | None,
     *,
-    shift: bool,
-    merge_after: int | None,
+    shift: bool = True,
+    merge_after: int | None = None,
     documents: int | None = None,
 ) -> TokenFields:
     """Checks these arguments, and returns the fields that they ask for.
