@@ -53,28 +53,11 @@ WORKLOADS = {
 }
 
 
-def chart(results: list[Result], path: str) -> None:
-    from matplotlib.figure import Figure
-
-    shown = [r for r in results if r.ratio and r.spread and r.beside.startswith(("Grain", "PyTorch"))][::-1]
-    labels = [f"{r.workload}, beside {r.beside.partition(':')[0].partition(' (')[0]}" for r in shown]
-    ratios = [r.ratio for r in shown]
-    errors = [[abs(r.ratio - r.spread[side]) for r in shown] for side in (0, 1)]
-    figure = Figure((12, 0.32 * len(shown) + 1), layout="constrained")
-    axes = figure.subplots()
-    axes.barh([f"{label}: {ratio:.1f}x" for label, ratio in zip(labels, ratios, strict=True)], ratios, xerr=errors)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set(xscale="log", xlim=(0.2, None), xlabel="times the peer's rate, and the spread of the rounds")
-    axes.xaxis.set_major_formatter("{x:g}")
-    figure.savefig(path, dpi=110)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)} (default: all)")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--data", type=Path, help="keep the 20 GB of generated data in this folder, to use again")
-    parser.add_argument("--chart", help="draw the ratios to the peers in this image")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
@@ -82,7 +65,6 @@ def main() -> None:
     libraries = ", ".join(f"{name} {version(name)}" for name in ("numpy", "jax", "grain"))
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {libraries}\n")
     print("| workload | jaxstream | beside | ratio (spread) | target |\n|---|---|---|---|---|")
-    results = []
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.data or Path(scratch)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
@@ -91,10 +73,7 @@ def main() -> None:
         os.environ.update(GCSFS_NO_TELEMETRY="1", NO_GCE_CHECK="true", HF_HUB_DISABLE_TELEMETRY="1")
         for name, run in WORKLOADS.items():
             for result in run(folder, arguments.rounds) if name in (arguments.workloads or WORKLOADS) else ():
-                results.append(result)
                 print(result.line(), flush=True)
-    if arguments.chart:
-        chart(results, arguments.chart)
 
 
 if __name__ == "__main__":
