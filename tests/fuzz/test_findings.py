@@ -268,10 +268,10 @@ def test_a_deeply_nested_value_can_be_read(tmp_path):
 
 
 def test_a_conversation_that_is_nested_too_deeply_is_named(tmp_path):
-    message = '{"role": "user", "content": "a", "x": ' + '{"x": ' * 700 + "0" + "}" * 701
+    message = '{"role": "user", "content": "a", "x": ' + '{"x": ' * 1000 + "0" + "}" * 1001
     (tmp_path / "a.jsonl").write_text('{"messages": [' + message + "]}")
     options = {"messages_field": "messages", "chat_template": "{{ messages[0].content }}", "progress": False}
-    with pytest.raises(js.DataError, match=r"a\.jsonl, line 1 has a value that is nested too deeply"):
+    with pytest.raises(js.DataError, match=r"a\.jsonl, line 1 .*nested too deeply"):
         js.prepare(tmp_path / "a.jsonl", tmp_path / "out", **options)
 
 

@@ -37,4 +37,8 @@ def segfault(case):
 
 
 def hang(case):
-    _at_seed_2(case, lambda: all(iter(lambda: True, False)))
+    def spin():
+        while True:  # It makes no calls, since printing the stack in the middle of one can crash Python 3.13.
+            pass
+
+    _at_seed_2(case, spin)
