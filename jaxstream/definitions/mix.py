@@ -99,7 +99,8 @@ def mix(
     nodes = {name: node_of(source) for name, source in sources.items()}
     with rules.inherited(*sources.values()):
         for name, node in nodes.items():
-            if any("source_id" in spec for spec in node.specs()) and "source_id" not in node.traits.filler:
+            has_a_mixture = node.traits.source_ids or "source_id" in node.traits.filler
+            if any("source_id" in spec for spec in node.specs()) and not has_a_mixture:
                 raise ValueError(f"source {name!r} has a field 'source_id', the name that mix gives its own; rename it")
         if streams is None and kind is Rows:
             streams = next((node.traits.streams for node in nodes.values() if node.traits.raw), None)

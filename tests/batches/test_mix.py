@@ -166,3 +166,11 @@ def test_token_sources_are_read_together_without_change(tmp_path):
 def test_a_users_own_source_id_is_not_overwritten():
     with pytest.raises(ValueError, match="source 'a' has a field 'source_id'"):
         js.mix({"a": js.records({"source_id": [7]})}, {"a": 1})
+
+
+def test_a_run_whose_later_stage_is_a_mixture_can_be_mixed():
+    inner = js.mix({"a": numbers(8), "b": numbers(12)}, {"a": 1, "b": 1}).batch(4)
+    staged = numbers(20).batch(4).then(inner, at=2)
+    mixture = js.mix({"staged": staged, "plain": numbers(40).batch(4)}, {"staged": 1, "plain": 1})
+    own = [batch["x"].tolist() for batch in mixture if batch["source_id"][0] == 0]
+    assert own == [batch["x"].tolist() for batch in staged]
