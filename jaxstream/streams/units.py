@@ -46,7 +46,8 @@ class Units:
                 f"these {len(self.files)} files make only {self.count} units, fewer than the {streams} streams. A "
                 "Parquet file is cut between its row groups, plain lines and JSON Lines between lines, and other files "
                 "not at all; use fewer streams or more files, or tokenize them with js.prepare. The streams must "
-                f"be at most {self.count}, must divide the batch size, and must be the same throughout a mixture"
+                f"be at most {self.count}, must divide the batch size or be a multiple of it, and must be the same "
+                "throughout a mixture"
             )
 
     def at(self, place: int) -> int:
