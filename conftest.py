@@ -1,6 +1,7 @@
 """Settings for the tests and for the docstring examples."""
 
 import gc
+import logging
 import os
 
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAXSTREAM_TEST_PLATFORM", "cpu")
@@ -49,6 +50,13 @@ def _own_cache(tmp_path_factory):
 def _doctest_names(request, doctest_namespace):
     if isinstance(request.node, pytest.DoctestItem):
         doctest_namespace.update(js=jaxstream, np=np, folder=request.getfixturevalue("tmp_path"))
+
+
+@pytest.fixture
+def caplog(caplog):
+    """Hear only jaxstream. What other libraries log depends on the order of the tests, and on variables such as CI."""
+    with caplog.filtering(logging.Filter("jaxstream")):
+        yield caplog
 
 
 @pytest.fixture

@@ -12,4 +12,4 @@ def corpus(tmp_path):
 def _no_warning(caplog):
     """A rule refuses or accepts. A test that expects advice takes its warning out of the log."""
     yield
-    assert [record.getMessage() for record in caplog.get_records("call") if record.name == "jaxstream"] == []
+    assert [record.getMessage() for record in caplog.get_records("call")] == []

@@ -38,16 +38,12 @@ def clock(monkeypatch):
     job.current.reset(outer)
 
 
-def warnings(caplog):
-    return [record.getMessage() for record in caplog.records if record.name == "jaxstream"]
-
-
 @pytest.mark.parametrize("fault", [503, 429, 500, "reset", "cut"])
 def test_an_outage_is_waited_out_with_one_warning(place, clock, caplog, fault):
     rows = rows_at(place.put("a.bin", TOKENS), place.store())
     place.server.fault = lambda path: fault if clock.now < 15 else None
     assert is_right(rows, 7) and 15 < clock.now < 21
-    [warning] = warnings(caplog)
+    [warning] = caplog.messages
     assert "waiting up to 600 s" in warning
 
 
@@ -82,7 +78,7 @@ def test_a_lasting_outage_is_an_error_after_ten_minutes(tmp_path, web, clock, ca
     web.fault = lambda path: 503
     with pytest.raises(OSError, match=r"a\.bin failed \(\d\d\d attempts\).*503"):
         rows[7]
-    assert clock.now == pytest.approx(600) and len(warnings(caplog)) == 1
+    assert clock.now == pytest.approx(600) and len(caplog.messages) == 1
 
 
 def test_many_requests_and_stores_share_a_warning_and_a_later_outage_has_its_own(tmp_path, web, clock, caplog):
@@ -93,14 +89,14 @@ def test_many_requests_and_stores_share_a_warning_and_a_later_outage_has_its_own
         end = clock.now + 50
         web.fault = lambda path, end=end: 503 if clock.now < end else None
         batches[step * 4]
-        assert len(warnings(caplog)) == 1 + step // 2
+        assert len(caplog.messages) == 1 + step // 2
 
 
 def test_a_brief_fault_has_no_warning(tmp_path, web, clock, caplog):
     TOKENS.tofile(tmp_path / "a.bin")
     faults = [503, "reset"]
     web.fault = lambda path: faults.pop() if faults else None
-    assert is_right(rows_at(f"{web.url}/a.bin"), 7) and not faults and not warnings(caplog)
+    assert is_right(rows_at(f"{web.url}/a.bin"), 7) and not faults and not caplog.messages
 
 
 @pytest.mark.parametrize("form", ["seconds", "date"])
@@ -132,7 +128,7 @@ def test_attempts_still_counts_every_failure(place, clock, caplog):
     with pytest.raises(OSError, match=r"failed \(3 attempts\)"):
         rows[7]
     assert place.server.requests == 3 + (place.protocol == "s3")  # s3fs repeats the one that obstore made.
-    assert not warnings(caplog)
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize("status", [401, 403, 404, 409, 501])
@@ -160,7 +156,7 @@ def test_an_address_where_nothing_listens_fails_within_seconds(clock, caplog, pr
         }[protocol]
         with pytest.raises(OSError, match=r"failed \(6 attempts\)"):
             rows_at(f"{url}/a.bin", js.Store(options=options))
-    assert clock.now < 4 and not warnings(caplog)
+    assert clock.now < 4 and not caplog.messages
 
 
 def test_a_server_that_goes_away_is_waited_for_even_by_a_copy_that_never_reached_it(tmp_path, clock, monkeypatch):

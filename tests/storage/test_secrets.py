@@ -27,6 +27,13 @@ def told(error):
     )
 
 
+@pytest.fixture
+def caplog(caplog):
+    """Hear every library, since a credential must not reach their messages either."""
+    caplog.handler.filters.clear()
+    return caplog
+
+
 @pytest.fixture(params=["header", "query", "login"])
 def guarded(request, tmp_path, web):
     """The address of a token file, and a store, with a credential in one of them."""

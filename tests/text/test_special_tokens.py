@@ -22,7 +22,7 @@ def test_plain_text_gets_the_tokenizers_own_frame(tmp_path, library, caplog, nam
     assert js.open_tokens(tmp_path / "out").bos_id == theirs("")["input_ids"][0]
     bare = [[*each, theirs.eos_token_id] for each in theirs(texts, add_special_tokens=False)["input_ids"]]
     assert ids(tmp_path, texts, tokenizer=name, add_bos=False, **library) == bare
-    assert not [record for record in caplog.records if record.name == "jaxstream"]
+    assert not caplog.records
 
 
 TOKENS = numbered("?", "<s>", "</s>", "<en>", "a")
