@@ -63,9 +63,9 @@ def prepare(
     `workers` or `executor`.
 
     To see whether a corpus is up to date, files are compared by their content, or above 64 MiB in all, by their paths,
-    sizes and times or ETags. An iterable is read once. A function is compared by its bytecode and the values and
-    functions of yours that it uses, but not by installed packages or the files that it opens. So another version of
-    Python makes such a corpus out of date. Only hashes are stored.
+    sizes and times or ETags. An iterable is read once. A function is compared by its bytecode, the values and
+    functions of yours that it uses, and the local files that it names, but not by installed packages. So another
+    version of Python makes such a corpus out of date. Only hashes are stored.
 
     Blank lines of JSON Lines and CSV files are no documents. Truncation and padding in a tokenizer's file are ignored.
     `where` and `map` run in the workers, so they cannot share anything between records. With `tokenizers` 0.2x, each

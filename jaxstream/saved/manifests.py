@@ -78,8 +78,8 @@ class Manifest(TypedDict):
     """Every key that is used of a manifest. Those that are not required come from `prepare`.
 
     `prepared`, `trained_tokens` and `length_percentiles` are the counts that it reports. `made_from` has hashes of the
-    inputs, the tokenizer, the options and the functions. `pairing` has hashes that show whether two corpora's lines
-    correspond. `max_lines` is there if it stopped at that limit.
+    inputs, the tokenizer, the options, the functions and the files that those name. `pairing` has hashes that show
+    whether two corpora's lines correspond. `max_lines` is there if it stopped at that limit.
     """
 
     tokens: Count

@@ -3,7 +3,7 @@
 import array
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ class Tokenizer(ABC):
     vocab_size: int | None = None
     saved: tuple[str, bytes] | None = None
     """This is the name and content of a file that is kept with the corpus, so that its ids can be decoded."""
+    function: Callable[[str], Any] | None = None
+    """This is the user's function, if one makes the ids."""
     joiner = ""
     """This goes between a prompt and its completion."""
     prefix: tuple[int, ...] = ()

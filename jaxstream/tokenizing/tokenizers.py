@@ -90,8 +90,10 @@ def _from_listing(data: bytes, special: dict[str, str]) -> Words:
 
 
 class Function(Tokenizer):
+    function: Callable[[str], Any]
+
     def __init__(self, function: Callable[[str], Any]) -> None:
-        self._function = function
+        self.function = function
         self.name = f"callable {getattr(function, '__name__', type(function).__name__)}"
 
     @property
@@ -103,13 +105,13 @@ class Function(Tokenizer):
         assert not tokens
 
     def encode(self, texts: list[str]) -> tuple[Array, Array]:
-        parts = [as_ids(self._function(text), "the tokenizer's result") for text in texts]
+        parts = [as_ids(self.function(text), "the tokenizer's result") for text in texts]
         ids = np.concatenate([np.empty(0, np.int64), *parts], dtype=np.int64, casting="unsafe")
         checks.indices("the tokenizer's ids", ids, MAX_ID + 1, ValueError)
         return ids, np.fromiter(map(len, parts), np.int64, len(parts))
 
     def identity(self) -> str | None:
-        return function_identity(self._function)
+        return function_identity(self.function)
 
 
 def as_tokenizer(given: Any) -> Tokenizer:
