@@ -14,7 +14,7 @@ from jaxstream.gather.gather import Gather
 from jaxstream.gather.masking import Computed
 from jaxstream.gather.pieces import Pieces
 from jaxstream.order.arrays import offsets_of, spread
-from jaxstream.sources.fields import Spec, as_array, checked_leaves
+from jaxstream.sources.fields import PLAIN_ARRAYS, Spec, as_array, checked_leaves
 from jaxstream.sources.generators import DrawWatch
 from jaxstream.sources.loaded import Call, Loaded, Namer
 from jaxstream.sources.ragged import ragged_value
@@ -75,7 +75,9 @@ class JoinedFields:
     def _join(self, field: str, values: list[Any], out: Array, stated: Array, name: Namer) -> Array:
         """Writes the values end to end, and returns their lengths."""
         inner = out.shape[1:]
-        forms = {(value.shape[1:], value.dtype, value.ndim) if type(value) is np.ndarray else None for value in values}
+        forms = {
+            (value.shape[1:], value.dtype, value.ndim) if type(value) in PLAIN_ARRAYS else None for value in values
+        }
         if forms != {(inner, out.dtype, out.ndim)}:
             values = [_joinable(value, field, out, partial(name, number)) for number, value in enumerate(values)]
         lengths = np.fromiter(map(len, values), np.int64, len(values))

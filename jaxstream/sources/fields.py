@@ -13,13 +13,17 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from jaxstream.checks import Array
+from jaxstream.sources.listarray import ListArray
 from jaxstream.sources.pytrees import attributes_of, elements_of, is_one_array
 from jaxstream.storage.buffers import new_array
 
 T = TypeVar("T")
 
+PLAIN_ARRAYS = (np.ndarray, ListArray)
+"""An array of one of these types holds nothing but its values, as a masked one does not."""
+
 _SCALARS = frozenset((bool, int, float, str, bytes, type(None), *np.sctypeDict.values())) - {np.void}
-_NUMBERS = frozenset((np.ndarray, bool, int, float, np.int32, np.int64, np.float32))  # The usual ones need no checks.
+_NUMBERS = frozenset((*PLAIN_ARRAYS, bool, int, float, np.int32, np.int64, np.float32))  # These need no checks.
 _UNREACHABLE = ConnectionError, TimeoutError, PermissionError  # No other record would fare better.
 _TRIES = 12
 
@@ -64,7 +68,7 @@ def leaves_of(
     leaves = {}
     for name, value in children.items():
         kind = type(value)
-        if kind in _SCALARS or (kind is np.ndarray and value.dtype.names is None):
+        if kind in _SCALARS or (kind in PLAIN_ARRAYS and value.dtype.names is None):
             leaves[f"{prefix}{name}"] = value
         else:
             leaves.update(leaves_of(value, opens, f"{prefix}{name}/", nullable))
@@ -105,7 +109,7 @@ def has_masked_values(value: Any) -> bool:
     """Returns whether a value is a masked array with some entry masked, or a list of arrays with such among them."""
     if isinstance(value, list | tuple):
         return bool(value) and isinstance(value[0], np.ndarray) and any(map(has_masked_values, value))
-    if type(value) is np.ndarray or not isinstance(value, np.ndarray):  # This spares the import of `np.ma`.
+    if type(value) in PLAIN_ARRAYS or not isinstance(value, np.ndarray):  # This spares the import of `np.ma`.
         return False
     # NumPy keeps a flag for each member of a compound type, so the flags are seen as bytes.
     return isinstance(value, np.ma.MaskedArray) and b"\1" in np.ma.getmask(value).tobytes()
@@ -220,6 +224,8 @@ def detached(value: Any) -> Any:
         return kind(value if _SCALARS.issuperset(map(type, value)) else map(detached, value))
     if kind is np.ndarray or kind is np.memmap:
         return np.array(value)
+    if kind is ListArray:
+        return value.copy()
     if isinstance(value, np.ndarray | np.void | bytearray | ArrayType):
         return copy.copy(value)
     if isinstance(value, tuple) and hasattr(kind, "_asdict"):

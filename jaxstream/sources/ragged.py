@@ -10,6 +10,7 @@ import numpy as np
 from jaxstream.checks import Array
 from jaxstream.order.arrays import offsets_of
 from jaxstream.sources.fields import Spec, as_array, checked_leaves
+from jaxstream.sources.listarray import ListArray
 from jaxstream.storage.buffers import new_array
 
 LENGTH = Spec((), np.dtype(np.int32))
@@ -84,7 +85,8 @@ class Ragged:
     def objects(self) -> Array:
         """Returns an array of objects, each of which is a copy of a row."""
         bounds = zip(self.starts.tolist(), (self.starts + self.lengths).tolist(), strict=True)
-        return np.fromiter((self.values[start:stop].copy() for start, stop in bounds), object, len(self))
+        values = self.values.view(ListArray)
+        return np.fromiter((values[start:stop].copy() for start, stop in bounds), object, len(self))
 
     def padded(self, width: int) -> Array:
         """Returns a new array [rows, width, ...] with zeros after each row's values. No row may be longer."""

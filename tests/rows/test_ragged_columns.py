@@ -1,8 +1,11 @@
 """List columns, and `batch(pad=)`."""
 
 import json
+import pickle
 import tracemalloc
 
+import datasets
+import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -90,6 +93,45 @@ def test_every_source_is_padded_alike(source, tmp_path, caplog):
 def test_lists_of_any_lengths_and_types(lists, kind, length, overlong):
     rows = js.records(pa.table({"x": pa.array(lists, pa.list_(kind))}))
     assert both(rows.batch(4, pad={"x": length}, overlong=overlong)) == padded(lists, length, overlong)
+
+
+def data_set(folder):
+    return js.records(datasets.Dataset.from_dict({"x": LISTS}))
+
+
+def streamed(folder):
+    return js.records(js.stream(parquet(folder, x=[[1, 2, 3]] * 9), seed=0, streams=1))
+
+
+def null_lists(folder):
+    return js.records(parquet(folder, x=[[4, None], None]), fill_nulls={"x": [1, 2, 3]})
+
+
+def extended(ids):
+    ids += [9]
+
+
+TABLES = [SOURCES["parquet"], SOURCES["beside a struct"], arrow_file, data_set, streamed, null_lists]
+
+
+@pytest.mark.parametrize("source", TABLES)
+def test_joining_a_list_with_plus_never_adds_to_its_numbers(source, tmp_path):
+    rows = source(tmp_path)
+    for join in (lambda ids: ids + [9], lambda ids: [9] + ids, lambda ids: ids[:2] + [9], extended):  # noqa: RUF005
+        with pytest.raises(TypeError, match=r"would add \[9\] to each.*np\.append"):
+            rows.map(lambda row, join=join: join(row["x"]))[1]
+    ids = rows[1]["x"]
+    assert np.append(ids, 9).tolist() == [1, 2, 3, 9] and repr(ids) == "array([1, 2, 3])"
+    assert (ids + 1).tolist() == (1 + ids).tolist() == (ids + [1, 1, 1]).tolist() == [2, 3, 4]  # noqa: RUF005
+    assert type(ids.sum()) is np.int64 and type(ids * 2) is np.ndarray and jnp.sum(ids) == 6
+    ids += 1
+    assert pickle.loads(pickle.dumps(ids)).tolist() == [2, 3, 4] and rows[1]["x"].tolist() == [1, 2, 3]
+
+
+def test_nor_does_joining_a_list_of_lists():
+    boxes = js.records(pa.table({"boxes": [[[1, 2], [3, 4]]]}))[0]["boxes"]
+    with pytest.raises(TypeError, match="would add"):
+        boxes += [[0, 0]]
 
 
 def test_lists_of_vectors_flags_and_strings(tmp_path):

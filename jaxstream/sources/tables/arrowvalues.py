@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.order.arrays import offsets_of
+from jaxstream.sources.listarray import ListArray
 from jaxstream.sources.tables.arrowtypes import arrow, cell_of, is_json, is_list, plain
 from jaxstream.sources.tables.paths import Missing, value_at
 
@@ -132,7 +133,8 @@ def typed_values(values: Any, kind: Any) -> list[Any]:
         return _with_nulls(rows, values, np.arange(len(values) + 1), nulls)
     if is_list(kind) and cell_of(kind.value_type) is not None:
         array, nulls = _with_nat(*numbers_of(values.flatten(), plain(kind.value_type)))
-        rows = [None if row is None else row.copy() for row in _lists(values, array)]  # A view would hold them all.
+        views = _lists(values, array.view(ListArray))
+        rows = [None if row is None else row.copy() for row in views]  # A view would hold them all.
         return _with_nulls(rows, values, edges_of(values), nulls)
     if is_list(kind):
         return [_stacked(row) for row in _lists(values, typed_values(values.flatten(), kind.value_type))]
@@ -165,7 +167,7 @@ def _with_nulls(rows: list[Any], values: Any, edges: Array, nulls: Array | None)
 def _stacked(row: list[Any] | None) -> Any:
     """Returns a list of arrays that have one shape as one array, and any other value as it is."""
     if row and all(isinstance(part, np.ndarray) and part.shape == row[0].shape for part in row):
-        return np.stack(row)
+        return np.stack(row).view(ListArray)
     return row
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxstream.checks import Array
 from jaxstream.sources.fields import Spec
+from jaxstream.sources.listarray import ListArray
 from jaxstream.sources.ragged import Ragged
 from jaxstream.sources.scanning import Progress, unwatched
 from jaxstream.sources.source import Options
@@ -70,7 +71,7 @@ class DeclaredField:
             return typed
         element = cell_of(self.kind.value_type) if is_list(self.kind) else None
         typed = None if element is None else _converted(self.fill, element.dtype)
-        return self.fill if typed is None else typed
+        return self.fill if typed is None else typed.view(ListArray)
 
     def array(self, values: Any, where: str) -> Array:
         """Returns a chunked array's values, a row for each. `where` says where they are from, for an error."""
