@@ -71,6 +71,11 @@ def differences(old: Any, new: Any, was: str, now: str) -> str:
     return "; ".join(changes)
 
 
+def changed_paths(old: Any, new: Any) -> list[str]:
+    """Returns the keys that lead to each difference, joined by dots."""
+    return [path for path, _, _ in _changes(old, new, ())]
+
+
 def _shown(value: Any) -> str:
     return "none" if value is None else textwrap.shorten(json.dumps(value), 120, placeholder=" ...")
 

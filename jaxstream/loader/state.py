@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxstream import checks
 from jaxstream.loader import version1
-from jaxstream.loader.description import describe, differences
+from jaxstream.loader.description import changed_paths, describe, differences
 from jaxstream.order import ORDER_VERSION
 from jaxstream.order.arrays import digest
 from jaxstream.pipeline.node import Node, leaves
@@ -48,19 +48,18 @@ def step_from(batches: Node, state: Mapping[str, Any]) -> int:
     if now != state["definition"]:
         changes.append(differences(state["definition"], now, "was", "is"))
     if any(changes):
-        differing = "; ".join(changes)
+        remedy = _remedy(batches, step, changed_paths(state["definition"], now))
         raise ValueError(
-            f"cannot restore step {step}, because the steps before it would differ: {differing}. "
-            f"{_remedy(batches, step, differing)}. start_step={step} would go on with no check, but may repeat or "
-            "skip rows"
+            f"cannot restore step {step}, because the steps before it would differ: {'; '.join(changes)}. {remedy}. "
+            f"start_step={step} would go on with no check, but may repeat or skip rows"
         )
     return step
 
 
-def _remedy(batches: Node, step: int, differing: str) -> str:
+def _remedy(batches: Node, step: int, changed: list[str]) -> str:
     free = first_free_step(batches, step)
     skipped = " (what comes before a skip counts the skipped steps too)" if free > step else ""
-    if "mixture.from position" in differing:
+    if any("mixture.from position" in path for path in changed):
         how = f"keep mix's old weights, and give it schedule={{{free}: new_weights}} and batch_size"
     else:
         how = f"use a schedule, or then(new_batches, at={free})"

@@ -160,3 +160,15 @@ def test_a_restore_after_a_skip_names_a_step_that_works():
     with pytest.raises(ValueError, match="begin at step 110 or later"):
         restored(run(100), state)
     assert column(run(110), "source_id", 101)[-3:] == [0, 1, 1] and restored(run(110), state).step == 100
+
+
+def test_a_refused_restore_advises_a_change_that_restores():
+    sources = {"a": numbers(50).repeat(), "b": numbers(50, 100).repeat()}
+    old = {"a": 1, "b": 1}
+    new = {"a": 3, "b": 1}
+    state = state_after(js.mix(sources, old).batch(4), 10)
+    with pytest.raises(ValueError, match=r"keep mix's old weights, and give it schedule=\{10: new_weights\}"):
+        restored(js.mix(sources, new).batch(4), state)
+    assert restored(js.mix(sources, old, schedule={10: new}, batch_size=4).batch(4), state).step == 10
+    with pytest.raises(ValueError, match=r"then\(new_batches, at=10\)"):
+        restored(js.mix(sources, old).batch(8), state)
