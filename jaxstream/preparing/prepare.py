@@ -158,7 +158,7 @@ def prepare(
     try:
         records = _opened(inputs, recipe, folder, format, sort, shard_bytes, max_lines)
         request = Request(recipe, records, max_lines)
-        preparation = Preparation(folder, recipe, request.key())
+        preparation = Preparation(folder, recipe, request.key(), request.watched)
         # Looking needs no lock, so that every host of a job can ask for a corpus that is ready.
         if overwrite or not request.is_met(preparation, progress):
             with claimed(folder) as claim:

@@ -65,7 +65,7 @@ class Report:
             if self._documents and not present[name]:
                 raise DataError(f"keep names the field {name!r}, which none of the records has")
 
-    def details(self, inputs: Inputs, max_lines: int | None, made_from: dict[str, str | None]) -> dict[str, Any]:
+    def details(self, inputs: Inputs, max_lines: int | None, made_from: dict[str, Any]) -> dict[str, Any]:
         """Returns what the manifest says beside the shards."""
         recipe = self._recipe
         empty = "skipped_empty" if recipe.skip_empty else "kept_empty"

@@ -1,8 +1,6 @@
 """Tells whether a corpus was made from the inputs, tokenizer and options at hand."""
 
-import hashlib
 import logging
-import os
 import uuid
 from typing import Any
 
@@ -18,13 +16,13 @@ from jaxstream.preparing.inputs import Inputs
 from jaxstream.preparing.recipe import Recipe
 from jaxstream.preparing.specials import Spelled
 from jaxstream.preparing.tasks import Preparation
+from jaxstream.preparing.watched import WatchedFiles
 from jaxstream.saved.recipe import OPTIONS_PREFIX, REVISION
 from jaxstream.storage.addresses import shown
 from jaxstream.storage.indexcache import cached_bytes
-from jaxstream.tokenizing.namedfiles import NamedFiles
+from jaxstream.tokenizing.namedfiles import named_files
 
 _PHRASES = {"tokenizer": "another tokenizer", "functions": "another where or map", "options": "other options"}
-_MOST_HASHED = 1 << 30  # A larger file that a function names is known by its size and time.
 
 log = logging.getLogger("jaxstream")
 
@@ -46,25 +44,18 @@ class Request:
         functions = recipe.function_identities()
         if functions:
             self._hashes["functions"] = None if None in functions else digest(*map(str, functions))
-        watched = [] if None in self._hashes.values() else [recipe.where, recipe.map, recipe.tokenizer.function]
-        self._named = [NamedFiles(function) for function in watched]
+        searched = [] if None in self._hashes.values() else [recipe.where, recipe.map, recipe.tokenizer.function]
+        self.watched = WatchedFiles([file for function in searched for file in named_files(function)])
 
     def key(self) -> str:
         """Returns a name for the work of this request, which no other request shares."""
-        hashes = self._hashes | self._files_hash()
-        return digest(REVISION, *(part or uuid.uuid4().hex for part in hashes.values()))
+        return digest(REVISION, *(part or uuid.uuid4().hex for part in self._hashes.values()))
 
-    def made_from(self) -> dict[str, str | None]:
+    def made_from(self) -> dict[str, Any]:
         """Returns the manifest's section. It reads whatever is left of an iterable."""
-        return {"inputs": self._inputs.identity(), **self._hashes, **self._files_hash(), "revision": REVISION}
-
-    def _files(self) -> list[str]:
-        return [file for named in self._named for file in named.existing()]
-
-    def _files_hash(self) -> dict[str, str]:
-        """Returns a hash of the files that the functions name, if any. It is not kept, as they may write to them."""
-        files = self._files()
-        return {"files": digest(*map(_version, files))} if files else {}
+        section = {"inputs": self._inputs.identity(), **self._hashes, "revision": REVISION}
+        files = self.watched.untouched()
+        return {**section, "files": files} if files else section
 
     def is_met(self, preparation: Preparation, progress: bool) -> bool:
         """Returns whether the output holds the corpus that is wanted, and raises if it holds another."""
@@ -85,14 +76,14 @@ class Request:
 
     def _difference(self, manifest: dict[str, Any], recipe: Recipe) -> str | None:
         saved = manifest.get("made_from")
-        if not isinstance(saved, dict):
+        if not isinstance(saved, dict) or not isinstance(saved.get("files", {}), dict):
             return "it does not say what it was made from"
         if None in self._hashes.values():
             return "a function that uses what cannot be pickled cannot be compared with its own"
         changed = [phrase for name, phrase in _PHRASES.items() if saved.get(name) != self._hashes.get(name)]
-        if not changed and saved.get("files") != self._files_hash().get("files"):
-            files = ", ".join(map(repr, self._files())) or "it is gone"
-            return f"a file that where, map or the tokenizer names has changed since it was made ({files})"
+        files = self.watched.changed(saved.get("files", {}))
+        if files and not changed:
+            return f"a file that where, map or the tokenizer names has changed since it was made ({', '.join(files)})"
         if not changed:  # Only now is an iterable read.
             return None if saved.get("inputs") == self._inputs.identity() else "it was made with other inputs"
         lacks_bos = recipe.prefix and not manifest.get("starts_with_bos")
@@ -109,15 +100,6 @@ class Request:
         if cached_bytes(key, compare, preparation.folder.store) == b"alike":
             return None
         return "another release made it, with other tokens or loss masks than this one gives"
-
-
-def _version(path: str) -> str:
-    """Returns a text that changes with a file. If it can, it goes by the content, which each host's copy shares."""
-    status = os.stat(path)
-    if status.st_size > _MOST_HASHED or not os.access(path, os.R_OK):
-        return f"{status.st_size} {status.st_mtime_ns}"
-    with open(path, "rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _gives_same_tokens(preparation: Preparation, inputs: Inputs, corpus: Tokens, progress: bool) -> bool:

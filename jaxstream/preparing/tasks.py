@@ -16,6 +16,7 @@ from jaxstream.preparing.documents import Tokenized, tokenized
 from jaxstream.preparing.lineup import joined_hash, left_out_hash
 from jaxstream.preparing.recipe import Recipe
 from jaxstream.preparing.specials import Spelled
+from jaxstream.preparing.watched import WatchedFiles
 from jaxstream.sources.tables.block import Fields, RecordBlock
 from jaxstream.sources.tables.extents import read_records
 from jaxstream.sources.tables.paths import Missing
@@ -89,10 +90,11 @@ class _Tally:
 class Preparation:
     """What all the tasks of a run share. `key` is a hash of the recipe."""
 
-    def __init__(self, folder: Folder, recipe: Recipe, key: str) -> None:
+    def __init__(self, folder: Folder, recipe: Recipe, key: str, watched: WatchedFiles) -> None:
         self.folder = folder
         self.recipe = recipe
         self._receipt_prefix = f"{SCRATCH}done-{key}-"
+        self._watched = watched
         self._allowed = rules.allowed()
 
     def receipt_name(self, task: Task) -> str:
@@ -103,7 +105,19 @@ class Preparation:
         names = set(self.folder.names())
         own = [name for name in names if name.startswith(self._receipt_prefix)]
         receipts = each(lambda name: self._receipt(name, names), own, concurrent=is_remote(self.folder.url))
-        return {name: receipt for name, receipt in zip(own, receipts, strict=True) if receipt is not None}
+        sound = {name: receipt for name, receipt in zip(own, receipts, strict=True) if receipt is not None}
+        return self._with_same_files(sound)
+
+    def _with_same_files(self, receipts: dict[str, Receipt]) -> dict[str, Receipt]:
+        """Leaves out the tasks that ran with other watched files. One that any task saw change is an output."""
+        if not receipts:
+            return {}
+        inputs = set.intersection(*(set(receipt["watched"]) for receipt in receipts.values()))
+        return {
+            name: receipt
+            for name, receipt in receipts.items()
+            if not self._watched.changed({key: receipt["watched"][key] for key in inputs})
+        }
 
     def _receipt(self, name: str, names: set[str]) -> Receipt | None:
         checksum, _, text = (self.folder.read(name) or b"").partition(b"\n")
@@ -146,6 +160,7 @@ class Preparation:
             "records_of_parts": [part.records for part in parts],
             "shards": shards,
             "kept": kept.parts,
+            "watched": self._watched.untouched(),
         }
         text = json.dumps(receipt).encode()
         name = self.receipt_name(task)

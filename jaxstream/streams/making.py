@@ -101,9 +101,7 @@ class DocumentMaker(Maker):
         return replace(self, recipe=replace(self.recipe, watches_special_tokens=False))
 
     def identities(self) -> list[str | None]:
-        tokenizer = self.recipe.tokenizer
-        own = function_identity(tokenizer.function, with_files=True) if tokenizer.function else tokenizer.identity()
-        return [*super().identities(), own, self.recipe.options_text(None, 0)]
+        return [*super().identities(), self.recipe.tokenizer.identity(), self.recipe.options_text(None, 0)]
 
     def _finish(self, block: RecordBlock) -> Made:
         if self.map or self.random_map:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxstream.tokenizing.functionparts import PLAIN, parts_of
-from jaxstream.tokenizing.namedfiles import NamedFiles
+from jaxstream.tokenizing.namedfiles import named_files
 
 
 def function_identity(function: Any, *, with_files: bool = False) -> str | None:
@@ -20,7 +20,7 @@ def function_identity(function: Any, *, with_files: bool = False) -> str | None:
         identity = hasher.hash_of(function)
     except Exception:  # An object may refuse to be pickled with any error.
         return None
-    files = NamedFiles(function).existing() if with_files else []
+    files = named_files(function) if with_files else []
     versions = [(file, os.path.getsize(file), os.path.getmtime(file)) for file in files]
     return hasher.hash_of((identity, versions)) if versions else identity
 

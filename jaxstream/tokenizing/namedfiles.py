@@ -17,11 +17,24 @@ from jaxstream.tokenizing.functionparts import MAPPINGS, PLAIN, parts_of
 _FEW = 256  # A collection of more values is data, and is not searched.
 
 
-class NamedFiles:
-    """The strings and paths that a function's code can reach, as it is now. The function must have an identity."""
+def named_files(function: Any) -> list[str]:
+    """Returns, in order, the files whose paths a function holds, either whole or as a folder and a name in it.
+
+    Python's source files are left out, since only the code that it uses should count. It must have an identity.
+    """
+    strings = _Search(function).strings
+    folders = {string for string in strings if os.path.isdir(string)}
+    folders |= {os.path.dirname(string) for string in strings if string.endswith(".py")}  # That is `__file__`.
+    joined = {os.path.join(folder, string.lstrip("/")) for folder in folders for string in strings}
+    paths = {os.path.normpath(path) for path in strings | joined if os.path.isfile(path)}
+    return sorted(path for path in paths if not path.endswith(".py"))
+
+
+class _Search:
+    """Collects the `strings` and paths that a function's code can reach."""
 
     def __init__(self, function: Any) -> None:
-        self._strings: set[str] = set()
+        self.strings: set[str] = set()
         self._mentioned = {"__call__"}
         self._mappings: list[Mapping[Any, Any]] = []
         self._seen: dict[int, Any] = {}  # Each object is kept, so that no other gets its id.
@@ -34,19 +47,7 @@ class NamedFiles:
         for mapping in self._mappings:
             is_of_paths = all(isinstance(entry, str | PurePath) for entry in mapping.values())
             if is_of_paths and not self._used(mapping):  # Its keys come from the records, as in `files[language]`.
-                self._strings.update(map(str, mapping.values()))
-
-    def existing(self) -> list[str]:
-        """Returns, in order, the files whose paths are among them, either whole or as a folder and a name in it.
-
-        Python's source files are left out, since only the code that the function uses should count.
-        """
-        strings = self._strings
-        folders = {string for string in strings if os.path.isdir(string)}
-        folders |= {os.path.dirname(string) for string in strings if string.endswith(".py")}  # That is `__file__`.
-        joined = {os.path.join(folder, string.lstrip("/")) for folder in folders for string in strings}
-        paths = {os.path.normpath(path) for path in strings | joined if os.path.isfile(path)}
-        return sorted(path for path in paths if not path.endswith(".py"))
+                self.strings.update(map(str, mapping.values()))
 
     def _used(self, mapping: Mapping[Any, Any]) -> list[Any]:
         return [entry for key, entry in mapping.items() if key in self._mentioned]
@@ -56,7 +57,7 @@ class NamedFiles:
             return
         self._seen[id(value)] = value
         if isinstance(value, str | PurePath):
-            self._strings.add(str(value))
+            self.strings.add(str(value))
         elif isinstance(value, types.CodeType):
             self._mentioned.update(value.co_names, value.co_varnames, value.co_cellvars)
             self._mentioned.update(constant for constant in value.co_consts if isinstance(constant, str))

@@ -82,7 +82,7 @@ def test_only_a_change_to_the_content_of_its_own_file_counts(blocklist, where):
 def test_a_map_and_a_tokenizer_are_watched_too(blocklist, options):
     js.prepare(RECORDS, "out", progress=False, **options)
     blocklist.unlink()
-    with pytest.raises(FileExistsError, match="it is gone"):
+    with pytest.raises(FileExistsError, match="one that is gone"):
         js.prepare(RECORDS, "out", progress=False, **options)
 
 
@@ -121,17 +121,23 @@ def test_a_function_may_load_what_cannot_be_pickled():
     assert prepared(where=where) == ["b", "c"]
 
 
-def test_a_resumed_run_does_not_keep_what_the_old_file_let_through(blocklist, monkeypatch):
+@pytest.mark.parametrize(("blocked", "seen", "kept"), [("a", "abc d", "bcd"), ("b", "abc abcd", "acd")])
+def test_a_resumed_run_keeps_its_tasks_unless_the_file_has_changed(blocklist, monkeypatch, blocked, seen, kept):
     def where(record):
-        if record["text"] == os.environ["FAIL_AT"]:
+        if record["text"] == os.getenv("FAIL_AT"):
             raise RuntimeError("interrupted")
+        with open("seen.txt", "a") as log:
+            log.write(record["text"])
         return passes(record, blocklist)
 
     Path("a.txt").write_text("a\nb\nc\nd\n")
+    Path("seen.txt").touch()
     run = functools.partial(js.prepare, "a.txt", "out", where=where, shard_bytes=2, workers=1, progress=False)
     monkeypatch.setenv("FAIL_AT", "d")
     with pytest.raises(RuntimeError, match="interrupted"):
         run()
-    monkeypatch.setenv("FAIL_AT", "")
-    blocklist.write_text("b")
-    assert texts(run()) == ["a", "c", "d"]
+    monkeypatch.delenv("FAIL_AT")
+    blocklist.write_text(blocked)
+    with open("seen.txt", "a") as log:
+        log.write(" ")
+    assert texts(run()) == list(kept) and Path("seen.txt").read_text() == seen

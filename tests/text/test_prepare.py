@@ -257,7 +257,7 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path):
         victim = stuck_process(tmp_path)
         assert victim in [process.pid for process in cluster]
         os.kill(victim, signal.SIGKILL)
-        (tmp_path / "go").touch()
+        (tmp_path / "go").mkdir()  # A file that the tokenizer names would enter the later run's manifest alone.
         finish(run)
         finish(start_python("-m", "jaxstream", "prepare", "a.txt", "-o", "bytes", "--dask", address, cwd=tmp_path))
     finally:
