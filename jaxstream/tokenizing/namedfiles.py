@@ -22,7 +22,7 @@ def named_files(function: Any) -> list[str]:
 
     Python's source files are left out, since only the code that it uses should count. It must have an identity.
     """
-    strings = _Search(function).strings
+    strings = _StringFinder(function).strings
     folders = {string for string in strings if os.path.isdir(string)}
     folders |= {os.path.dirname(string) for string in strings if string.endswith(".py")}  # That is `__file__`.
     joined = {os.path.join(folder, string.lstrip("/")) for folder in folders for string in strings}
@@ -30,7 +30,7 @@ def named_files(function: Any) -> list[str]:
     return sorted(path for path in paths if not path.endswith(".py"))
 
 
-class _Search:
+class _StringFinder:
     """Collects the `strings` and paths that a function's code can reach."""
 
     def __init__(self, function: Any) -> None:
