@@ -123,7 +123,9 @@ def gcs(emulator):
 
 
 @pytest.fixture
-def hub():
+def hub(tmp_path_factory, monkeypatch):
+    """Every test's repository has the same address and commits, so each needs an index cache of its own."""
+    monkeypatch.setenv("JAXSTREAM_CACHE", str(tmp_path_factory.mktemp("indexes")))
     with Server(Hub()) as server:
         yield server
 
