@@ -9,7 +9,7 @@ import zarr
 from array_record.python.array_record_module import ArrayRecordWriter
 
 import jaxstream as js
-from tests.faults.kinds import series
+from tests.faults.kinds.functions import series
 from tests.rows.test_shards import write
 from tests.sources.test_formats import WRITERS
 from tests.support import documents

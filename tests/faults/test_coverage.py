@@ -19,4 +19,4 @@ def test_the_campaign_has_every_class_of_node_and_source(tmp_path, tmp_path_fact
     missing = {
         name: classes_in(build(tmp_path_factory.mktemp(name))) - killed for name, build in contract.KINDS.items()
     }
-    assert not {name: classes for name, classes in missing.items() if classes}, "add them to tests/faults/kinds.py"
+    assert not {name: classes for name, classes in missing.items() if classes}, "add them to tests/faults/kinds/"
