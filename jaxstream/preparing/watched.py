@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping
 
 from jaxstream.order.arrays import digest
+from jaxstream.storage.files import local_stat
 
 _MOST_HASHED = 1 << 30  # A larger file is known by its size and time.
 
@@ -30,12 +31,11 @@ class WatchedFiles:
         return [repr(self._paths[key]) if key in self._paths else "one that is gone" for key in keys]
 
 
-def _stamp(path: str) -> str | None:
+def _stamp(path: str) -> tuple[int, str] | None:
     try:
-        status = os.stat(path)
+        return local_stat(os.stat(path))
     except OSError:  # A worker may be on another machine.
         return None
-    return f"{status.st_size} {status.st_mtime_ns}"
 
 
 def _version(path: str) -> str:

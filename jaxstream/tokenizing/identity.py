@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from jaxstream.storage.files import local_stat
 from jaxstream.tokenizing.functionparts import PLAIN, parts_of
 from jaxstream.tokenizing.namedfiles import named_files
 
@@ -21,7 +22,7 @@ def function_identity(function: Any, *, with_files: bool = False) -> str | None:
     except Exception:  # An object may refuse to be pickled with any error.
         return None
     files = named_files(function) if with_files else []
-    versions = [(file, os.path.getsize(file), os.path.getmtime(file)) for file in files]
+    versions = [(file, *local_stat(os.stat(file))) for file in files]
     return hasher.hash_of((identity, versions)) if versions else identity
 
 
